@@ -1,0 +1,1 @@
+//! The sbx.v1 gRPC API and its generated code.

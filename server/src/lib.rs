@@ -1,0 +1,1 @@
+//! The sbx service, its gRPC front and access control.

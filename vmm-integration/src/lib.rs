@@ -1,0 +1,1 @@
+//! Firecracker's API and process, snapshot capture and the userfaultfd page server.
