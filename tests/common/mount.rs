@@ -1,0 +1,92 @@
+//! Real mounts that go away with the test.
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::mount::{UnmountFlags, unmount};
+
+use super::Dir;
+
+/// Derefs to the mount point. Dropping it unmounts.
+pub struct Mount(Dir);
+
+impl Mount {
+    /// Runs `command` in `parent` with the mount point `name` as its last word.
+    #[track_caller]
+    pub fn new(parent: &Dir, name: &str, command: &str) -> Self {
+        let point = parent.mkdir(name);
+        parent.sh(&format!("{command} {name}"));
+        Self(point)
+    }
+
+    /// A small ext4 filesystem on a loop device, for tests that fill a disk.
+    #[track_caller]
+    pub fn ext4(parent: &Dir, name: &str, mib: u64) -> Self {
+        parent.sh(&format!("mkfs.ext4 -q -m 0 -b 4096 {name}.img {mib}M"));
+        Self::new(parent, name, &format!("mount -o loop {name}.img"))
+    }
+
+    /// A kernel overlay of `upper` on `lowers` (top first), which are names in `parent`.
+    #[track_caller]
+    pub fn overlay(parent: &Dir, name: &str, lowers: &[&str], upper: &str, options: &str) -> Self {
+        let layers = layer_options(parent, lowers, upper);
+        let command = format!("mount -t overlay overlay -o {layers},{options}");
+        Self::new(parent, name, &command)
+    }
+
+    /// The same through `fuse-overlayfs`.
+    #[track_caller]
+    pub fn fuse_overlay(parent: &Dir, name: &str, lowers: &[&str], upper: &str) -> Self {
+        let layers = layer_options(parent, lowers, upper);
+        Self::new(parent, name, &format!("fuse-overlayfs -o {layers}"))
+    }
+}
+
+fn layer_options(parent: &Dir, lowers: &[&str], upper: &str) -> String {
+    let full = |name: &str| parent.mkdir(name).path().display().to_string();
+    format!(
+        "lowerdir={},upperdir={},workdir={}",
+        Vec::from_iter(lowers.iter().map(|name| full(name))).join(":"),
+        full(upper),
+        full(&format!("{upper}.work"))
+    )
+}
+
+impl Deref for Mount {
+    type Target = Dir;
+
+    fn deref(&self) -> &Dir {
+        &self.0
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        detach(self.path());
+    }
+}
+
+/// The mount points at or below `dir`, oldest first.
+pub fn mounts_under(dir: &Path) -> Vec<PathBuf> {
+    let table = std::fs::read("/proc/self/mountinfo").unwrap();
+    String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(|line| line.split(' ').nth(4))
+        .map(|point| PathBuf::from(point.replace("\\040", " ")))
+        .filter(|point| point.starts_with(dir))
+        .collect()
+}
+
+pub(super) fn detach_all_under(dir: &Path) {
+    mounts_under(dir)
+        .iter()
+        .rev()
+        .for_each(|point| detach(point));
+}
+
+fn detach(point: &Path) {
+    if unmount(point, UnmountFlags::DETACH).is_err() {
+        let _ = Command::new("fusermount3").arg("-uz").arg(point).output();
+    }
+}
