@@ -2,3 +2,25 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+
+mod ask;
+mod edits;
+
+mod capture;
+mod checkout;
+mod commit;
+mod conventions;
+mod crashes;
+mod diff;
+mod fidelity;
+mod fork;
+mod history;
+mod ignore;
+mod images;
+mod model;
+mod overlay;
+mod refs;
+mod rollback;
+mod undo;
+mod unprivileged;
+mod workspaces;

@@ -33,6 +33,16 @@ impl TestEnv {
         Self::create(is_root().then_some(NOBODY)).serving_if_asked()
     }
 
+    /// For root: hands a copy of another test's store to a plain user.
+    pub fn unprivileged_with_copy_of(store: &Path) -> Self {
+        let env = Self::create(Some(NOBODY));
+        let script = format!(r#"cp -a "$0" "$1" && chown -R {NOBODY}:{NOBODY} "$1""#);
+        let mut copy = Command::new("sh");
+        copy.args(["-c", &script]).args([store, env.store()]);
+        Call::new(copy).ok();
+        env.serving_if_asked()
+    }
+
     fn create(user: Option<u32>) -> Self {
         let scratch = tempfile::Builder::new().prefix("sbx-test-").tempdir();
         let root = scratch.unwrap().keep().canonicalize().unwrap();
@@ -125,7 +135,7 @@ impl Drop for TestEnv {
 /// Starts programs with none of the developer's settings.
 #[derive(Clone)]
 pub(super) struct Launcher {
-    home: PathBuf,
+    pub(super) home: PathBuf,
     store: PathBuf,
     pub(super) user: Option<u32>,
 }

@@ -5,6 +5,7 @@ use std::fs;
 use std::ops::Deref;
 use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::env::Launcher;
 use super::{Call, Snapshot};
@@ -32,6 +33,13 @@ impl Dir {
     /// A directory that need not exist yet.
     pub fn dir(&self, name: impl AsRef<Path>) -> Dir {
         Dir::new(self.join(name), self.launcher.clone())
+    }
+
+    /// A new name in the scratch directory, outside every workspace. It does not exist yet.
+    pub fn spare(&self) -> Dir {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let name = format!("spare{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        self.dir(self.launcher.home.with_file_name(name))
     }
 
     pub fn mkdir(&self, name: impl AsRef<Path>) -> Dir {

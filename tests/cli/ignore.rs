@@ -1,0 +1,94 @@
+//! `.sbxignore`, with git as the oracle for its syntax.
+
+use crate::ask::{Ask, history};
+use crate::common::TestEnv;
+
+#[test]
+fn patterns_mean_what_they_mean_to_git_however_the_file_was_saved() {
+    let patterns = "*.log\n\n# comment\n!keep.log\n/top\nbuild/\n!build/wanted\ndocs/**/draft\n\
+                    \\#hash\nspaced   \n[ab].tmp\nlast";
+    let files = "x.log sub/y.log keep.log top sub/top build/wanted sub/build other/build/o \
+                 docs/draft docs/a/b/draft ./#hash spaced a.tmp c.tmp last X.LOG sub/local local";
+    let windows = patterns.replace('\n', "\r\n");
+    for saved in [patterns, &windows, &format!("\u{feff}{windows}")] {
+        let env = TestEnv::new();
+        let ws = env.workspace("ws");
+        files.split_whitespace().for_each(|file| ws.write(file, ""));
+        for name in [".sbxignore", ".gitignore"] {
+            ws.write(name, saved);
+            ws.write(format!("sub/{name}"), "local\n!y.log\n");
+        }
+        ws.commit("some");
+        let stored = ws.fresh("HEAD").sh("find . -type f -printf '%P\\n' | sort");
+        let unignored = ws.sh("git init -q --bare ../git
+             git --git-dir ../git --work-tree . ls-files --others --exclude-standard | sort");
+        assert_eq!(stored, unignored);
+    }
+}
+
+#[test]
+fn ignored_paths_are_not_changes_and_survive_checkout_and_rollback() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.write(".sbxignore", "*.cache\n");
+    let first = ws.commit("first");
+    ws.write("dir/f", "stored");
+    ws.commit("second");
+    ws.write("dir/x.cache", "precious");
+    assert!(ws.is_clean());
+
+    for command in ["checkout", "rollback"] {
+        ws.sbx(command).arg(&first).ok();
+        assert_eq!(ws.snapshot().paths(), [".sbxignore", "dir", "dir/x.cache"]);
+        ws.sbx("checkout main --save").ok();
+    }
+    assert_eq!(ws.read("dir/x.cache"), "precious");
+}
+
+#[test]
+fn rolling_back_past_the_ignore_file_keeps_what_it_ignored() {
+    let env = TestEnv::new();
+    let (ws, _) = history(&env, ["one"]);
+    ws.sh("echo secret >.sbxignore; echo precious >secret");
+    ws.commit("ignoring");
+    ws.sbx("rollback HEAD~1").ok();
+    assert!(!ws.has(".sbxignore"));
+    assert_eq!(ws.read("secret"), "precious\n");
+}
+
+#[test]
+fn an_ignored_file_in_the_way_of_a_stored_one_is_not_lost() {
+    let env = TestEnv::new();
+    let (ws, _) = history(&env, ["stored"]);
+    ws.sh("echo f >.sbxignore; rm f");
+    ws.commit("ignoring");
+    ws.write("f", "precious");
+
+    let outcome = ws.sbx("rollback HEAD~1 --json").run();
+    if ws.read("f") != "precious" {
+        let saved = crate::ask::text(&outcome.json()["saved"]);
+        assert_eq!(ws.sbx(&format!("cat {saved}:f")).ok(), "precious");
+    }
+}
+
+#[test]
+fn exact_rollback_removes_what_a_sandbox_hid_and_saves_it_first() {
+    let env = TestEnv::new();
+    let (ws, _) = history(&env, ["one"]);
+    let before = ws.snapshot();
+    ws.sh("echo '*' >.sbxignore; echo answers >hidden; echo two >f");
+    let saved = ws.saved_by("rollback --exact");
+    ws.snapshot().assert_eq(&before);
+    assert_eq!(ws.sbx(&format!("cat {saved}:hidden")).ok(), "answers\n");
+}
+
+#[test]
+fn an_ignore_file_that_is_no_regular_file_is_stored_and_not_read() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    env.write("outside", "*\n");
+    ws.sh("mkdir a b c; touch a/f b/f c/f
+           mkfifo a/.sbxignore; mkdir b/.sbxignore; ln -s ../../outside c/.sbxignore");
+    ws.commit("odd");
+    ws.fresh("HEAD").snapshot().assert_eq(&ws.snapshot());
+}
