@@ -165,7 +165,7 @@ fn concurrent_commits_all_land_and_one_racer_wins() {
     let env = TestEnv::new();
     let (_, [base]) = history(&env, ["one"]);
     let race = |args: &dyn Fn(u32) -> String| {
-        let start = |n| {
+        let start = |n: u32| {
             env.write(format!("dir{n}/f"), n.to_string());
             let args = format!("commit --repo ws --dir dir{n} {}", args(n));
             env.sbx(&args).spawn()
