@@ -1,0 +1,1 @@
+//! Ways in and out: tar, OCI and bundles.

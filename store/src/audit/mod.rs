@@ -1,0 +1,1 @@
+//! What an agent did: searching history, blame and bisect.

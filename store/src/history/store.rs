@@ -1,0 +1,100 @@
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::commits::Pins;
+use super::locks::Locks;
+use crate::host::Validity;
+use crate::storage::index::Index;
+use crate::storage::layout::Layout;
+use crate::storage::packs::{PackId, Packs};
+use crate::storage::{Disk, Lookup, ObjectStore, Records, Table, log};
+use crate::{Error, IoContext, Result};
+
+/// An open store. It holds the store's lock until it is dropped, and is shared between threads.
+pub struct Store {
+    records: Records,
+    objects: Arc<ObjectStore>,
+    pub(crate) pins: Pins,
+    pub(crate) locks: Locks,
+    extensions: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
+    /// Last, so that the lock outlives the index.
+    layout: Arc<Layout>,
+}
+
+impl Store {
+    /// One record, under the empty key.
+    pub(crate) const VALIDITY: Table<Validity> = Table::new("validity");
+
+    /// Opens the store's layers, making it if need be.
+    pub(crate) fn load(path: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
+        let layout = Arc::new(Layout::open(path, disk)?);
+        let held = Arc::clone(&layout);
+        let index =
+            Arc::new(Index::open(&layout.root.join("index"), move || log::sync_found(&held))?);
+        let catch_up = || {
+            let objects =
+                Arc::new(ObjectStore::new(Packs::new(Arc::clone(&layout), Arc::clone(&index))));
+            let records = Records::open(Arc::clone(&objects))?;
+            objects.packs.catch_up(PackId(records.end().pack)).map(|()| (records, objects))
+        };
+        let (records, objects) = match catch_up() {
+            Err(Error::Index(_) | Error::DamagedRecord { .. }) => {
+                index.clear().and_then(|()| catch_up())?
+            }
+            opened => opened?,
+        };
+        Ok(Self {
+            records,
+            objects,
+            pins: Pins::default(),
+            locks: Locks::default(),
+            extensions: Mutex::default(),
+            layout,
+        })
+    }
+
+    /// Canonical.
+    pub fn path(&self) -> &Path {
+        &self.layout.root
+    }
+
+    pub fn records(&self) -> &Records {
+        &self.records
+    }
+
+    pub fn objects(&self) -> &Arc<ObjectStore> {
+        &self.objects
+    }
+
+    pub(crate) fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    pub(crate) fn validity(&self) -> Result<Validity> {
+        Ok(self.records.get(&Self::VALIDITY, b"")?.unwrap_or_default())
+    }
+
+    /// A feature's own state, which lives as long as the store is open.
+    pub fn extension<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut extensions = self.extensions.lock();
+        let found = extensions.entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(T::default()));
+        Arc::clone(found).downcast().unwrap_or_default()
+    }
+
+    /// A nameless scratch file on the store's filesystem.
+    pub fn spool(&self) -> Result<File> {
+        let path = self.layout.temporary();
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .open(&path)
+            .context("create", &path)?;
+        std::fs::remove_file(&path).context("remove", &path).map(|()| file)
+    }
+}

@@ -1,0 +1,61 @@
+//! Opening things by directory descriptor, never through a symlink and with no limit on a path.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, openat};
+
+use crate::content::path;
+use crate::{IoContext, Result};
+
+const COMMON: OFlags = OFlags::CLOEXEC.union(OFlags::NOFOLLOW);
+
+/// The top of a tree, which the user named and which may be a symlink.
+pub(crate) fn open_root(path: &Path) -> Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::CLOEXEC | OFlags::DIRECTORY, Mode::empty()).context("open", path)
+}
+
+pub(super) fn open_dir(dir: BorrowedFd, name: &[u8]) -> rustix::io::Result<OwnedFd> {
+    openat(dir, name, COMMON | OFlags::DIRECTORY, Mode::empty())
+}
+
+/// Does not block if `name` has become a FIFO.
+pub(super) fn open_file(dir: BorrowedFd, name: &[u8], access: OFlags) -> rustix::io::Result<File> {
+    openat(dir, name, COMMON | OFlags::NONBLOCK | OFlags::NOCTTY | access, Mode::RUSR | Mode::WUSR)
+        .map(File::from)
+}
+
+/// A handle on the directory that holds `path`, and the last name.
+pub(super) fn open_parent<'a>(root: BorrowedFd, path: &'a [u8]) -> io::Result<(OwnedFd, &'a [u8])> {
+    let (parent, name) = path::split(path);
+    let step = |dir: OwnedFd, name: &[u8]| {
+        openat(dir, name, COMMON | OFlags::DIRECTORY | OFlags::PATH, Mode::empty())
+    };
+    Ok((path::names(parent).try_fold(root.try_clone_to_owned()?, step)?, name))
+}
+
+pub(crate) fn open_path(root: BorrowedFd, path: &[u8]) -> io::Result<File> {
+    let (dir, name) = open_parent(root, path)?;
+    Ok(open_file(dir.as_fd(), name, OFlags::RDONLY)?)
+}
+
+/// The names in `dir`, sorted.
+pub(super) fn list(dir: BorrowedFd) -> rustix::io::Result<Vec<Vec<u8>>> {
+    let mut buffer = Vec::with_capacity(32 << 10);
+    let mut entries = rustix::fs::RawDir::new(dir, buffer.spare_capacity_mut());
+    let mut names = Vec::new();
+    while let Some(entry) = entries.next() {
+        match entry {
+            Ok(entry) if matches!(entry.file_name().to_bytes(), b"." | b"..") => {}
+            Ok(entry) => names.push(entry.file_name().to_bytes().to_vec()),
+            // It was removed while it was open.
+            Err(rustix::io::Errno::NOENT) => break,
+            Err(error) => return Err(error),
+        }
+    }
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}

@@ -1,0 +1,52 @@
+//! A stored tree, followed beside a scan and loaded only where the scan asks.
+
+use std::sync::OnceLock;
+
+use crate::Result;
+use crate::content::dir;
+use crate::objects::{DirId, Entry};
+use crate::storage::Objects;
+
+pub(super) struct LazyDir<'a> {
+    objects: &'a dyn Objects,
+    place: Place<'a>,
+    entries: OnceLock<Vec<Entry>>,
+}
+
+enum Place<'a> {
+    Known(Option<DirId>),
+    Inside(&'a LazyDir<'a>, &'a [u8]),
+}
+
+impl<'a> LazyDir<'a> {
+    pub fn new(objects: &'a dyn Objects, dir: Option<DirId>) -> Self {
+        Self { objects, place: Place::Known(dir), entries: OnceLock::new() }
+    }
+
+    pub fn child(&'a self, name: &'a [u8]) -> Self {
+        let place = match self.place {
+            Place::Known(None) => Place::Known(None),
+            _ => Place::Inside(self, name),
+        };
+        Self { objects: self.objects, place, entries: OnceLock::new() }
+    }
+
+    pub fn id(&self) -> Result<Option<DirId>> {
+        match self.place {
+            Place::Known(dir) => Ok(dir),
+            Place::Inside(parent, name) => Ok(parent.get(name)?.and_then(Entry::dir)),
+        }
+    }
+
+    pub fn entries(&self) -> Result<&[Entry]> {
+        if let Some(entries) = self.entries.get() {
+            return Ok(entries);
+        }
+        let entries = dir::load(self.objects, self.id()?)?;
+        Ok(self.entries.get_or_init(|| entries))
+    }
+
+    pub fn get(&self, name: &[u8]) -> Result<Option<&Entry>> {
+        Ok(dir::named(self.entries()?, name))
+    }
+}

@@ -1,0 +1,129 @@
+//! What one `statx` tells, and when it can stand in for reading the file.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, StatxTimestamp, statx};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::objects::{Device, DirId, Meta, Timestamp};
+use crate::{IoContext, Result};
+
+/// A hash of a name and its status. While it is the same, so is the entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Stamp(pub u64);
+
+impl Stamp {
+    /// Matches nothing, so the entry is read again.
+    pub const UNTRUSTED: Self = Self(0);
+    /// For an entry that is not on disk, because this user could not make it.
+    pub const ABSENT: Self = Self(1);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stat {
+    pub kind: FileType,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub size: u64,
+    pub links: u32,
+    pub mtime: Timestamp,
+    pub ctime: Timestamp,
+    /// The filesystem's device and the inode's number.
+    pub inode: (u64, u64),
+    pub device: Device,
+}
+
+fn timestamp(time: StatxTimestamp) -> Timestamp {
+    Timestamp { seconds: time.tv_sec, nanos: time.tv_nsec.min(999_999_999) }
+}
+
+/// The clock that file times come from, which ticks every few milliseconds.
+pub(super) fn file_clock() -> Timestamp {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    Timestamp { seconds: now.tv_sec, nanos: now.tv_nsec as u32 }
+}
+
+impl Stat {
+    /// Of `name` in `dir`, or with an empty name of `dir` itself.
+    pub fn at(dir: BorrowedFd, name: &[u8]) -> rustix::io::Result<Self> {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
+        let stat = statx(dir, name, flags, StatxFlags::BASIC_STATS)?;
+        Ok(Self {
+            kind: FileType::from_raw_mode(stat.stx_mode.into()),
+            mode: u32::from(stat.stx_mode) & 0o7777,
+            uid: stat.stx_uid,
+            gid: stat.stx_gid,
+            size: stat.stx_size,
+            links: stat.stx_nlink,
+            mtime: timestamp(stat.stx_mtime),
+            ctime: timestamp(stat.stx_ctime),
+            inode: (rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino),
+            device: Device { major: stat.stx_rdev_major, minor: stat.stx_rdev_minor },
+        })
+    }
+
+    pub fn of(file: impl AsFd) -> rustix::io::Result<Self> {
+        Self::at(file.as_fd(), b"")
+    }
+
+    pub fn meta(&self, xattrs: Vec<(bstr::BString, bstr::BString)>) -> Meta {
+        Meta { mode: self.mode, uid: self.uid, gid: self.gid, mtime: self.mtime, xattrs }
+    }
+
+    /// A directory's stamp also covers its `contents`.
+    pub fn stamp(&self, name: &[u8], contents: Option<DirId>) -> Stamp {
+        let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+        let fields = [
+            self.inode.1,
+            self.size,
+            self.mtime.seconds as u64,
+            self.ctime.seconds as u64,
+            pair(self.mtime.nanos, self.ctime.nanos),
+        ];
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(fields.map(u64::to_le_bytes).as_flattened());
+        if let Some(dir) = contents {
+            hasher.update(&dir.0.0);
+        }
+        let hash = *hasher.update(name).finalize().as_bytes();
+        Stamp(u64::from_le_bytes(std::array::from_fn(|at| hash[at])) | 2)
+    }
+
+    /// Whether the filesystem seems to keep whole seconds only.
+    pub fn has_coarse_times(&self) -> bool {
+        self.ctime.nanos == 0
+    }
+
+    /// Whether any change after `clock` was read is sure to move the ctime.
+    pub fn was_settled_at(&self, clock: Timestamp) -> bool {
+        if self.has_coarse_times() {
+            self.ctime.seconds < clock.seconds - 2
+        } else {
+            self.ctime < clock
+        }
+    }
+}
+
+/// Tells a directory from another that later takes its path, or its inode number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    inode: u64,
+    born: Option<Timestamp>,
+}
+
+impl Identity {
+    pub fn of(path: &Path) -> Result<Self> {
+        let stat = statx(CWD, path, AtFlags::empty(), StatxFlags::INO | StatxFlags::BTIME)
+            .context("open", path)?;
+        let has_birth = stat.stx_mask & StatxFlags::BTIME.bits() != 0;
+        Ok(Self { inode: stat.stx_ino, born: has_birth.then(|| timestamp(stat.stx_btime)) })
+    }
+
+    pub(crate) fn key(&self) -> String {
+        let born = self.born.unwrap_or_default();
+        format!("{}-{}.{}", self.inode, born.seconds, born.nanos)
+    }
+}

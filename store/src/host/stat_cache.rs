@@ -1,0 +1,99 @@
+//! What the last scan of a directory saw, so that the next reads only what changed.
+//! Losing it costs time and nothing else.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use super::stat::Stamp;
+use crate::objects::DirId;
+use crate::objects::codec::{Decoded, Decoder, Encode, ensure};
+
+/// Checkouts are not synced, so after a power cut a file's status proves nothing about its data.
+static BOOT: LazyLock<Vec<u8>> =
+    LazyLock::new(|| fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+
+/// A directory as it was stored, with a stamp for each of its entries, in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Seen {
+    pub dir: DirId,
+    pub stamps: Vec<Stamp>,
+}
+
+pub(super) type PathKey = [u8; 16];
+
+pub(super) fn path_key(path: &[u8]) -> PathKey {
+    let hash = blake3::hash(path);
+    std::array::from_fn(|at| hash.as_bytes()[at])
+}
+
+/// The state of the store that the cached ids were good for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Validity {
+    /// Advances when data that commits refer to may have gone: on a purge or a repair.
+    pub epoch: u64,
+    /// Advances when data that no commit refers to may go: on a collection.
+    pub sweep: u64,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct StatCache(pub(super) HashMap<PathKey, Seen>);
+
+impl StatCache {
+    /// Empty unless its ids are sure to be in the store, as all under `alive` are.
+    pub fn load(file: &Path, now: Validity, alive: Option<DirId>) -> Self {
+        let decoded = fs::read(file).ok().and_then(|bytes| Self::decode(&bytes).ok());
+        let usable = |(cache, then): &(Self, Validity)| {
+            then.epoch == now.epoch
+                && (then.sweep == now.sweep || cache.root().is_some_and(|root| Some(root) == alive))
+        };
+        decoded.filter(usable).map(|(cache, _)| cache).unwrap_or_default()
+    }
+
+    /// Call it only once everything that the cache names is in the store.
+    pub fn save(&self, file: &Path, temporary: &Path, validity: Validity) {
+        let mut out = Vec::new();
+        out.put_bytes(&BOOT);
+        out.put_number(validity.epoch);
+        out.put_number(validity.sweep);
+        out.put_number(self.0.len() as u64);
+        for (key, seen) in &self.0 {
+            out.extend_from_slice(key);
+            out.put_id(seen.dir.0);
+            out.put_number(seen.stamps.len() as u64);
+            seen.stamps.iter().for_each(|stamp| out.extend_from_slice(&stamp.0.to_le_bytes()));
+        }
+        out.extend(crc32c::crc32c(&out).to_le_bytes());
+        // Removing first spares the flush that ext4 starts when a rename replaces a file.
+        let _ = fs::remove_file(file);
+        if fs::write(temporary, out).and_then(|()| fs::rename(temporary, file)).is_err() {
+            let _ = fs::remove_file(temporary);
+        }
+    }
+
+    fn root(&self) -> Option<DirId> {
+        self.0.get(&path_key(b"")).map(|seen| seen.dir)
+    }
+
+    fn decode(bytes: &[u8]) -> Decoded<(Self, Validity)> {
+        let (body, checksum) = bytes.split_at(bytes.len().saturating_sub(4));
+        ensure(crc32c::crc32c(body).to_le_bytes() == checksum, "it fails its checksum")?;
+        let mut input = Decoder(body);
+        ensure(input.bytes()? == *BOOT, "it is from another boot")?;
+        let validity = Validity { epoch: input.number()?, sweep: input.number()? };
+        let dirs = input.list(|input| {
+            let (key, dir) = (input.array()?, DirId(input.id()?));
+            let count: u32 = input.number()?;
+            let stamps = input.take(count as usize * 8)?.as_chunks().0;
+            Ok((
+                key,
+                Seen {
+                    dir,
+                    stamps: stamps.iter().map(|stamp| Stamp(u64::from_le_bytes(*stamp))).collect(),
+                },
+            ))
+        })?;
+        Ok((Self(dirs.into_iter().collect()), validity))
+    }
+}

@@ -1,0 +1,1 @@
+//! Bringing forks back together.

@@ -1,0 +1,12 @@
+//! Objects, their ids and their canonical encoding. Nothing here touches a disk.
+
+pub(crate) mod codec;
+mod commit;
+mod entry;
+mod id;
+mod time;
+
+pub use commit::{Commit, Tree};
+pub use entry::{Blob, Body, Content, Data, Device, Entry, Image, Meta, check_name};
+pub use id::{ChunkId, CommitId, DirId, Kind, NodeId, ObjectId};
+pub use time::Timestamp;

@@ -1,0 +1,168 @@
+//! A frame: a table of objects, then their bytes compressed together. A pack is a run of frames.
+
+use std::cell::RefCell;
+use std::io;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::objects::codec::{Decoded, Decoder, Encode, Malformed, ensure};
+use crate::objects::{Kind, ObjectId};
+
+const MAGIC: [u8; 4] = *b"sbxF";
+const DELTA_FLAG: u8 = 0x80;
+const COMPRESSION_LEVEL: i32 = 3;
+pub(crate) const PREFIX_LEN: usize = 20;
+pub(crate) const MAX_OBJECTS: usize = 256;
+pub(crate) const MAX_OBJECT_BYTES: usize = 64 << 20;
+const MAX_TABLE_BYTES: usize = MAX_OBJECTS * 64;
+const MAX_PAYLOAD_BYTES: usize = 2 * MAX_OBJECT_BYTES;
+
+/// The start of an id: enough to find an object, which its frame then confirms.
+pub(crate) type ShortId = [u8; 16];
+
+pub(crate) fn short(id: ObjectId) -> ShortId {
+    std::array::from_fn(|at| id.0[at])
+}
+
+/// One object's line in a frame's table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    pub id: ObjectId,
+    pub kind: Kind,
+    /// Set when the bytes are a delta on this other object, which is stored whole.
+    pub base: Option<ShortId>,
+    /// Where the bytes are in the decompressed payload.
+    pub span: Range<usize>,
+}
+
+/// The fixed-size start of a frame.
+pub(crate) struct Prefix {
+    table_len: usize,
+    payload_len: usize,
+    payload_crc: u32,
+    head_crc: u32,
+}
+
+impl Prefix {
+    pub fn parse(bytes: &[u8]) -> Decoded<Self> {
+        let mut input = Decoder(bytes);
+        ensure(input.array()? == MAGIC, "no frame starts here")?;
+        let mut field = || input.array().map(u32::from_le_bytes);
+        let prefix = Self {
+            head_crc: field()?,
+            table_len: field()? as usize,
+            payload_len: field()? as usize,
+            payload_crc: field()?,
+        };
+        let fits = prefix.table_len <= MAX_TABLE_BYTES && prefix.payload_len <= MAX_PAYLOAD_BYTES;
+        ensure(fits, "a frame is too large")?;
+        Ok(prefix)
+    }
+
+    /// The prefix and the table.
+    pub fn head_len(&self) -> usize {
+        PREFIX_LEN + self.table_len
+    }
+
+    pub fn frame_len(&self) -> usize {
+        self.head_len() + self.payload_len
+    }
+}
+
+/// Reads the table from at least the first [`Prefix::head_len`] bytes of a frame.
+pub(crate) fn parse_table(frame: &[u8]) -> Decoded<Vec<Slot>> {
+    let prefix = Prefix::parse(frame)?;
+    let head = Decoder(frame).take(prefix.head_len())?;
+    ensure(crc32c::crc32c(&head[8..]) == prefix.head_crc, "a frame's table fails its checksum")?;
+    let mut input = Decoder(&head[PREFIX_LEN..]);
+    let mut slots = Vec::with_capacity(prefix.table_len / 34);
+    let mut end = 0;
+    while !input.is_empty() {
+        let id = input.id()?;
+        let tag = input.byte()?;
+        let kind =
+            Kind::from_byte(tag & !DELTA_FLAG).ok_or(Malformed("an object has an unknown kind"))?;
+        let start = end;
+        end += input.number::<u32>()? as usize;
+        ensure(end <= MAX_PAYLOAD_BYTES, "a frame is too large")?;
+        let base = if tag & DELTA_FLAG == 0 { None } else { Some(input.array()?) };
+        slots.push(Slot { id, kind, base, span: start..end });
+    }
+    Ok(slots)
+}
+
+/// A decompressed frame. Its objects are not yet checked against their ids.
+pub(crate) struct Frame {
+    pub slots: Vec<Slot>,
+    pub payload: Bytes,
+}
+
+impl Frame {
+    pub fn decode(frame: &[u8]) -> Decoded<Self> {
+        thread_local! {
+            static CONTEXT: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+        }
+        let prefix = Prefix::parse(frame)?;
+        let slots = parse_table(frame)?;
+        let compressed = &Decoder(frame).take(prefix.frame_len())?[prefix.head_len()..];
+        ensure(crc32c::crc32c(compressed) == prefix.payload_crc, "a frame fails its checksum")?;
+        let len = slots.last().map_or(0, |slot| slot.span.end);
+        let mut payload = Vec::with_capacity(len);
+        let done =
+            CONTEXT.with_borrow_mut(|zstd| zstd.decompress_to_buffer(compressed, &mut payload));
+        ensure(done.is_ok_and(|done| done == len), "a frame does not decompress")?;
+        Ok(Self { slots, payload: payload.into() })
+    }
+
+    /// The stored bytes: the object, or its delta.
+    pub fn stored(&self, slot: &Slot) -> Bytes {
+        self.payload.slice(slot.span.clone())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct FrameBuilder {
+    slots: Vec<Slot>,
+    payload: Vec<u8>,
+}
+
+impl FrameBuilder {
+    pub fn push(&mut self, id: ObjectId, kind: Kind, base: Option<ShortId>, stored: &[u8]) {
+        let start = self.payload.len();
+        self.payload.extend_from_slice(stored);
+        self.slots.push(Slot { id, kind, base, span: start..self.payload.len() });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub fn is_full(&self, target_bytes: usize) -> bool {
+        self.payload.len() >= target_bytes || self.slots.len() >= MAX_OBJECTS
+    }
+
+    /// The encoded frame and its table. The builder is empty afterwards.
+    pub fn seal(&mut self) -> io::Result<(Vec<u8>, Vec<Slot>)> {
+        thread_local! {
+            static CONTEXT: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
+        }
+        let compressed = CONTEXT.with_borrow_mut(|zstd| {
+            zstd.set_compression_level(COMPRESSION_LEVEL)?;
+            zstd.compress(&self.payload)
+        })?;
+        let mut table = Vec::new();
+        for slot in &self.slots {
+            table.put_id(slot.id);
+            table.push(slot.kind as u8 | slot.base.map_or(0, |_| DELTA_FLAG));
+            table.put_number(slot.span.len() as u64);
+            table.extend(slot.base.iter().flatten());
+        }
+        let fields = [table.len() as u32, compressed.len() as u32, crc32c::crc32c(&compressed)];
+        let fields = fields.map(u32::to_le_bytes).concat();
+        let head_crc = crc32c::crc32c_append(crc32c::crc32c(&fields), &table).to_le_bytes();
+        self.payload.clear();
+        let frame = [&MAGIC[..], &head_crc, &fields, &table, &compressed].concat();
+        Ok((frame, std::mem::take(&mut self.slots)))
+    }
+}

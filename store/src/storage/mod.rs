@@ -1,0 +1,19 @@
+//! Packs and the operation log, which are the truth, and the index that is derived from them.
+
+pub(crate) mod delta;
+mod disk;
+pub(crate) mod frame;
+pub(crate) mod index;
+pub(crate) mod layout;
+pub(crate) mod log;
+mod object_store;
+mod operation;
+pub(crate) mod packs;
+mod records;
+mod writer;
+
+pub use disk::{Disk, HostDisk};
+pub use object_store::{Fetch, ObjectStore, Objects};
+pub use operation::{Intent, Logged, Operation, OperationHash, RecordChange};
+pub use records::{Lookup, Records, Table, Transaction, key};
+pub use writer::{Added, Shelf, Writer};

@@ -1,0 +1,179 @@
+//! Reading objects. Every object is checked against its id before it is returned.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use quick_cache::sync::Cache;
+
+use super::delta;
+use super::frame::{self, Frame, ShortId, Slot};
+use super::packs::{Location, Packs};
+use super::writer::Writers;
+use crate::objects::codec::Malformed;
+use crate::objects::{Kind, ObjectId};
+use crate::{Error, ErrorKind, Result};
+
+const CACHE_BYTES: u64 = 128 << 20;
+const RECENT_FRAMES: usize = 4;
+
+/// Anything that objects can be read from.
+pub trait Objects: Sync {
+    fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes>;
+}
+
+/// A second place to look for objects that the packs lack.
+pub trait Fetch: Send + Sync {
+    /// The object's bytes, unchecked, or `None` when it is not there either.
+    fn fetch(&self, objects: &ObjectStore, id: ObjectId, kind: Kind) -> Result<Option<Bytes>>;
+}
+
+#[derive(Clone)]
+struct ByPayload;
+
+impl quick_cache::Weighter<Location, Arc<Frame>> for ByPayload {
+    fn weight(&self, _: &Location, frame: &Arc<Frame>) -> u64 {
+        (frame.payload.len() + (frame.slots.len() + 2) * size_of::<Slot>()) as u64
+    }
+}
+
+pub struct ObjectStore {
+    pub(crate) packs: Packs,
+    pub(crate) writers: Writers,
+    pub(crate) fallback: OnceLock<Box<dyn Fetch>>,
+    frames: Cache<Location, Arc<Frame>, ByPayload>,
+    /// Tells this store's recent frames from another's, and from its own before `forget_frames`.
+    era: AtomicU64,
+}
+
+thread_local! {
+    /// Objects are mostly read in the order they were written, so the last few frames usually
+    /// hold the next one, and the index is not asked.
+    static RECENT: RefCell<VecDeque<(u64, Arc<Frame>)>> = RefCell::default();
+}
+
+fn next_era() -> u64 {
+    static ERAS: AtomicU64 = AtomicU64::new(0);
+    ERAS.fetch_add(1, Ordering::Relaxed)
+}
+
+impl ObjectStore {
+    pub(crate) fn new(packs: Packs) -> Self {
+        Self {
+            packs,
+            writers: Writers::default(),
+            fallback: OnceLock::new(),
+            frames: Cache::with_weighter(2048, CACHE_BYTES, ByPayload),
+            era: AtomicU64::new(next_era()),
+        }
+    }
+
+    /// Makes later reads go to the disk.
+    pub(crate) fn forget_frames(&self) {
+        self.frames.clear();
+        self.era.store(next_era(), Ordering::Relaxed);
+    }
+
+    pub(crate) fn frame(&self, at: Location) -> Result<Arc<Frame>> {
+        self.frames.get_or_insert_with(&at, || self.packs.read_frame(at).map(Arc::new))
+    }
+
+    /// Whether the index has a place for `id`.
+    pub(crate) fn contains(&self, id: ObjectId) -> Result<bool> {
+        Ok(self.packs.locate(frame::short(id))?.is_some())
+    }
+
+    /// The object that `slot` and its `stored` bytes stand for, checked.
+    pub(crate) fn restore(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
+        let damaged = |reason| Error::DamagedObject { id: slot.id, reason };
+        let bytes = match slot.base {
+            None => stored,
+            Some(base) => {
+                let (_, base) =
+                    self.find(base, true)?.ok_or(damaged("its delta's base is missing"))?;
+                delta::apply(&base, &stored).map_err(|Malformed(reason)| damaged(reason))?.into()
+            }
+        };
+        if slot.kind.id_of(&bytes) == slot.id {
+            Ok(bytes)
+        } else {
+            Err(damaged("it fails its hash"))
+        }
+    }
+
+    /// The whole object nearest to `id`, unchecked: itself, or its delta's base.
+    pub(crate) fn whole_near(&self, id: ObjectId) -> Result<Option<(Slot, Bytes)>> {
+        match self.find(frame::short(id), false)? {
+            Some((Slot { base: Some(base), .. }, _)) => self.find(base, true),
+            found => Ok(found),
+        }
+    }
+
+    /// Reads from the packs alone.
+    pub(crate) fn get_local(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
+        match self.find(frame::short(id), false)? {
+            Some((slot, stored)) if slot.id == id && slot.kind == kind => {
+                self.restore(&slot, stored)
+            }
+            _ => Err(Error::MissingObject(id)),
+        }
+    }
+
+    fn find(&self, id: ShortId, whole_only: bool) -> Result<Option<(Slot, Bytes)>> {
+        let pick = |frame: &Frame| {
+            let wanted =
+                |slot: &&Slot| slot.id.0[..id.len()] == id && !(whole_only && slot.base.is_some());
+            frame.slots.iter().find(wanted).map(|slot| (slot.clone(), frame.stored(slot)))
+        };
+        let era = self.era.load(Ordering::Relaxed);
+        let recent = RECENT.with_borrow(|recent| {
+            recent.iter().filter(|(of, _)| *of == era).find_map(|(_, frame)| pick(frame))
+        });
+        if recent.is_some() {
+            return Ok(recent);
+        }
+        let Some(frame) = self.indexed_frame(id)? else { return Ok(None) };
+        let found = pick(&frame);
+        RECENT.with_borrow_mut(|recent| {
+            recent.truncate(RECENT_FRAMES - 1);
+            recent.push_front((era, frame));
+        });
+        Ok(found)
+    }
+
+    fn indexed_frame(&self, id: ShortId) -> Result<Option<Arc<Frame>>> {
+        let mut placement = self.packs.locate(id)?;
+        while let Some(tried) = placement {
+            let error = match self.frame(tried.frame) {
+                Ok(frame) => return Ok(Some(frame)),
+                Err(error) => error,
+            };
+            // A collection may have moved the object since the look-up.
+            placement = self.packs.locate(id)?;
+            if placement == Some(tried) {
+                return Err(error);
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Objects for ObjectStore {
+    fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
+        match (self.get_local(id, kind), self.fallback.get()) {
+            (Err(error), Some(fallback)) if error.kind() == ErrorKind::Damaged => {
+                let bytes = fallback.fetch(self, id, kind)?.ok_or(error)?;
+                if kind.id_of(&bytes) != id {
+                    return Err(Error::DamagedObject {
+                        id,
+                        reason: "the remote's copy fails its hash",
+                    });
+                }
+                Ok(bytes)
+            }
+            (result, _) => result,
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! Pack files: writing one, publishing it under the next number, and finding frames in it.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+
+use super::frame::{self, Frame, Prefix, ShortId, Slot};
+use super::index::{Batch, Index};
+use super::layout::Layout;
+use crate::objects::codec::{Decoded, Decoder, Encode, Malformed};
+use crate::{Error, ErrorKind, IoContext, Result};
+
+/// The index's key for the highest pack that it covers.
+const NEWEST_KEY: &[u8] = b"P";
+const OPEN_PACKS: usize = 256;
+/// One read of this size brings most tables.
+const TABLE_GUESS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct PackId(pub u64);
+
+/// Where a frame is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Location {
+    pub pack: PackId,
+    pub offset: u64,
+    pub len: usize,
+}
+
+/// What the index knows of an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Placement {
+    pub frame: Location,
+    pub is_delta: bool,
+}
+
+impl Placement {
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(12);
+        out.put_number(self.frame.pack.0);
+        out.put_number(self.frame.offset);
+        out.put_number((self.frame.len as u64) << 1 | u64::from(self.is_delta));
+        out
+    }
+
+    fn decode(input: &mut Decoder) -> Decoded<Self> {
+        let (pack, offset, tagged) = (input.number()?, input.number()?, input.number::<u32>()?);
+        let frame = Location { pack: PackId(pack), offset, len: tagged as usize >> 1 };
+        Ok(Self { frame, is_delta: tagged & 1 == 1 })
+    }
+}
+
+pub(crate) fn object_key(id: ShortId) -> [u8; 17] {
+    std::array::from_fn(|at| if at == 0 { b'o' } else { id[at - 1] })
+}
+
+/// A pack's frames, each with its table.
+pub(crate) type Listing = Vec<(Location, Vec<Slot>)>;
+
+pub(crate) struct Packs {
+    pub layout: Arc<Layout>,
+    pub index: Arc<Index>,
+    newest: Mutex<PackId>,
+    files: Cache<PackId, Arc<File>>,
+}
+
+impl Packs {
+    pub fn new(layout: Arc<Layout>, index: Arc<Index>) -> Self {
+        Self { layout, index, newest: Mutex::default(), files: Cache::new(OPEN_PACKS) }
+    }
+
+    /// Indexes the packs that the index does not cover. The log has seen those up to `logged`.
+    pub fn catch_up(&self, logged: PackId) -> Result<()> {
+        let mut newest = self.newest.lock();
+        let covered = self.index.get(NEWEST_KEY)?.and_then(|value| Decoder(&value).number().ok());
+        let last_known = match covered {
+            Some(_) => logged,
+            None => self.list()?.last().map_or(logged, |last| logged.max(*last)),
+        };
+        *newest = PackId(covered.unwrap_or(0));
+        loop {
+            let pack = PackId(newest.0 + 1);
+            match self.scan(pack) {
+                Ok((listing, _)) => self.index.apply(self.entries(pack, &listing)?),
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                Err(_) if pack > last_known => return Ok(()),
+                Err(_) => {}
+            }
+            *newest = pack;
+        }
+    }
+
+    pub fn newest(&self) -> PackId {
+        *self.newest.lock()
+    }
+
+    pub fn list(&self) -> Result<Vec<PackId>> {
+        Ok(self.layout.numbered("packs", ".pack")?.into_iter().map(PackId).collect())
+    }
+
+    pub fn path(&self, pack: PackId) -> PathBuf {
+        self.layout.root.join(format!("packs/{:010}.pack", pack.0))
+    }
+
+    pub fn locate(&self, id: ShortId) -> Result<Option<Placement>> {
+        let Some(value) = self.index.get(&object_key(id))? else { return Ok(None) };
+        let placement = Placement::decode(&mut Decoder(&value));
+        placement.map(Some).map_err(|Malformed(reason)| Error::Index(reason.into()))
+    }
+
+    pub fn read_frame(&self, at: Location) -> Result<Frame> {
+        Frame::decode(&self.read(at)?).map_err(|reason| self.damage(at, reason))
+    }
+
+    pub fn read_table(&self, at: Location) -> Result<Vec<Slot>> {
+        let mut head = self.read(Location { len: at.len.min(TABLE_GUESS), ..at })?;
+        let len = Prefix::parse(&head).map_err(|reason| self.damage(at, reason))?.head_len();
+        if len > head.len() {
+            head = self.read(Location { len, ..at })?;
+        }
+        frame::parse_table(&head).map_err(|reason| self.damage(at, reason))
+    }
+
+    /// The raw bytes at `at`.
+    pub fn read(&self, at: Location) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; at.len];
+        match self.file(at.pack).and_then(|file| file.read_exact_at(&mut bytes, at.offset)) {
+            Ok(()) => Ok(bytes),
+            Err(error) => match error.kind() {
+                io::ErrorKind::NotFound => Err(self.damage(at, Malformed("the pack is missing"))),
+                io::ErrorKind::UnexpectedEof => {
+                    Err(self.damage(at, Malformed("the pack is cut short")))
+                }
+                _ => Err(error).context("read", self.path(at.pack)),
+            },
+        }
+    }
+
+    /// Lists a pack from its own tables, stepping over damage, of which it returns the first.
+    pub fn scan(&self, pack: PackId) -> Result<(Listing, Option<Error>)> {
+        let size = self
+            .file(pack)
+            .and_then(|file| file.metadata())
+            .context("open", self.path(pack))?
+            .len();
+        let (mut listing, mut first_damage, mut offset) = (Vec::new(), None, 0);
+        while offset < size {
+            match self.frame_at(pack, offset, size) {
+                Ok(frame) => {
+                    offset += frame.0.len as u64;
+                    listing.push(frame);
+                }
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    first_damage.get_or_insert(error);
+                    offset = self.next_magic(pack, offset + 1, size)?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok((listing, first_damage))
+    }
+
+    fn frame_at(&self, pack: PackId, offset: u64, size: u64) -> Result<(Location, Vec<Slot>)> {
+        let start = Location { pack, offset, len: frame::PREFIX_LEN };
+        let prefix =
+            Prefix::parse(&self.read(start)?).map_err(|reason| self.damage(start, reason))?;
+        let at = Location { len: prefix.frame_len(), ..start };
+        if offset + at.len as u64 > size {
+            return Err(self.damage(at, Malformed("the pack is cut short")));
+        }
+        Ok((at, self.read_table(at)?))
+    }
+
+    fn next_magic(&self, pack: PackId, mut offset: u64, size: u64) -> Result<u64> {
+        while size - offset >= frame::PREFIX_LEN as u64 {
+            let window =
+                self.read(Location { pack, offset, len: (size - offset).min(1 << 16) as usize })?;
+            let mut starts = window.windows(frame::PREFIX_LEN);
+            if let Some(found) = starts.position(|start| Prefix::parse(start).is_ok()) {
+                return Ok(offset + found as u64);
+            }
+            offset += (window.len() + 1 - frame::PREFIX_LEN) as u64;
+        }
+        Ok(size)
+    }
+
+    /// Makes `draft` durable, then visible.
+    pub fn publish(&self, mut draft: Draft) -> Result<Listing> {
+        let disk = &self.layout.disk;
+        disk.sync(&draft.file, &draft.path).context("sync", &draft.path)?;
+        let mut newest = self.newest.lock();
+        let pack = PackId(newest.0 + 1);
+        let mut listing = std::mem::take(&mut draft.listing);
+        listing.iter_mut().for_each(|(frame, _)| frame.pack = pack);
+        let entries = self.entries(pack, &listing)?;
+        let path = self.path(pack);
+        disk.rename(&draft.path, &path).context("publish", &path)?;
+        draft.path.clone_from(&path);
+        disk.sync_dir(&self.layout.root.join("packs")).context("sync", &path)?;
+        draft.published = true;
+        *newest = pack;
+        self.index.apply(entries);
+        Ok(listing)
+    }
+
+    fn entries(&self, pack: PackId, listing: &Listing) -> Result<Batch> {
+        let mut batch = Batch::new();
+        for (frame, slots) in listing {
+            for slot in slots {
+                let (id, is_delta) = (frame::short(slot.id), slot.base.is_some());
+                // Other deltas may stand on the whole copy, and a base is never a delta.
+                if is_delta && self.locate(id)?.is_some_and(|known| !known.is_delta) {
+                    continue;
+                }
+                batch.push((
+                    object_key(id).into(),
+                    Some(Placement { frame: *frame, is_delta }.encode()),
+                ));
+            }
+        }
+        let mut number = Vec::new();
+        number.put_number(pack.0);
+        batch.push((NEWEST_KEY.into(), Some(number)));
+        Ok(batch)
+    }
+
+    fn file(&self, pack: PackId) -> io::Result<Arc<File>> {
+        self.files.get_or_insert_with(&pack, || File::open(self.path(pack)).map(Arc::new))
+    }
+
+    fn damage(&self, at: Location, Malformed(reason): Malformed) -> Error {
+        Error::DamagedFile { path: self.path(at.pack), offset: at.offset, reason }
+    }
+}
+
+/// A pack being written. Dropped before it is published, it leaves nothing.
+pub(crate) struct Draft {
+    layout: Arc<Layout>,
+    path: PathBuf,
+    file: File,
+    listing: Listing,
+    published: bool,
+    pub len: u64,
+    pub objects: usize,
+}
+
+impl Draft {
+    /// Bytes between nudges to the disk, which leave the final sync little to wait for.
+    const WRITEBACK_STEP: u64 = 4 << 20;
+
+    pub fn create(layout: &Arc<Layout>) -> Result<Self> {
+        let path = layout.temporary();
+        let file = layout.disk.open(&path).context("create", &path)?;
+        let layout = Arc::clone(layout);
+        Ok(Self { layout, path, file, listing: Vec::new(), published: false, len: 0, objects: 0 })
+    }
+
+    pub fn append(&mut self, frame: &[u8], slots: Vec<Slot>) -> Result<()> {
+        let offset = self.len;
+        self.layout
+            .disk
+            .write(&self.file, &self.path, offset, frame)
+            .context("write", &self.path)?;
+        self.len += frame.len() as u64;
+        self.objects += slots.len();
+        self.listing.push((Location { pack: PackId::default(), offset, len: frame.len() }, slots));
+        if self.len / Self::WRITEBACK_STEP > offset / Self::WRITEBACK_STEP {
+            crate::writeback::start(&self.file);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.published {
+            let _ = self.layout.disk.remove(&self.path);
+        }
+    }
+}

@@ -1,0 +1,328 @@
+//! All durable state that is not an object: typed tables, changed only by logged operations.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bstr::BString;
+use parking_lot::{Condvar, Mutex};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::index::{Batch, Index};
+use super::layout::Layout;
+use super::log::{self, Address, Appender, Position};
+use super::{Intent, Logged, ObjectStore, Operation, OperationHash, RecordChange};
+use crate::objects::Timestamp;
+use crate::{Error, Result, Task};
+
+/// The index's key for the last operation that it covers.
+const POSITION_KEY: &[u8] = b"L";
+/// The one table whose past values can be looked up by time.
+pub(crate) const TRACKED_TABLE: &str = "ref";
+
+/// A named map from byte keys to `V`, which is stored as MessagePack with field names.
+pub struct Table<V> {
+    pub name: &'static str,
+    value: PhantomData<fn() -> V>,
+}
+
+impl<V: DeserializeOwned> Table<V> {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, value: PhantomData }
+    }
+
+    pub fn decode(&self, bytes: &[u8]) -> Result<V> {
+        decode(self.name, bytes)
+    }
+}
+
+/// Joins the parts of a compound key. With an empty last part it is a prefix for listing.
+pub fn key(parts: &[&[u8]]) -> Vec<u8> {
+    parts.join(&0)
+}
+
+fn record_key(table: &str, key: &[u8]) -> Vec<u8> {
+    [b"r", table.as_bytes(), b"\0", key].concat()
+}
+
+fn history_prefix(key: &[u8]) -> Vec<u8> {
+    [b"h", key, b"\0"].concat()
+}
+
+fn address_key(number: u64) -> Vec<u8> {
+    [&b"a"[..], &number.to_be_bytes()].concat()
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    rmp_serde::to_vec_named(value).map_err(|error| Error::invalid("record", "", error))
+}
+
+fn decode<V: DeserializeOwned>(table: &'static str, bytes: &[u8]) -> Result<V> {
+    rmp_serde::from_slice(bytes)
+        .map_err(|error| Error::DamagedRecord { table, reason: error.to_string() })
+}
+
+/// Reading records, outside a transaction or inside one.
+pub trait Lookup {
+    fn get_raw(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>>;
+
+    /// Up to `limit` records under `prefix`, in key order, from the key `start` on.
+    fn page_raw(
+        &self,
+        table: &str,
+        prefix: &[u8],
+        start: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>>;
+
+    fn get<V: DeserializeOwned>(&self, table: &Table<V>, key: &[u8]) -> Result<Option<V>> {
+        self.get_raw(table.name, key)?.map(|bytes| table.decode(&bytes)).transpose()
+    }
+
+    fn page<V: DeserializeOwned>(
+        &self,
+        table: &Table<V>,
+        prefix: &[u8],
+        start: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(Vec<u8>, V)>> {
+        let found = self.page_raw(table.name, prefix, start, limit)?;
+        found.into_iter().map(|(key, value)| Ok((key, table.decode(&value)?))).collect()
+    }
+
+    fn list<V: DeserializeOwned>(
+        &self,
+        table: &Table<V>,
+        prefix: &[u8],
+    ) -> Result<Vec<(Vec<u8>, V)>> {
+        self.page(table, prefix, prefix, usize::MAX)
+    }
+}
+
+pub struct Records {
+    layout: Arc<Layout>,
+    index: Arc<Index>,
+    objects: Arc<ObjectStore>,
+    appender: Mutex<Appender>,
+    end: Mutex<Position>,
+    appended: Condvar,
+}
+
+impl Records {
+    /// Brings the index up to the end of the log.
+    pub(crate) fn open(objects: Arc<ObjectStore>) -> Result<Self> {
+        let (layout, index) = (Arc::clone(&objects.packs.layout), Arc::clone(&objects.packs.index));
+        let covered = index.get(POSITION_KEY)?.map(|bytes| decode("log", &bytes)).transpose()?;
+        let mut previous = covered.unwrap_or(Position::START);
+        let end = log::replay(&layout, previous, |at, logged, end| {
+            index.apply(index_entries(at, logged, previous.hash, end)?);
+            previous = end;
+            Ok(())
+        })?;
+        let appender = Mutex::new(Appender::new(Arc::clone(&layout), end));
+        Ok(Self {
+            layout,
+            index,
+            objects,
+            appender,
+            end: Mutex::new(end),
+            appended: Condvar::new(),
+        })
+    }
+
+    pub(crate) fn end(&self) -> Position {
+        *self.end.lock()
+    }
+
+    /// The number of the newest operation; 0 when there is none.
+    pub fn newest(&self) -> u64 {
+        self.end().number
+    }
+
+    /// Waits up to `timeout` for an operation after `number`, and returns the newest number.
+    pub fn wait_after(&self, number: u64, timeout: Duration) -> u64 {
+        let mut end = self.end.lock();
+        self.appended.wait_while_for(&mut end, |end| end.number <= number, timeout);
+        end.number
+    }
+
+    pub fn operation(&self, number: u64) -> Result<Option<Logged>> {
+        let Some(value) = self.index.get(&address_key(number))? else { return Ok(None) };
+        let (segment, offset, previous): (u64, u64, crate::objects::ObjectId) =
+            decode("log", &value)?;
+        log::read(&self.layout, Address { segment, offset }, OperationHash(previous.0)).map(Some)
+    }
+
+    /// What the tracked table held for `key` at `time`.
+    pub(crate) fn value_at<V: DeserializeOwned>(
+        &self,
+        key: &[u8],
+        time: Timestamp,
+    ) -> Result<Option<V>> {
+        let prefix = history_prefix(key);
+        let start = [&prefix[..], &newest_first(time, u64::MAX)].concat();
+        let found =
+            self.index.list(&prefix, &start, 1)?.pop().filter(|(_, value)| !value.is_empty());
+        found.map(|(_, value)| decode(TRACKED_TABLE, &value)).transpose()
+    }
+
+    /// Runs `change` alone, and logs what it did as one durable operation, unless that is nothing.
+    pub fn transact<T>(
+        &self,
+        task: &Task,
+        intent: Intent,
+        change: impl FnOnce(&mut Transaction) -> Result<T>,
+    ) -> Result<T> {
+        let mut appender = self.appender.lock();
+        let before = appender.end;
+        let mut transaction = Transaction {
+            records: self,
+            writes: BTreeMap::new(),
+            intent,
+            number: before.number + 1,
+            time: Timestamp::now(),
+        };
+        let result = change(&mut transaction)?;
+        let Transaction { writes, intent, number, time, .. } = transaction;
+        let mut changes = Vec::new();
+        for ((table, key), new) in writes {
+            let old = self.get_raw(&table, &key)?;
+            if old != new {
+                let (old, new) = (old.map(BString::from), new.map(BString::from));
+                changes.push(RecordChange { table, key: key.into(), old, new });
+            }
+        }
+        if changes.is_empty() {
+            return appender.sync().map(|()| result);
+        }
+        task.check()?;
+        let (actor, pack) = (task.actor().to_owned(), self.objects.packs.newest().0);
+        let (at, logged) =
+            appender.append(Operation { number, time, actor, intent, pack, changes })?;
+        self.index.apply(index_entries(at, &logged, before.hash, appender.end)?);
+        *self.end.lock() = appender.end;
+        self.appended.notify_all();
+        Ok(result)
+    }
+
+    /// Makes sure that every record that can be read is durable.
+    pub fn sync(&self) -> Result<()> {
+        self.appender.lock().sync()
+    }
+}
+
+/// Sorts later times first.
+fn newest_first(time: Timestamp, number: u64) -> Vec<u8> {
+    let seconds = !(time.seconds as u64 ^ 1 << 63);
+    [&seconds.to_be_bytes()[..], &(!time.nanos).to_be_bytes(), &(!number).to_be_bytes()].concat()
+}
+
+fn index_entries(
+    at: Address,
+    logged: &Logged,
+    previous: OperationHash,
+    end: Position,
+) -> Result<Batch> {
+    let Operation { number, time, changes, .. } = &logged.operation;
+    let address = (at.segment, at.offset, crate::objects::ObjectId(previous.0));
+    let mut batch = vec![
+        (POSITION_KEY.into(), Some(encode(&end)?)),
+        (address_key(*number), Some(encode(&address)?)),
+    ];
+    for change in changes {
+        let new = change.new.clone().map(Vec::from);
+        if change.table == TRACKED_TABLE {
+            let key = [history_prefix(&change.key), newest_first(*time, *number)].concat();
+            batch.push((key, Some(new.clone().unwrap_or_default())));
+        }
+        batch.push((record_key(&change.table, &change.key), new));
+    }
+    Ok(batch)
+}
+
+impl Lookup for Records {
+    fn get_raw(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.index.get(&record_key(table, key))
+    }
+
+    fn page_raw(
+        &self,
+        table: &str,
+        prefix: &[u8],
+        start: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        let skip = record_key(table, b"").len();
+        let found =
+            self.index.list(&record_key(table, prefix), &record_key(table, start), limit)?;
+        Ok(found.into_iter().map(|(key, value)| (key[skip..].to_vec(), value)).collect())
+    }
+}
+
+/// An operation being put together. Reads see its own writes.
+pub struct Transaction<'a> {
+    records: &'a Records,
+    writes: BTreeMap<(String, Vec<u8>), Option<Vec<u8>>>,
+    pub intent: Intent,
+    /// The number that the operation gets.
+    pub number: u64,
+    pub time: Timestamp,
+}
+
+impl Transaction<'_> {
+    pub fn set<V: Serialize>(&mut self, table: &Table<V>, key: &[u8], value: &V) -> Result<()> {
+        self.set_raw(table.name, key, Some(encode(value)?));
+        Ok(())
+    }
+
+    pub fn remove<V>(&mut self, table: &Table<V>, key: &[u8]) {
+        self.set_raw(table.name, key, None);
+    }
+
+    pub(crate) fn set_raw(&mut self, table: &str, key: &[u8], value: Option<Vec<u8>>) {
+        self.writes.insert((table.to_owned(), key.to_vec()), value);
+    }
+
+    /// Whether any record differs from what it was.
+    pub(crate) fn has_changes(&self) -> Result<bool> {
+        for ((table, key), new) in &self.writes {
+            if self.records.get_raw(table, key)? != *new {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Lookup for Transaction<'_> {
+    fn get_raw(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        match self.writes.get(&(table.to_owned(), key.to_vec())) {
+            Some(value) => Ok(value.clone()),
+            None => self.records.get_raw(table, key),
+        }
+    }
+
+    fn page_raw(
+        &self,
+        table: &str,
+        prefix: &[u8],
+        start: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        let stored =
+            self.records.page_raw(table, prefix, start, limit.saturating_add(self.writes.len()))?;
+        let mut found: BTreeMap<_, _> = stored.into_iter().collect();
+        let written = self.writes.range((table.to_owned(), start.max(prefix).to_vec())..);
+        for ((_, key), value) in
+            written.take_while(|((of, key), _)| of == table && key.starts_with(prefix))
+        {
+            match value {
+                Some(value) => found.insert(key.clone(), value.clone()),
+                None => found.remove(key),
+            };
+        }
+        Ok(found.into_iter().take(limit).collect())
+    }
+}

@@ -1,0 +1,112 @@
+//! One caller's request while it runs: who asks, how far it is, and whether to stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use crate::{Error, Result};
+
+const MAX_WARNINGS: usize = 50;
+
+type RepoFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// Clones share their progress, warnings and cancellation.
+#[derive(Clone)]
+pub struct Task {
+    actor: Arc<str>,
+    visible: Option<RepoFilter>,
+    state: Arc<State>,
+}
+
+#[derive(Default)]
+struct State {
+    cancelled: AtomicBool,
+    phase: Mutex<&'static str>,
+    total_bytes: AtomicU64,
+    bytes: AtomicU64,
+    files: AtomicU64,
+    warnings: Mutex<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub phase: &'static str,
+    pub bytes: u64,
+    /// Zero when it is not known.
+    pub total_bytes: u64,
+    pub files: u64,
+}
+
+impl Task {
+    /// `actor` goes into the operation log, and is the default author.
+    pub fn new(actor: &str) -> Self {
+        Self { actor: actor.into(), visible: None, state: Arc::default() }
+    }
+
+    /// Makes every other repo look absent.
+    pub fn seeing_only(mut self, visible: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.visible = Some(Arc::new(visible));
+        self
+    }
+
+    pub fn actor(&self) -> &str {
+        &self.actor
+    }
+
+    pub fn sees(&self, repo: &str) -> bool {
+        self.visible.as_ref().is_none_or(|visible| visible(repo))
+    }
+
+    /// Whether figures that depend on other repos' data, such as stored sizes, may be shown.
+    pub fn sees_everything(&self) -> bool {
+        self.visible.is_none()
+    }
+
+    pub fn cancel(&self) {
+        self.state.cancelled.store(true, Relaxed);
+    }
+
+    /// Fails once the task is cancelled.
+    pub fn check(&self) -> Result<()> {
+        if self.state.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+    }
+
+    pub fn begin(&self, phase: &'static str, total_bytes: u64) {
+        *self.state.phase.lock() = phase;
+        self.state.total_bytes.store(total_bytes, Relaxed);
+        self.state.bytes.store(0, Relaxed);
+        self.state.files.store(0, Relaxed);
+    }
+
+    /// Counts work done, and fails once the task is cancelled.
+    pub fn advance(&self, bytes: u64, files: u64) -> Result<()> {
+        self.state.bytes.fetch_add(bytes, Relaxed);
+        self.state.files.fetch_add(files, Relaxed);
+        self.check()
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress {
+            phase: *self.state.phase.lock(),
+            bytes: self.state.bytes.load(Relaxed),
+            total_bytes: self.state.total_bytes.load(Relaxed),
+            files: self.state.files.load(Relaxed),
+        }
+    }
+
+    /// Repeats are dropped.
+    pub fn warn(&self, warning: impl Into<String>) {
+        let warning = warning.into();
+        let mut warnings = self.state.warnings.lock();
+        if warnings.len() == MAX_WARNINGS {
+            warnings.push("further warnings are left out".to_owned());
+        } else if warnings.len() < MAX_WARNINGS && !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.warnings.lock())
+    }
+}

@@ -1,0 +1,75 @@
+//! Reading a commit's files without checking it out.
+
+use bstr::BString;
+
+use crate::content::{dir, path};
+use crate::history::Held;
+use crate::objects::{Content, DirId, Entry};
+use crate::storage::Objects;
+use crate::{Error, Result, Store, parallel};
+
+impl Store {
+    /// The entry at a path as a user typed it, from the root.
+    pub fn entry_at(&self, commit: &Held, path: &[u8]) -> Result<Entry> {
+        let found = dir::lookup(self.objects().as_ref(), &commit.tree, &path::normalize(path)?)?;
+        found.ok_or_else(|| Error::not_found("path", path))
+    }
+
+    /// The regular file at `path`.
+    pub fn content_at(&self, commit: &Held, path: &[u8]) -> Result<Content> {
+        self.entry_at(commit, path)?
+            .content()
+            .ok_or_else(|| Error::invalid("path", path, "it is not a regular file"))
+    }
+
+    /// Up to `limit` entries of the directory at `path`, or that one entry if it is none, each with
+    /// its whole path. They come depth first, starting after the path `after`.
+    pub fn list_files(
+        &self,
+        commit: &Held,
+        path: &[u8],
+        recursive: bool,
+        after: &[u8],
+        limit: usize,
+    ) -> Result<Vec<(BString, Entry)>> {
+        let (entry, path) = (self.entry_at(commit, path)?, path::normalize(path)?);
+        let Some(dir) = entry.dir() else {
+            return Ok(Vec::from_iter(after.is_empty().then_some((path, entry))));
+        };
+        let mut lister =
+            Lister { objects: self.objects().as_ref(), recursive, limit, found: Vec::new() };
+        let after: Vec<_> = path::names(path::below(&path, after).unwrap_or_default()).collect();
+        parallel::run(|| lister.list(dir, &path, &after, 0))?;
+        Ok(lister.found)
+    }
+}
+
+struct Lister<'a> {
+    objects: &'a dyn Objects,
+    recursive: bool,
+    limit: usize,
+    found: Vec<(BString, Entry)>,
+}
+
+impl Lister<'_> {
+    fn list(&mut self, dir: DirId, at: &[u8], after: &[&[u8]], depth: usize) -> Result<()> {
+        path::check_depth(depth)?;
+        for entry in dir::load(self.objects, dir)? {
+            if self.found.len() >= self.limit {
+                break;
+            }
+            let (path, inner) =
+                (path::join(at, &entry.name), entry.dir().filter(|_| self.recursive));
+            let rest = match after.split_first() {
+                Some((first, _)) if entry.name.as_slice() < *first => continue,
+                Some((first, rest)) if entry.name == *first => rest,
+                _ => {
+                    self.found.push((path.clone(), entry));
+                    &[]
+                }
+            };
+            inner.map_or(Ok(()), |inner| self.list(inner, &path, rest, depth + 1))?;
+        }
+        Ok(())
+    }
+}

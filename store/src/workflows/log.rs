@@ -1,0 +1,163 @@
+//! Walking history, newest first.
+
+use std::collections::{BTreeMap, HashSet};
+
+use bstr::BString;
+
+use crate::content::diff;
+use crate::history::{Context, RefKind, SAVED};
+use crate::objects::{Commit, CommitId, Timestamp};
+use crate::storage::{Lookup, key};
+use crate::{Error, Result, Store, Task};
+
+#[derive(Clone, Debug, Default)]
+pub struct LogQuery {
+    pub revision: String,
+    /// Start from every branch and tag.
+    pub all: bool,
+    /// List the repo's safety commits instead.
+    pub saved: bool,
+    /// Metadata or annotations that a commit must have.
+    pub labels: BTreeMap<String, String>,
+    /// Paths of which it must have changed one.
+    pub paths: Vec<BString>,
+    pub since: Option<Timestamp>,
+    /// Text that its author must contain.
+    pub author: Option<String>,
+    pub limit: usize,
+    /// The [`LogPage::next`] of the page before.
+    pub page: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct LogPage {
+    pub repo: String,
+    pub commits: Vec<(CommitId, Commit)>,
+    pub next: Option<String>,
+}
+
+impl Store {
+    pub fn log(&self, task: &Task, context: &Context, query: &LogQuery) -> Result<LogPage> {
+        if query.saved {
+            return self.saved_log(task, context.repo()?, query);
+        }
+        let (repo, mut starts) = self.log_starts(task, context, query)?;
+        if let Some(page) = &query.page {
+            let member = |id: &str| {
+                id.parse().ok().filter(|id| {
+                    Self::member(self.records(), &repo, *id).is_ok_and(|found| found.is_some())
+                })
+            };
+            starts =
+                page.split(',').map(member).collect::<Option<_>>().ok_or_else(|| bad_page(page))?;
+        }
+        let mut seen = HashSet::new();
+        let mut frontier = BTreeMap::new();
+        let mut page = LogPage { repo, ..LogPage::default() };
+        loop {
+            for id in starts.drain(..).filter(|id| seen.insert(*id)) {
+                let commit = self.read_commit(id)?;
+                if query.since.is_none_or(|since| commit.time >= since) {
+                    frontier.insert((commit.time, commit.generation, id), commit);
+                }
+            }
+            if page.commits.len() >= query.limit && !frontier.is_empty() {
+                page.next = Some(
+                    frontier.keys().map(|(_, _, id)| id.to_string()).collect::<Vec<_>>().join(","),
+                );
+                return Ok(page);
+            }
+            let Some(((_, _, id), commit)) = frontier.pop_last() else { return Ok(page) };
+            task.check()?;
+            starts.extend(&commit.parents);
+            if self.log_selects(&page.repo, id, &commit, query)? {
+                page.commits.push((id, commit));
+            }
+        }
+    }
+
+    fn log_starts(
+        &self,
+        task: &Task,
+        context: &Context,
+        query: &LogQuery,
+    ) -> Result<(String, Vec<CommitId>)> {
+        let is_unborn =
+            context.workspace.as_ref().is_some_and(|workspace| workspace.head.commit.is_none());
+        if !(query.all || (is_unborn && query.revision.is_empty())) {
+            return self
+                .resolve(task, context, &query.revision)
+                .map(|resolved| (resolved.repo, vec![resolved.id]));
+        }
+        let repo = context.repo()?;
+        self.repo(task, repo)?;
+        let mut starts: Vec<_> =
+            context.workspace.iter().filter_map(|workspace| workspace.head.commit).collect();
+        for kind in [RefKind::Branch, RefKind::Tag].into_iter().filter(|_| query.all) {
+            starts.extend(self.refs(repo, kind, "", "", usize::MAX)?.into_iter().map(|(_, id)| id));
+        }
+        Ok((repo.to_owned(), starts))
+    }
+
+    fn saved_log(&self, task: &Task, repo: &str, query: &LogQuery) -> Result<LogPage> {
+        self.repo(task, repo)?;
+        let prefix = key(&[repo.as_bytes(), b""]);
+        let start = query
+            .page
+            .as_ref()
+            .map_or(Ok(Vec::new()), |page| hex::decode(page).map_err(|_| bad_page(page)))?;
+        let mut page = LogPage { repo: repo.to_owned(), ..LogPage::default() };
+        for (key, id) in
+            self.records().page(&SAVED, &prefix, &[&prefix[..], &start].concat(), usize::MAX)?
+        {
+            if page.commits.len() >= query.limit {
+                page.next = Some(hex::encode(&key[prefix.len()..]));
+                break;
+            }
+            let commit = self.read_commit(id)?;
+            if query.since.is_none_or(|since| commit.time >= since)
+                && self.log_selects(repo, id, &commit, query)?
+            {
+                page.commits.push((id, commit));
+            }
+        }
+        Ok(page)
+    }
+
+    fn log_selects(
+        &self,
+        repo: &str,
+        id: CommitId,
+        commit: &Commit,
+        query: &LogQuery,
+    ) -> Result<bool> {
+        if query.author.as_ref().is_some_and(|author| !commit.author.contains(author)) {
+            return Ok(false);
+        }
+        if !query.labels.is_empty() {
+            let notes = self.annotations(repo, id)?;
+            if !query
+                .labels
+                .iter()
+                .all(|(key, value)| notes.get(key).or(commit.metadata.get(key)) == Some(value))
+            {
+                return Ok(false);
+            }
+        }
+        if query.paths.is_empty() {
+            return Ok(true);
+        }
+        let parent = commit.parents.first().map(|parent| self.read_commit(*parent)).transpose()?;
+        Ok(!diff::trees(
+            self.objects().as_ref(),
+            parent.as_ref().map(|parent| &parent.tree),
+            &commit.tree,
+            &query.paths,
+        )?
+        .is_empty())
+    }
+}
+
+fn bad_page(token: &str) -> Error {
+    Error::invalid("page token", token, "it is not one that this query gave")
+}
