@@ -1,0 +1,61 @@
+use std::io;
+
+use bstr::BString;
+
+use crate::{Error, ErrorKind, Fault};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ArchiveError {
+    #[error("the archive is cut short")]
+    Truncated,
+    #[error("cannot read the archive: {0}")]
+    Read(io::Error),
+    #[error("cannot write the archive: {0}")]
+    Write(io::Error),
+    #[error("this is not a tar archive")]
+    NotTar,
+    #[error("the archive is compressed with {0}, which sbx does not read")]
+    Compression(&'static str),
+    #[error("the archive is malformed at byte {offset}: {reason}")]
+    Malformed { offset: u64, reason: &'static str },
+    #[error("the archive's entry {path:?} is refused: {reason}")]
+    Entry { path: BString, reason: String },
+}
+
+impl ArchiveError {
+    pub(super) fn entry(path: &[u8], reason: impl ToString) -> Error {
+        Self::Entry { path: path.into(), reason: reason.to_string() }.into()
+    }
+
+    pub(super) fn reading(error: io::Error) -> Error {
+        match error.downcast::<Error>() {
+            Ok(own) => own,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Self::Truncated.into(),
+            Err(error) => Self::Read(error).into(),
+        }
+    }
+
+    pub(super) fn writing(error: io::Error) -> Error {
+        error.downcast::<Error>().unwrap_or_else(|error| Self::Write(error).into())
+    }
+}
+
+impl Fault for ArchiveError {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Write(error) if error.kind() == io::ErrorKind::StorageFull => ErrorKind::NoSpace,
+            _ => ErrorKind::Failed,
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        let hint = match self {
+            Self::Truncated => "copy or download it again; nothing was committed",
+            Self::NotTar => "give a tar archive: plain, gzip or zstd",
+            Self::Compression(_) => "decompress it first; plain, gzip and zstd are read",
+            Self::Entry { .. } => "make the archive with `tar -C DIR -c .`; nothing was committed",
+            _ => return None,
+        };
+        Some(hint.into())
+    }
+}
