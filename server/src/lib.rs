@@ -1,1 +1,36 @@
 //! The sbx service, its gRPC front and access control.
+//!
+//! ```text
+//! CLI, MCP ── Client ──┬─────────── in process ───────────┐
+//!                      └─ Unix socket ─┐                   ├─ Service ── handlers ── store
+//! orchestrators ─────── Unix, TCP ─────┴─ grpc (the front) ┘
+//! ```
+
+#[macro_use]
+mod rpc;
+
+mod area;
+mod audit;
+mod call;
+mod client;
+
+mod error;
+mod grant;
+mod grpc;
+mod handlers;
+mod maintenance;
+mod merges;
+mod mounts;
+mod paging;
+mod remotes;
+mod service;
+mod socket;
+mod vms;
+
+pub use client::Client;
+pub use error::{Error, ErrorKind, Result};
+pub use grpc::{Address, ServeOptions, Tls, serve};
+pub use rpc::{Rpc, StreamIn, StreamOut, Unary};
+
+/// A client and a server work together only if this is the same in both.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

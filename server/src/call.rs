@@ -1,0 +1,136 @@
+//! One running call: who is asking, and what they may name.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nix::unistd::{Uid, User};
+use sbx_proto::Progress;
+use sbx_store::Task;
+
+use crate::grant::{self, Grant, Need};
+use crate::{Error, Result};
+
+const MAX_HOST_PATH_BYTES: usize = 64 << 10;
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    /// The actor, the cancel flag, progress, and warnings, which go into the reply by themselves.
+    pub task: Task,
+    /// `None` for the store's owner.
+    token: Option<Token>,
+}
+
+#[derive(Clone)]
+struct Token {
+    grant: Arc<Grant>,
+    /// Off limits even inside a granted directory, since it holds every repo.
+    store_dir: PathBuf,
+}
+
+impl Call {
+    /// A call by the store's owner, or by the server on its own behalf.
+    pub fn owner(actor: &str) -> Self {
+        Self {
+            task: Task::new(actor),
+            token: None,
+        }
+    }
+
+    pub fn with_token(grant: Grant, store_dir: &Path) -> Self {
+        let grant = Arc::new(grant);
+        let mut task = Task::new(&grant.name);
+        if !grant.covers_every_repo() {
+            let grant = Arc::clone(&grant);
+            task = task.seeing_only(move |repo| grant.covers(repo));
+        }
+        Self {
+            task,
+            token: Some(Token {
+                grant,
+                store_dir: store_dir.to_owned(),
+            }),
+        }
+    }
+
+    /// The token's name; `None` for the store's owner.
+    pub fn token_name(&self) -> Option<&str> {
+        self.token.as_ref().map(|token| token.grant.name.as_str())
+    }
+
+    /// For a handler whose need depends on the request, beyond what its table line says.
+    pub fn require(&self, need: Need) -> Result<()> {
+        self.token
+            .as_ref()
+            .map_or(Ok(()), |token| token.grant.require(need))
+    }
+
+    /// Refuses a repo outside the token's globs, the same whether or not it exists.
+    pub fn check_repo(&self, repo: &str) -> Result<()> {
+        if self.task.sees(repo) {
+            return Ok(());
+        }
+        Err(Error::denied(format!(
+            "token {:?} may not use repo {repo:?}",
+            self.task.actor()
+        )))
+    }
+
+    /// Whether the caller may name this canonical host path.
+    pub fn may_name(&self, path: &Path) -> bool {
+        self.token
+            .as_ref()
+            .is_none_or(|token| token.grant.may_name(path) && !path.starts_with(&token.store_dir))
+    }
+
+    /// Turns a request's host path into a canonical one that the caller may name. It need not exist.
+    ///
+    /// Every host path in every request must come through here.
+    pub fn host_path(&self, bytes: &[u8]) -> Result<PathBuf> {
+        let path = Path::new(OsStr::from_bytes(bytes));
+        if !path.is_absolute() || bytes.contains(&0) || bytes.len() > MAX_HOST_PATH_BYTES {
+            return Err(Error::invalid(format!("{path:?} is not an absolute path")));
+        }
+        let resolved = grant::resolve(path);
+        if self.token.is_none() || (resolved.certain && self.may_name(&resolved.path)) {
+            return Ok(resolved.path);
+        }
+        Err(self.path_denied(bytes))
+    }
+
+    pub fn path_denied(&self, path: &[u8]) -> Error {
+        Error::denied(format!(
+            "token {:?} may not name the host path {:?}",
+            self.task.actor(),
+            OsStr::from_bytes(path)
+        ))
+        .with_reason("PATH_DENIED")
+        .with_hint("stream the data instead, or use a token made with --dir")
+    }
+
+    /// The same, for a field that may be empty.
+    pub fn optional_host_path(&self, bytes: &[u8]) -> Result<Option<PathBuf>> {
+        (!bytes.is_empty())
+            .then(|| self.host_path(bytes))
+            .transpose()
+    }
+
+    pub fn progress(&self) -> Progress {
+        let progress = self.task.progress();
+        Progress {
+            phase: progress.phase.to_owned(),
+            done_bytes: progress.bytes,
+            total_bytes: progress.total_bytes,
+            done_files: progress.files,
+        }
+    }
+}
+
+/// The actor's name for a local user.
+pub(crate) fn user_name(uid: Uid) -> String {
+    User::from_uid(uid)
+        .ok()
+        .flatten()
+        .map_or_else(|| format!("uid {uid}"), |user| user.name)
+}

@@ -1,0 +1,131 @@
+//! Forwarding one call to the server on the store's socket.
+
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use hyper_util::rt::TokioIo;
+use sbx_proto::{InfoReply, InfoRequest, WatchProgressRequest};
+use tokio::runtime::Runtime;
+use tonic::client::Grpc;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Status};
+
+use super::{Observer, QUIET_PERIOD};
+use crate::grpc::{CALL_ID_HEADER, RawCodec};
+use crate::rpc::{self, Sink};
+use crate::{Error, ErrorKind, Result, Rpc, VERSION, socket};
+
+pub(super) struct Connection {
+    channel: Channel,
+    runtime: Runtime,
+}
+
+impl Connection {
+    /// `None` if no server answers: there is no socket, it is stale, or its server is leaving.
+    pub fn open(store_dir: &Path) -> Result<Option<Self>> {
+        let path = socket::of_store(store_dir);
+        let Ok(stream) = socket::connect(&path) else {
+            return Ok(None);
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(|error| Error::failed(format!("cannot talk to the server: {error}")))?;
+        // Asking first means that a failure of the real call is never just a server that had left.
+        let (channel, info) = match runtime.block_on(greet(stream)) {
+            Ok(greeted) => greeted,
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
+            Err(error) => return Err(error),
+        };
+        if info.version != VERSION {
+            let message = format!(
+                "this is sbx {VERSION}, but the server on {} (process {}) is sbx {}",
+                path.display(),
+                info.pid,
+                info.version
+            );
+            return Err(Error::failed(message)
+                .with_reason("VERSION_MISMATCH")
+                .with_hint("restart the server, or use the sbx that matches it"));
+        }
+        Ok(Some(Self { channel, runtime }))
+    }
+
+    pub fn exchange(
+        &self,
+        path: &'static str,
+        request: Bytes,
+        observer: Option<&Observer>,
+        sink: Sink<Bytes>,
+    ) -> Result<()> {
+        static CALLS: AtomicU64 = AtomicU64::new(0);
+        let id = format!("{}-{}", std::process::id(), CALLS.fetch_add(1, Relaxed));
+        let follow = async {
+            if let Some(observer) = observer {
+                tokio::time::sleep(QUIET_PERIOD).await;
+                let request = rpc::encode(&WatchProgressRequest {
+                    call_id: id.clone(),
+                });
+                let sink: Sink<Bytes> =
+                    &mut |bytes| rpc::decode(bytes).map(|progress| observer(&progress));
+                // The call itself reports whatever goes wrong.
+                let _ =
+                    exchange(&self.channel, WatchProgressRequest::PATH, "", request, sink).await;
+            }
+            std::future::pending().await
+        };
+        self.runtime.block_on(async {
+            tokio::select! {
+                result = exchange(&self.channel, path, &id, request, sink) => result,
+                never = follow => never,
+            }
+        })
+    }
+}
+
+async fn greet(stream: std::os::unix::net::UnixStream) -> Result<(Channel, InfoReply)> {
+    let mut stream = Some(stream);
+    let connector = tower::service_fn(move |_| {
+        let stream = stream
+            .take()
+            .ok_or_else(|| io::Error::from(io::ErrorKind::ConnectionReset));
+        std::future::ready(stream.and_then(|stream| {
+            stream.set_nonblocking(true)?;
+            tokio::net::UnixStream::from_std(stream).map(TokioIo::new)
+        }))
+    });
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector);
+    let mut info = InfoReply::default();
+    let sink: Sink<Bytes> = &mut |bytes| rpc::decode(bytes).map(|reply| info = reply);
+    exchange(&channel, InfoRequest::PATH, "", Bytes::new(), sink).await?;
+    Ok((channel, info))
+}
+
+async fn exchange(
+    channel: &Channel,
+    path: &'static str,
+    id: &str,
+    request: Bytes,
+    sink: Sink<'_, Bytes>,
+) -> Result<()> {
+    let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX);
+    grpc.ready()
+        .await
+        .map_err(|error| Status::unavailable(error.to_string()))?;
+    let mut request = Request::new(request);
+    if let Ok(id) = id.parse() {
+        request.metadata_mut().insert(CALL_ID_HEADER, id);
+    }
+    let path = PathAndQuery::from_static(path);
+    let mut replies = grpc
+        .server_streaming(request, path, RawCodec)
+        .await?
+        .into_inner();
+    while let Some(reply) = replies.message().await? {
+        sink(reply)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! `sbx serve`: owning the store, listening, and leaving in good order.
+
+mod auth;
+mod codec;
+mod dispatch;
+mod listen;
+mod metrics;
+mod watched;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+pub(crate) use self::codec::RawCodec;
+use self::dispatch::Front;
+use self::listen::Listeners;
+pub use self::listen::{Address, Tls};
+use crate::service::{Host, MAX_CALLS, Service};
+use crate::{Error, Result, VERSION, socket};
+
+/// The header by which a caller names a call, to ask for its progress.
+pub(crate) const CALL_ID_HEADER: &str = "sbx-call-id";
+
+const POLL: Duration = Duration::from_millis(100);
+/// How long a server started on demand stays with nothing to do.
+const LINGER: Duration = Duration::from_secs(1);
+/// Lets a command that has just greeted the server be told to try again, rather than be cut off.
+const PARTING_GRACE: Duration = Duration::from_millis(50);
+/// How long the last replies get to reach their callers, and cancelled calls to notice.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct ServeOptions {
+    /// Where to listen, beside the store's own socket.
+    pub listen: Vec<Address>,
+    pub tls: Option<Tls>,
+    /// `HOST:PORT` for Prometheus.
+    pub metrics: Option<String>,
+    /// How long running calls get to finish at shutdown.
+    pub drain_timeout: Duration,
+    /// How long a streaming client may neither send nor receive.
+    pub stall_timeout: Duration,
+    pub max_upload_bytes: u64,
+    /// Detach from the command that started it, and leave when nothing holds it.
+    pub on_demand: bool,
+}
+
+/// Serves until SIGTERM or SIGINT.
+pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
+    if options.on_demand {
+        detach();
+    }
+    let Some(service) = take_store(store_dir)? else {
+        if options.on_demand {
+            return Ok(());
+        }
+        return Err(Error::refused(format!(
+            "a server already owns the store {}",
+            store_dir.display()
+        ))
+        .with_hint(
+            "stop it first; one that sbx started for a mount or a VM leaves with the last of them",
+        ));
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .max_blocking_threads(MAX_CALLS + 16)
+        // As much as the main thread has, on which the same handlers run in a command.
+        .thread_stack_size(8 << 20)
+        .build()
+        .map_err(|error| Error::failed(format!("cannot start the server's threads: {error}")))?;
+    let (signals, listeners) = {
+        let _context = runtime.enter();
+        (
+            Signals::install()?,
+            Listeners::bind(&service.store_dir, &options)?,
+        )
+    };
+    service.addresses.get_or_init(|| listeners.tcp_addresses());
+    for area in service.areas().into_iter().rev() {
+        if let Err(error) = area.start(&service) {
+            tracing::error!(%error, "part of the server did not start");
+        }
+    }
+    let served = runtime.block_on(run(&service, listeners, signals, options));
+    for area in service.areas() {
+        area.shutdown(&service);
+    }
+    runtime.shutdown_timeout(FLUSH_TIMEOUT);
+    tracing::info!("stopped");
+    served
+}
+
+/// Lets go of the terminal and of inherited descriptors, whose other ends may wait for them to close.
+fn detach() {
+    let _ = rustix::process::setsid();
+    let entries = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let open: Vec<i32> = entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    // Nothing in this process has opened a file of its own yet.
+    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
+        let _ = nix::unistd::close(descriptor);
+    }
+}
+
+/// Waits for commands that have the store. `None` if a server has it.
+fn take_store(store_dir: &Path) -> Result<Option<Arc<Service>>> {
+    loop {
+        if let Some(service) = Service::try_open(store_dir, Host::Server)? {
+            return Ok(Some(service));
+        }
+        if socket::connect(&socket::of_store(store_dir)).is_ok() {
+            return Ok(None);
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+async fn run(
+    service: &Arc<Service>,
+    listeners: Listeners,
+    mut signals: Signals,
+    options: ServeOptions,
+) -> Result<()> {
+    let (on_demand, drain_timeout) = (options.on_demand, options.drain_timeout);
+    let (front, health) = Front::new(Arc::clone(service), &options).await?;
+    let (stop, stopped) = watch::channel(false);
+    let mut servers = JoinSet::new();
+    let socket_files = listeners.spawn(&front, &stopped, &mut servers);
+    tracing::info!(version = VERSION, pid = std::process::id(), store = %service.store_dir.display(), "serving");
+
+    tokio::select! {
+        () = signals.next() => {}
+        () = until_unneeded(service), if on_demand => {}
+    }
+    service.drain();
+    tracing::info!(calls = service.activity().0, "draining");
+    health.stop_serving().await;
+    // From here on a new command waits for the store's lock.
+    drop(socket_files);
+    sleep(PARTING_GRACE).await;
+    tokio::select! {
+        _ = timeout(drain_timeout, until_no_calls(service)) => {}
+        () = signals.next() => {}
+    }
+    for call in service.calls(|_| true) {
+        call.task.cancel();
+    }
+    stop.send_replace(true);
+    let _ = timeout(FLUSH_TIMEOUT, servers.join_all()).await;
+    Ok(())
+}
+
+async fn until_no_calls(service: &Service) {
+    while service.activity().0 > 0 {
+        sleep(POLL / 10).await;
+    }
+}
+
+async fn until_unneeded(service: &Arc<Service>) {
+    let (mut seen, mut busy_at) = (0, Instant::now());
+    loop {
+        sleep(POLL).await;
+        let (running, admitted) = service.activity();
+        let held = || {
+            service
+                .areas()
+                .iter()
+                .any(|area| area.holds_server(service))
+        };
+        if running > 0 || admitted != seen || tokio::task::block_in_place(held) {
+            (seen, busy_at) = (admitted, Instant::now());
+        } else if busy_at.elapsed() >= LINGER && service.drain_if_still(admitted) {
+            return;
+        }
+    }
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn install() -> Result<Self> {
+        let install = |kind| {
+            signal(kind).map_err(|error| Error::failed(format!("cannot handle signals: {error}")))
+        };
+        Ok(Self {
+            terminate: install(SignalKind::terminate())?,
+            interrupt: install(SignalKind::interrupt())?,
+        })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}
+
+/// Removes the socket's file on drop.
+struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        // One that stays behind is stale, and harmless.
+        let _ = fs::remove_file(&self.0);
+    }
+}

@@ -1,0 +1,155 @@
+//! `Diff`.
+
+use std::mem;
+
+use prost::Message;
+use sbx_proto::{self as proto, ChangeKind, DiffDetail, DiffReply, DiffRequest};
+use sbx_store::history::Context;
+use sbx_store::workflows::{Described, Detail, DiffOptions};
+
+use super::convert;
+use super::place::{self, given};
+use crate::Result;
+use crate::call::Call;
+use crate::error::Relay;
+use crate::paging::PIECE_BYTES;
+use crate::rpc::Sink;
+use crate::service::Service;
+
+pub(super) fn diff(
+    service: &Service,
+    call: &Call,
+    request: DiffRequest,
+    sink: Sink<DiffReply>,
+) -> Result<()> {
+    match service.offer(|area| area.diff(service, call, &request, sink))? {
+        Some(()) => Ok(()),
+        None => plain(service, call, &request, sink),
+    }
+}
+
+pub(crate) fn plain(
+    service: &Service,
+    call: &Call,
+    request: &DiffRequest,
+    sink: Sink<DiffReply>,
+) -> Result<()> {
+    let (store, context) = (
+        &service.store,
+        place::context(service, call, &request.scope)?,
+    );
+    let options = options(&context, request)?;
+    let hold = |rev| place::hold(service, call, &context, rev);
+    let (mut batches, mut relay) = (Batches::new(request, sink), Relay::default());
+    let mut emit = |described| relay.pass(batches.push(change(described)));
+    // With neither side named, only a workspace gives anything to compare.
+    let compared =
+        if request.new.is_empty() && (context.workspace.is_some() || request.old.is_empty()) {
+            let old = given(&request.old).map(hold).transpose()?;
+            store
+                .diff_workspace(
+                    &call.task,
+                    &context,
+                    old.as_ref(),
+                    &options,
+                    None,
+                    &mut emit,
+                )
+                .map(drop)
+        } else {
+            store.diff_commits(
+                &call.task,
+                Some(&hold(&request.old)?),
+                &hold(&request.new)?,
+                &options,
+                &mut emit,
+            )
+        };
+    relay.finish(compared)?;
+    batches.flush()
+}
+
+pub(crate) fn options(context: &Context, request: &DiffRequest) -> Result<DiffOptions> {
+    Ok(DiffOptions {
+        paths: request
+            .paths
+            .iter()
+            .map(|path| context.tree_path(path))
+            .collect::<Result<_, _>>()?,
+        detail: match request.detail() {
+            DiffDetail::Unspecified | DiffDetail::Names => Detail::Names,
+            DiffDetail::Stat | DiffDetail::Patch => Detail::Content,
+        },
+        mtimes: request.all,
+        summarize_git: !request.all,
+    })
+}
+
+pub(crate) fn change(described: Described) -> proto::Change {
+    let (changed_pages, total_pages) = described.pages.unwrap_or_default();
+    let mut change = proto::Change {
+        patch: described.patch.text,
+        lines_added: described.patch.lines_added,
+        lines_removed: described.patch.lines_removed,
+        binary: described.binary,
+        changed_pages,
+        total_pages,
+        summarized_paths: described.summarized,
+        ..convert::change(&described.change)
+    };
+    if change.summarized_paths > 0
+        && matches!(change.kind(), ChangeKind::Touched | ChangeKind::Metadata)
+    {
+        change.set_kind(ChangeKind::Modified);
+    }
+    change
+}
+
+/// Packs changes into messages of a good size.
+pub(crate) struct Batches<'a> {
+    sink: Sink<'a, DiffReply>,
+    with_patches: bool,
+    changes: Vec<proto::Change>,
+    bytes: usize,
+}
+
+impl<'a> Batches<'a> {
+    pub fn new(request: &DiffRequest, sink: Sink<'a, DiffReply>) -> Self {
+        Self {
+            sink,
+            with_patches: request.detail() == DiffDetail::Patch,
+            changes: Vec::new(),
+            bytes: 0,
+        }
+    }
+
+    pub fn push(&mut self, mut change: proto::Change) -> Result<()> {
+        if !self.with_patches {
+            change.patch = Vec::new();
+        } else if change.patch.len() > PIECE_BYTES {
+            self.flush()?;
+            for piece in mem::take(&mut change.patch).chunks(PIECE_BYTES) {
+                (self.sink)(DiffReply {
+                    patch_start: piece.to_vec(),
+                    ..DiffReply::default()
+                })?;
+            }
+        }
+        self.bytes += change.encoded_len();
+        self.changes.push(change);
+        if self.bytes >= PIECE_BYTES {
+            self.flush()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Must be called at the end. It sends even an empty message, which carries the warnings.
+    pub fn flush(&mut self) -> Result<()> {
+        self.bytes = 0;
+        (self.sink)(DiffReply {
+            changes: mem::take(&mut self.changes),
+            ..DiffReply::default()
+        })
+    }
+}

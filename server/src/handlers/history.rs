@@ -1,0 +1,177 @@
+//! `Log`, `Show`, `Resolve` and `Annotate`.
+
+use std::collections::HashMap;
+
+use sbx_proto::{
+    self as proto, AnnotateReply, AnnotateRequest, LogReply, LogRequest, ResolveReply,
+    ResolveRequest, ShowReply, ShowRequest,
+};
+use sbx_store::Store;
+use sbx_store::content::diff;
+use sbx_store::history::{Context, RefKind, parse_time};
+use sbx_store::objects::{Commit, CommitId};
+use sbx_store::workflows::LogQuery;
+
+use super::convert;
+use super::place::{self, given};
+use crate::Result;
+use crate::call::Call;
+use crate::paging::Page;
+use crate::service::Service;
+
+pub(super) fn log(service: &Service, call: &Call, request: LogRequest) -> Result<LogReply> {
+    match service.offer(|area| area.log(service, call, &request))? {
+        Some(reply) => Ok(reply),
+        None => plain_log(service, call, &request),
+    }
+}
+
+pub(crate) fn plain_log(service: &Service, call: &Call, request: &LogRequest) -> Result<LogReply> {
+    let context = place::context(service, call, &request.scope)?;
+    let mut query = query(&context, request)?;
+    loop {
+        let found = service.store.log(&call.task, &context, &query)?;
+        let describer = Describer::new(&service.store, &found.repo)?;
+        let mut page = Page::new(request.page_size, "")?;
+        for (id, commit) in &found.commits {
+            if !page.is_full() {
+                page.push(&[], describer.commit(*id, commit)?);
+            }
+        }
+        if page.items.len() == found.commits.len() {
+            return Ok(LogReply {
+                commits: page.items,
+                next_page_token: found.next.unwrap_or_default(),
+            });
+        }
+        // Long messages filled the page early, and only the store knows where the next one starts.
+        query.limit = page.items.len();
+    }
+}
+
+pub(crate) fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
+    Ok(LogQuery {
+        revision: request.rev.clone(),
+        all: request.all,
+        saved: request.saved,
+        labels: request.r#where.clone(),
+        paths: request
+            .paths
+            .iter()
+            .map(|path| context.tree_path(path))
+            .collect::<Result<_, _>>()?,
+        since: given(&request.since).map(parse_time).transpose()?,
+        author: given(&request.author).map(str::to_owned),
+        limit: crate::paging::size(request.page_size),
+        page: given(&request.page_token).map(str::to_owned),
+    })
+}
+
+pub(super) fn show(service: &Service, call: &Call, request: ShowRequest) -> Result<ShowReply> {
+    let (store, context) = (
+        &*service.store,
+        place::context(service, call, &request.scope)?,
+    );
+    let resolved = store.resolve(&call.task, &context, &request.rev)?;
+    let commit = store.read_commit(resolved.id)?;
+    let member = Store::member(store.records(), &resolved.repo, resolved.id)?;
+    let mut reply = ShowReply {
+        commit: Some(Describer::new(store, &resolved.repo)?.commit(resolved.id, &commit)?),
+        stats: member.map(|member| convert::stats(call, member.added)),
+        ..ShowReply::default()
+    };
+    let parent = commit.parents.first().copied();
+    for id in parent.into_iter().chain([resolved.id]) {
+        if store.is_thinned(id)? {
+            return Ok(reply);
+        }
+    }
+    let (old, new) = (
+        parent.map(|id| store.hold(id)).transpose()?,
+        store.hold(resolved.id)?,
+    );
+    let changes = diff::trees(
+        store.objects().as_ref(),
+        old.as_ref().map(|old| &old.tree),
+        &new.tree,
+        &[],
+    )?;
+    (reply.changes, reply.truncated) = convert::changes(&changes, request.max_changes);
+    Ok(reply)
+}
+
+pub(super) fn resolve(
+    service: &Service,
+    call: &Call,
+    request: ResolveRequest,
+) -> Result<ResolveReply> {
+    let context = place::context(service, call, &request.scope)?;
+    Ok(ResolveReply {
+        id: convert::id(
+            service
+                .store
+                .resolve(&call.task, &context, &request.rev)?
+                .id,
+        ),
+    })
+}
+
+pub(super) fn annotate(
+    service: &Service,
+    call: &Call,
+    request: AnnotateRequest,
+) -> Result<AnnotateReply> {
+    let context = place::context(service, call, &request.scope)?;
+    let (id, annotations) =
+        service
+            .store
+            .annotate(&call.task, &context, &request.rev, &request.annotations)?;
+    Ok(AnnotateReply {
+        id: convert::id(id),
+        annotations,
+    })
+}
+
+/// Describes commits of one repo, with the refs that point at them.
+pub(crate) struct Describer<'a> {
+    store: &'a Store,
+    repo: &'a str,
+    branches: HashMap<CommitId, Vec<String>>,
+    tags: HashMap<CommitId, Vec<String>>,
+}
+
+impl<'a> Describer<'a> {
+    pub fn new(store: &'a Store, repo: &'a str) -> Result<Self> {
+        let by_commit = |kind| -> Result<_> {
+            let mut names: HashMap<_, Vec<_>> = HashMap::new();
+            for (name, id) in store.refs(repo, kind, "", "", usize::MAX)? {
+                names.entry(id).or_default().push(name);
+            }
+            Ok(names)
+        };
+        Ok(Self {
+            store,
+            repo,
+            branches: by_commit(RefKind::Branch)?,
+            tags: by_commit(RefKind::Tag)?,
+        })
+    }
+
+    pub fn commit(&self, id: CommitId, commit: &Commit) -> Result<proto::Commit> {
+        Ok(proto::Commit {
+            id: convert::id(id),
+            tree: commit.tree.root.to_string(),
+            parents: commit.parents.iter().copied().map(convert::id).collect(),
+            time: convert::time(commit.time),
+            author: commit.author.clone(),
+            message: commit.message.clone(),
+            metadata: commit.metadata.clone(),
+            annotations: self.store.annotations(self.repo, id)?,
+            machine: commit.machine.clone().unwrap_or_default(),
+            branches: self.branches.get(&id).cloned().unwrap_or_default(),
+            tags: self.tags.get(&id).cloned().unwrap_or_default(),
+            changing: commit.unsettled.iter().map(|path| path.to_vec()).collect(),
+            thinned: self.store.is_thinned(id)?,
+        })
+    }
+}

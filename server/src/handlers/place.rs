@@ -1,0 +1,56 @@
+//! From a request's scope and revision to a repo, a workspace and a commit that the caller may use.
+
+use std::os::unix::ffi::OsStrExt;
+
+use sbx_proto as proto;
+use sbx_store::history::{Context, Held, Scope};
+
+use crate::Result;
+use crate::call::Call;
+use crate::service::Service;
+
+/// Protobuf cannot tell an empty string from none.
+pub(crate) fn given(text: &str) -> Option<&str> {
+    (!text.is_empty()).then_some(text)
+}
+
+/// A repo field that may be empty.
+pub(crate) fn optional_repo<'a>(call: &Call, repo: &'a str) -> Result<Option<&'a str>> {
+    given(repo)
+        .map(|repo| call.check_repo(repo).map(|()| repo))
+        .transpose()
+}
+
+pub(crate) fn context(
+    service: &Service,
+    call: &Call,
+    scope: &Option<proto::Scope>,
+) -> Result<Context> {
+    let Some(scope) = scope else {
+        return Ok(service.store.context(&call.task, Scope::default())?);
+    };
+    let dir = call.optional_host_path(&scope.dir)?;
+    let scope = Scope {
+        repo: optional_repo(call, &scope.repo)?,
+        branch: given(&scope.branch),
+        dir: dir.as_deref(),
+        default_repo: optional_repo(call, &scope.default_repo)?,
+    };
+    let context = service.store.context(&call.task, scope)?;
+    // A token for one directory of a workspace must not reach the rest of it.
+    if let Some(workspace) = context
+        .workspace
+        .as_ref()
+        .filter(|found| !call.may_name(&found.dir))
+    {
+        return Err(call.path_denied(workspace.dir.as_os_str().as_bytes()));
+    }
+    Ok(context)
+}
+
+/// The commit that `rev` names, with its contents kept while it is read.
+pub(crate) fn hold(service: &Service, call: &Call, context: &Context, rev: &str) -> Result<Held> {
+    Ok(service
+        .store
+        .hold(service.store.resolve(&call.task, context, rev)?.id)?)
+}

@@ -1,0 +1,160 @@
+//! `Checkout`, `Rollback` and `Undo`.
+
+use sbx_proto::{
+    CheckoutReply, CheckoutRequest, RestoreStats, RollbackReply, RollbackRequest, UndoReply,
+    UndoRequest,
+};
+use sbx_store::workflows::{CheckoutOptions, RollbackOptions, Switch, Unsaved, WorkingCopy};
+
+use super::convert;
+use super::place::{self, given};
+use crate::call::Call;
+use crate::grant::Need;
+use crate::service::Service;
+use crate::{Error, Result};
+
+pub(super) fn checkout(
+    service: &Service,
+    call: &Call,
+    request: CheckoutRequest,
+) -> Result<CheckoutReply> {
+    call.optional_host_path(&request.to)?;
+    match service.offer(|area| area.checkout(service, call, &request))? {
+        Some(reply) => Ok(reply),
+        None => plain_checkout(service, call, &request, None),
+    }
+}
+
+/// `copy` stands in for the workspace's own files, here and below.
+pub(crate) fn plain_checkout(
+    service: &Service,
+    call: &Call,
+    request: &CheckoutRequest,
+    copy: Option<&mut dyn WorkingCopy>,
+) -> Result<CheckoutReply> {
+    if request.lazy {
+        return Err(Error::invalid("only a new workspace can be lazy").with_hint("give --to DIR"));
+    }
+    let (store, context) = (
+        &service.store,
+        place::context(service, call, &request.scope)?,
+    );
+    let new_branch = given(&request.new_branch);
+    if let Some(to) = call.optional_host_path(&request.to)? {
+        let workspace = store.checkout_to(&call.task, &context, &request.rev, new_branch, &to)?;
+        let done = call.task.progress();
+        return Ok(CheckoutReply {
+            workspace: Some(convert::workspace(&workspace)),
+            stats: Some(RestoreStats {
+                written_paths: done.files,
+                removed_paths: 0,
+                written_bytes: done.bytes,
+            }),
+            ..CheckoutReply::default()
+        });
+    }
+    let options = CheckoutOptions {
+        new_branch: new_branch.map(str::to_owned),
+        save: request.save,
+    };
+    let switched = store.checkout(&call.task, &context, &request.rev, &options, copy)?;
+    Ok(CheckoutReply {
+        workspace: switched.workspace.as_ref().map(convert::workspace),
+        saved: convert::id(switched.saved),
+        stats: Some(convert::restore_stats(&switched.changes)),
+        ..CheckoutReply::default()
+    })
+}
+
+pub(super) fn rollback(
+    service: &Service,
+    call: &Call,
+    request: RollbackRequest,
+) -> Result<RollbackReply> {
+    match service.offer(|area| area.rollback(service, call, &request))? {
+        Some(reply) => Ok(reply),
+        None => plain_rollback(service, call, &request, None),
+    }
+}
+
+pub(crate) fn plain_rollback(
+    service: &Service,
+    call: &Call,
+    request: &RollbackRequest,
+    copy: Option<&mut dyn WorkingCopy>,
+) -> Result<RollbackReply> {
+    let (store, context) = (
+        &service.store,
+        place::context(service, call, &request.scope)?,
+    );
+    let expect = given(&request.expect)
+        .map(|rev| store.resolve(&call.task, &context, rev))
+        .transpose()?;
+    let how = Switch {
+        unsaved: if request.discard {
+            Unsaved::Discard
+        } else {
+            Unsaved::Save
+        },
+        exact: request.exact,
+        touch: request.touch,
+        dry_run: request.dry_run,
+    };
+    let options = RollbackOptions {
+        how,
+        expect: expect.map(|resolved| resolved.id),
+    };
+    let switched = store.rollback(&call.task, &context, &request.rev, options, copy)?;
+    let mut reply = RollbackReply {
+        id: convert::id(switched.id),
+        previous: convert::id(switched.previous),
+        saved: convert::id(switched.saved),
+        stats: switched
+            .workspace
+            .as_ref()
+            .map(|_| convert::restore_stats(&switched.changes)),
+        branch: switched.workspace.map_or(context.branch, |workspace| {
+            workspace.head.branch.unwrap_or_default()
+        }),
+        ..RollbackReply::default()
+    };
+    if request.dry_run {
+        (reply.changes, reply.truncated) = convert::changes(&switched.changes, request.max_changes);
+    }
+    Ok(reply)
+}
+
+pub(super) fn undo(service: &Service, call: &Call, request: UndoRequest) -> Result<UndoReply> {
+    match service.offer(|area| area.undo(service, call, &request))? {
+        Some(reply) => Ok(reply),
+        None => plain_undo(service, call, &request, None),
+    }
+}
+
+pub(crate) fn plain_undo(
+    service: &Service,
+    call: &Call,
+    request: &UndoRequest,
+    copy: Option<&mut dyn WorkingCopy>,
+) -> Result<UndoReply> {
+    let (store, context) = (
+        &service.store,
+        place::context(service, call, &request.scope)?,
+    );
+    if let Some(name) = given(&request.operation) {
+        // Undoing a change of settings is a change of settings.
+        let intent = store.find_operation(&call.task, name)?.operation.intent;
+        match intent.command.as_str() {
+            _ if intent.repo.is_none() => call.require(Need::Store)?,
+            "config" | "repo rm" => call.require(Need::Admin)?,
+            _ => {}
+        }
+    }
+    let undone = store.undo(&call.task, &context, given(&request.operation), copy)?;
+    Ok(UndoReply {
+        undone: Some(convert::operation(store, &undone.operation)?),
+        head: convert::id(undone.workspace.and_then(|workspace| workspace.head.commit)),
+        saved: convert::id(undone.saved),
+        ..UndoReply::default()
+    })
+}
