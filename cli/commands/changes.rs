@@ -1,0 +1,59 @@
+//! How changed paths are printed, by every command that lists them.
+
+use std::io::{self, Write};
+
+use sbx_proto::{Change, ChangeKind, Entry, EntryKind, RestoreStats};
+
+use crate::output::{Color, Output};
+use crate::text::{Text, count, size};
+
+/// One line for each change: git's letter, a tab and the path.
+pub fn write_names(out: &mut Output, changes: &[Change]) -> io::Result<()> {
+    for change in changes {
+        let letter = match change.kind() {
+            ChangeKind::Added => out.paint(Color::Green, 'A'),
+            ChangeKind::Deleted => out.paint(Color::Red, 'D'),
+            ChangeKind::TypeChanged => out.paint(Color::Yellow, 'T'),
+            _ => out.paint(Color::Yellow, 'M'),
+        };
+        writeln!(out, "{letter}\t{}", path(change))?;
+    }
+    Ok(())
+}
+
+/// The escaped path. A directory's ends in a slash.
+pub fn path(change: &Change) -> String {
+    let entry = change.new.as_ref().or(change.old.as_ref());
+    match entry.map(Entry::kind) {
+        _ if change.path.is_empty() => "./".to_owned(),
+        Some(EntryKind::Directory) => format!("{}/", Text(&change.path)),
+        _ => Text(&change.path).to_string(),
+    }
+}
+
+pub fn kind_name(kind: EntryKind) -> &'static str {
+    match kind {
+        EntryKind::File | EntryKind::Unspecified => "file",
+        EntryKind::Image => "image",
+        EntryKind::Directory => "directory",
+        EntryKind::Symlink => "symlink",
+        EntryKind::Fifo => "FIFO",
+        EntryKind::Socket => "socket",
+        EntryKind::CharDevice => "character device",
+        EntryKind::BlockDevice => "block device",
+    }
+}
+
+/// "wrote 3 paths (1.2 KiB), removed 1".
+pub fn restored(stats: Option<RestoreStats>) -> String {
+    let stats = stats.unwrap_or_default();
+    let written = format!(
+        "wrote {} ({})",
+        count(stats.written_paths, "path"),
+        size(stats.written_bytes)
+    );
+    match stats.removed_paths {
+        0 => written,
+        removed => format!("{written}, removed {removed}"),
+    }
+}

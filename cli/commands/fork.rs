@@ -1,0 +1,74 @@
+use std::io::Write;
+use std::path::PathBuf;
+
+use sbx_proto::ForkRequest;
+
+use crate::context::Context;
+use crate::failure::Result;
+use crate::parse;
+use crate::text::{Text, count, short};
+
+/// Make many branches from one commit, each with its own workspace
+///
+/// The branches are P/1 to P/N, and their workspaces DIR/1 to DIR/N.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx fork -n 3 --to ../try
+  sbx fork golden -n 32 --to /srv/episodes --lazy")]
+pub struct Args {
+    /// The commit [default: the workspace as it is now, unsaved work included]
+    #[arg(value_parser = parse::non_empty)]
+    rev: Option<String>,
+    /// How many forks to make
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    count: u32,
+    /// Where to put the workspaces
+    #[arg(long, value_name = "DIR")]
+    to: PathBuf,
+    /// What the branches' names start with [default: DIR's name]
+    #[arg(long, value_name = "P", value_parser = parse::non_empty)]
+    prefix: Option<String>,
+    /// Mount instead of copying
+    #[arg(long)]
+    lazy: bool,
+    /// Let other users, such as a container runtime, into the mounts
+    #[arg(long, requires = "lazy")]
+    allow_other: bool,
+    /// Restore live VMs even if the snapshot's format or CPU does not fit
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(cx: &Context, args: Args) -> Result {
+    let reply = cx.call(ForkRequest {
+        scope: cx.scope(),
+        rev: args.rev.unwrap_or_default(),
+        count: args.count,
+        to: cx.host_path(args.to)?,
+        prefix: args.prefix.unwrap_or_default(),
+        lazy: args.lazy,
+        allow_other: args.allow_other,
+        force: args.force,
+    })?;
+    cx.print_with(&reply, |out| {
+        if cx.quiet {
+            return reply
+                .forks
+                .iter()
+                .try_for_each(|fork| writeln!(out, "{}", Text(&fork.dir)));
+        }
+        writeln!(
+            out,
+            "Made {} of {}",
+            count(reply.forks.len() as u64, "fork"),
+            short(&reply.id)
+        )?;
+        out.table(reply.forks.iter().map(|fork| {
+            [
+                format!("  {}", Text(&fork.branch)),
+                Text(&fork.dir).to_string(),
+            ]
+        }))
+    })
+}

@@ -1,0 +1,124 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use sbx_proto::{Commit, LogReply, LogRequest, Reply};
+
+use super::graph::Graph;
+use crate::context::{Context, bytes};
+use crate::failure::Result;
+use crate::output::{Color, Output};
+use crate::parse;
+use crate::text::{Text, short, subject, time};
+
+const PAGE: u32 = 1000;
+
+/// List commits, newest first
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx log -n 5
+  sbx log --all --graph
+  sbx log --where verdict=pass --since '2h ago'
+  sbx log -- src/main.py")]
+pub struct Args {
+    /// Where to start [default: HEAD, or the branch]
+    #[arg(conflicts_with_all = ["all", "saved"])]
+    rev: Option<String>,
+    /// List at most N commits
+    #[arg(short = 'n', long, value_name = "N")]
+    max_count: Option<u32>,
+    /// Draw how the commits descend from one another
+    #[arg(long, conflicts_with_all = ["filter", "author", "paths", "saved"])]
+    graph: bool,
+    /// Start from every branch and tag
+    #[arg(long)]
+    all: bool,
+    /// List safety commits, which hold work that was unsaved at a rollback
+    #[arg(long, conflicts_with = "all")]
+    saved: bool,
+    /// Only commits with this metadata or annotation
+    #[arg(long = "where", value_name = "K=V", value_parser = parse::pair)]
+    filter: Vec<(String, String)>,
+    /// Only commits from TIME on, such as "2h ago" or "2026-12-25 14:00"
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only commits whose author contains TEXT
+    #[arg(long, value_name = "TEXT")]
+    author: Option<String>,
+    /// Only commits that changed one of these paths
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+pub fn run(cx: &Context, args: Args) -> Result {
+    let mut request = LogRequest {
+        scope: cx.scope(),
+        rev: args.rev.unwrap_or_default(),
+        r#where: args.filter.into_iter().collect(),
+        paths: args.paths.into_iter().map(bytes).collect(),
+        since: args.since.unwrap_or_default(),
+        author: args.author.unwrap_or_default(),
+        saved: args.saved,
+        all: args.all,
+        ..LogRequest::default()
+    };
+    let mut graph = args.graph.then(Graph::default);
+    let mut whole = LogReply::default();
+    let mut wanted = args.max_count.unwrap_or(u32::MAX);
+    while wanted > 0 {
+        request.page_size = wanted.min(PAGE);
+        let mut page = cx.call(request.clone())?;
+        request.page_token = page.take_next_page();
+        wanted = wanted.saturating_sub(page.commits.len() as u32);
+        if cx.json {
+            whole.commits.append(&mut page.commits);
+        } else {
+            cx.print_with(&page, |out| {
+                page.commits.iter().try_for_each(|commit| match &mut graph {
+                    _ if cx.quiet => writeln!(out, "{}", commit.id),
+                    Some(graph) => write_in_graph(out, graph, commit),
+                    None => write_line(out, commit),
+                })
+            })?;
+        }
+        if request.page_token.is_empty() {
+            break;
+        }
+    }
+    cx.print_with(&whole, |_| Ok(()))
+}
+
+fn write_in_graph(out: &mut Output, graph: &mut Graph, commit: &Commit) -> io::Result<()> {
+    let rows = graph.advance(&commit.id, &commit.parents);
+    rows.before
+        .iter()
+        .try_for_each(|row| writeln!(out, "{row}"))?;
+    write!(out, "{} ", rows.commit)?;
+    write_line(out, commit)?;
+    rows.after.iter().try_for_each(|row| writeln!(out, "{row}"))
+}
+
+pub fn write_line(out: &mut Output, commit: &Commit) -> io::Result<()> {
+    let id = out.paint(Color::Yellow, short(&commit.id));
+    let mut line = format!("{id} {} {}", time(&commit.time), Text(&commit.author));
+    line += &out.paint(Color::Cyan, decoration(commit));
+    if !commit.message.is_empty() {
+        line += &format!("  {}", subject(&commit.message));
+    }
+    writeln!(out, "{line}")
+}
+
+/// " (main, tag: v1)", or nothing.
+pub fn decoration(commit: &Commit) -> String {
+    let branches = commit.branches.iter().map(|name| Text(name).to_string());
+    let tags = commit
+        .tags
+        .iter()
+        .map(|name| format!("tag: {}", Text(name)));
+    let thinned = commit.thinned.then(|| "thinned".to_owned());
+    let names: Vec<_> = branches.chain(tags).chain(thinned).collect();
+    match names.is_empty() {
+        true => String::new(),
+        false => format!(" ({})", names.join(", ")),
+    }
+}

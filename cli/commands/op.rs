@@ -1,0 +1,108 @@
+use std::io::{self, Write};
+
+use sbx_proto::{ListOperationsReply, ListOperationsRequest, Operation, Reply};
+
+use crate::context::Context;
+use crate::failure::Result;
+use crate::output::{Color, Output};
+use crate::text::{Text, short, time};
+
+const PAGE: u32 = 1000;
+
+/// Read the operation log: who changed what, and when
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx op log -n 10
+  sbx op log --all --json | jq -r .head    # to check later with `sbx verify --op`")]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List operations, newest first
+    Log {
+        /// List at most N
+        #[arg(short = 'n', long, value_name = "N")]
+        max_count: Option<u32>,
+        /// List those of the whole store, even in a workspace
+        #[arg(long)]
+        all: bool,
+    },
+}
+
+pub fn run(cx: &Context, args: Args) -> Result {
+    let Command::Log { max_count, all } = args.command;
+    let mut request = ListOperationsRequest {
+        scope: cx.scope().filter(|_| !all),
+        ..Default::default()
+    };
+    let mut whole = ListOperationsReply::default();
+    let mut wanted = max_count.unwrap_or(u32::MAX);
+    while wanted > 0 {
+        request.page_size = wanted.min(PAGE);
+        let mut page = cx.call(request.clone())?;
+        request.page_token = page.take_next_page();
+        wanted = wanted.saturating_sub(page.operations.len() as u32);
+        if cx.json {
+            whole.absorb(&page);
+        } else {
+            cx.print_with(&page, |out| {
+                page.operations
+                    .iter()
+                    .try_for_each(|operation| match cx.quiet {
+                        true => writeln!(out, "{}", operation.hash),
+                        false => write_operation(out, operation),
+                    })
+            })?;
+        }
+        if request.page_token.is_empty() {
+            break;
+        }
+    }
+    cx.print_with(&whole, |_| Ok(()))
+}
+
+/// The command, and what it said of itself.
+pub fn summary(operation: &Operation) -> String {
+    let description = operation.description.lines().next().unwrap_or_default();
+    match description.starts_with(&operation.kind) {
+        true => description.to_owned(),
+        false => format!("{} {description}", operation.kind)
+            .trim_end()
+            .to_owned(),
+    }
+}
+
+fn write_operation(out: &mut Output, operation: &Operation) -> io::Result<()> {
+    let name = out.paint(
+        Color::Yellow,
+        format_args!("{} {}", operation.sequence, short(&operation.hash)),
+    );
+    write!(
+        out,
+        "{name} {} {}",
+        time(&operation.time),
+        Text(&operation.actor)
+    )?;
+    if !operation.repo.is_empty() {
+        write!(out, " [{}]", Text(&operation.repo))?;
+    }
+    writeln!(out, "  {}", Text(summary(operation)))?;
+    for update in &operation.updates {
+        let [old, new] =
+            [&update.old, &update.new].map(|id| if id.is_empty() { "none" } else { short(id) });
+        writeln!(
+            out,
+            "    {} {}: {old} -> {new}",
+            update.kind,
+            Text(&update.name)
+        )?;
+    }
+    if !operation.saved.is_empty() {
+        writeln!(out, "    saved {}", short(&operation.saved))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sbx_server::{Address, ServeOptions, Tls};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::context::Context;
+use crate::failure::Result;
+
+/// Own the store and serve the gRPC API
+///
+/// The store's own Unix socket is always served, and other sbx commands forward to it. TCP needs a
+/// bearer token (see `sbx token`), and TLS unless the address is loopback. SIGTERM or SIGINT lets
+/// running calls finish first.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx serve
+  sbx serve --listen 127.0.0.1:7420 --metrics 127.0.0.1:9420
+  sbx serve --listen 0.0.0.0:7420 --tls-cert cert.pem --tls-key key.pem")]
+pub struct Args {
+    /// Also listen on unix:PATH or HOST:PORT
+    #[arg(long, value_name = "ADDR")]
+    listen: Vec<Address>,
+    /// The certificate chain for TCP, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Serve Prometheus metrics at http://ADDR/metrics
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
+    /// How long running calls get to finish at shutdown
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    drain_timeout: u32,
+    /// How long a streaming client may make no progress
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    stall_timeout: u32,
+    /// The most that one call may stream in
+    #[arg(long, value_name = "MIB", default_value_t = 1 << 20)]
+    max_upload: u32,
+    /// How to write logs to stderr [default: text on a terminal, else json]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+    /// The least severe events to log: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", env = "SBX_LOG", default_value = "info")]
+    log_level: LevelFilter,
+    /// Leave once nothing needs a server. For servers that sbx starts itself
+    #[arg(long, hide = true)]
+    on_demand: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+pub fn run(cx: &Context, args: Args) -> Result {
+    start_logging(cx, &args);
+    let absolute = |path| {
+        cx.host_path(path)
+            .map(|path| PathBuf::from(OsString::from_vec(path)))
+    };
+    let tls = match (args.tls_cert, args.tls_key) {
+        (Some(certificate), Some(key)) => Some(Tls {
+            certificate: absolute(certificate)?,
+            key: absolute(key)?,
+        }),
+        _ => None,
+    };
+    let options = ServeOptions {
+        listen: args.listen,
+        tls,
+        metrics: args.metrics,
+        drain_timeout: Duration::from_secs(args.drain_timeout.into()),
+        stall_timeout: Duration::from_secs(args.stall_timeout.into()),
+        max_upload_bytes: u64::from(args.max_upload) << 20,
+        on_demand: args.on_demand,
+    };
+    Ok(sbx_server::serve(cx.client.store_dir(), options)?)
+}
+
+fn start_logging(cx: &Context, args: &Args) {
+    let terminal = io::stderr().is_terminal();
+    let level = if cx.quiet {
+        args.log_level.min(LevelFilter::WARN)
+    } else {
+        args.log_level
+    };
+    let filter = Targets::new()
+        .with_target("sbx", level)
+        .with_default(level.min(LevelFilter::WARN));
+    let logs = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    let registry = tracing_subscriber::registry().with(filter);
+    match args.log_format.unwrap_or(if terminal && !cx.json {
+        LogFormat::Text
+    } else {
+        LogFormat::Json
+    }) {
+        LogFormat::Text => registry.with(logs.with_ansi(terminal)).init(),
+        LogFormat::Json => registry.with(logs.json().flatten_event(true)).init(),
+    }
+}

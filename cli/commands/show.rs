@@ -1,0 +1,92 @@
+use std::io::{self, Write};
+
+use sbx_proto::{Commit, ResolveRequest, ShowRequest};
+
+use super::{changes, log};
+use crate::context::Context;
+use crate::failure::Result;
+use crate::output::{Color, Output};
+use crate::text::{Text, short, size, time};
+
+const MAX_CHANGES: u32 = 1000;
+
+/// Describe one commit, with what it added to the store
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx show
+  sbx show -q 'main@{2h ago}'    # only the full id")]
+pub struct Args {
+    /// The commit [default: HEAD, or the branch]
+    rev: Option<String>,
+}
+
+pub fn run(cx: &Context, args: Args) -> Result {
+    let (scope, rev) = (cx.scope(), args.rev.unwrap_or_default());
+    if cx.quiet && !cx.json {
+        let reply = cx.call(ResolveRequest { scope, rev })?;
+        return cx.print(&reply, &reply.id, |_| Ok(()));
+    }
+    let reply = cx.call(ShowRequest {
+        scope,
+        rev,
+        max_changes: MAX_CHANGES,
+    })?;
+    let commit = reply.commit.clone().unwrap_or_default();
+    cx.print_with(&reply, |out| {
+        write_header(out, &commit)?;
+        if let Some(stats) = reply.stats {
+            writeln!(
+                out,
+                "Added:    {}, compressed to {}",
+                size(stats.new_bytes),
+                size(stats.stored_bytes)
+            )?;
+        }
+        if !commit.message.is_empty() {
+            writeln!(out)?;
+            commit
+                .message
+                .lines()
+                .try_for_each(|line| writeln!(out, "    {}", Text(line)))?;
+        }
+        if !reply.changes.is_empty() {
+            writeln!(out)?;
+            changes::write_names(out, &reply.changes)?;
+        }
+        if reply.truncated {
+            let id = short(&commit.id);
+            match commit.parents.first() {
+                Some(_) => writeln!(
+                    out,
+                    "... `sbx diff --name-status {id}~1 {id}` lists the rest"
+                )?,
+                None => writeln!(out, "... `sbx ls -r {id}` lists the rest")?,
+            }
+        }
+        Ok(())
+    })
+}
+
+fn write_header(out: &mut Output, commit: &Commit) -> io::Result<()> {
+    let title = out.paint(Color::Yellow, format_args!("commit {}", commit.id));
+    writeln!(out, "{title}{}", log::decoration(commit))?;
+    for parent in &commit.parents {
+        writeln!(out, "Parent:   {parent}")?;
+    }
+    writeln!(out, "Author:   {}", Text(&commit.author))?;
+    writeln!(out, "Date:     {}", time(&commit.time))?;
+    for (key, value) in &commit.metadata {
+        writeln!(out, "Meta:     {}={}", Text(key), Text(value))?;
+    }
+    for (key, value) in &commit.annotations {
+        writeln!(out, "Note:     {}={}", Text(key), Text(value))?;
+    }
+    if !commit.machine.is_empty() {
+        writeln!(out, "Machine:  {}", Text(&commit.machine))?;
+    }
+    for path in &commit.changing {
+        writeln!(out, "Changing: {}", Text(path))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+use std::io::{self, Write};
+
+use sbx_proto::{StatusReply, StatusRequest};
+
+use super::changes;
+use crate::context::Context;
+use crate::failure::Result;
+use crate::output::{Color, Output};
+use crate::text::{Text, count, short};
+
+/// Show what is unsaved in the workspace
+///
+/// With -q, prints only the changed paths, so nothing at all when the workspace is clean.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx status
+  test -z \"$(sbx -C /srv/sandbox status -q)\" && echo clean")]
+pub struct Args {}
+
+pub fn run(cx: &Context, _: Args) -> Result {
+    let reply = cx.call(StatusRequest {
+        scope: cx.scope(),
+        max_changes: u32::MAX,
+    })?;
+    cx.print_with(&reply, |out| {
+        if !cx.quiet {
+            write_position(out, &reply)?;
+        }
+        for conflict in &reply.conflicts {
+            let letter = out.paint(Color::Red, 'U');
+            writeln!(
+                out,
+                "{letter}\t{} ({})",
+                Text(&conflict.path),
+                Text(&conflict.kind)
+            )?;
+        }
+        changes::write_names(out, &reply.changes)?;
+        if reply.clean && !cx.quiet {
+            writeln!(out, "Nothing to commit")?;
+        }
+        Ok(())
+    })
+}
+
+fn write_position(out: &mut Output, reply: &StatusReply) -> io::Result<()> {
+    let workspace = reply.workspace.clone().unwrap_or_default();
+    write!(out, "Repo {}, ", Text(&workspace.repo))?;
+    match workspace.branch.as_str() {
+        "" => write!(out, "on no branch")?,
+        branch => write!(out, "on branch {}", Text(branch))?,
+    }
+    match workspace.head.as_str() {
+        "" => writeln!(out, ", with no commits yet")?,
+        head => writeln!(out, ", at {}", short(head))?,
+    }
+    if !reply.branch_tip.is_empty() && reply.branch_tip != workspace.head {
+        writeln!(
+            out,
+            "Behind: the branch has moved to {}; `sbx checkout {}` catches up",
+            short(&reply.branch_tip),
+            Text(&workspace.branch)
+        )?;
+    }
+    if !reply.vm_state.is_empty() {
+        writeln!(out, "The VM is {}", Text(&reply.vm_state))?;
+    }
+    for unpushed in reply
+        .unpushed
+        .iter()
+        .filter(|unpushed| unpushed.commits > 0)
+    {
+        let commits = count(unpushed.commits, "commit");
+        writeln!(out, "{commits} not pushed to {}", Text(&unpushed.remote))?;
+    }
+    if !reply.merging.is_empty() {
+        writeln!(
+            out,
+            "Merging {}; end with `sbx merge --continue` or `sbx merge --abort`",
+            short(&reply.merging)
+        )?;
+    }
+    Ok(())
+}

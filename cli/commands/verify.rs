@@ -1,0 +1,66 @@
+use std::io::Write;
+
+use sbx_proto::VerifyRequest;
+use sbx_server::{Error, ErrorKind};
+
+use crate::context::Context;
+use crate::failure::{Failure, Result};
+use crate::parse;
+use crate::text::{Text, count, short, size};
+
+/// Check everything in the store against its hash
+///
+/// Names each commit and path that damage affects, and then exits with code 5.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx verify
+  sbx verify --op \"$(cat yesterday.hash)\"")]
+pub struct Args {
+    /// Also check that the operation log still holds the operation with this hash
+    #[arg(long, value_name = "HASH", value_parser = parse::non_empty)]
+    op: Option<String>,
+}
+
+pub fn run(cx: &Context, args: Args) -> Result {
+    let reply = cx.call(VerifyRequest {
+        operation_hash: args.op.unwrap_or_default(),
+    })?;
+    let printed = cx.print_with(&reply, |out| {
+        for damage in &reply.damage {
+            let mut place = format!("{} {}", Text(&damage.repo), short(&damage.commit));
+            if !damage.path.is_empty() {
+                place += &format!(":{}", Text(&damage.path));
+            }
+            match place.trim() {
+                "" => writeln!(out, "{}", Text(&damage.problem))?,
+                place => writeln!(out, "{place}: {}", Text(&damage.problem))?,
+            }
+        }
+        if cx.quiet {
+            return Ok(());
+        }
+        writeln!(
+            out,
+            "Checked {}, {} and {} in {} ({}){}",
+            count(reply.operations, "operation"),
+            count(reply.commits, "commit"),
+            count(reply.objects, "object"),
+            count(reply.packs, "pack"),
+            size(reply.bytes),
+            if reply.ok { ": ok" } else { "" }
+        )
+    });
+    // Damage outranks a closed pipe, which would otherwise pass for success.
+    if !reply.ok {
+        let problems = count(reply.damage.len() as u64, "problem");
+        let error = Error::new(
+            ErrorKind::Damaged,
+            format!("the store is damaged: {problems}"),
+        );
+        return Err(Failure::from(
+            error.with_hint("`sbx repair` salvages what is whole"),
+        ));
+    }
+    printed
+}

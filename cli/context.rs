@@ -1,0 +1,244 @@
+//! What every command works with: the global flags, the client and the output.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use sbx_proto::{PagedRequest, Reply, Scope};
+use sbx_server::{Client, Error, StreamOut, Unary};
+use serde::Serialize;
+
+use crate::failure::{Failure, Result};
+use crate::output::Output;
+use crate::progress::Bar;
+use crate::text::Lines;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct GlobalArgs {
+    /// The store [default: $SBX_STORE, else sbx in the XDG data directory]
+    #[arg(long, global = true, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// Act as if started in DIR
+    #[arg(short = 'C', global = true, value_name = "DIR")]
+    directory: Option<PathBuf>,
+    /// The repo [default: the workspace's, else $SBX_REPO]
+    #[arg(long, global = true, value_name = "NAME", value_parser = crate::parse::non_empty)]
+    repo: Option<String>,
+    /// The branch [default: the workspace's, else main]
+    #[arg(long, global = true, value_name = "NAME", value_parser = crate::parse::non_empty)]
+    branch: Option<String>,
+    /// Print the reply, or the error, as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Print only the essential value
+    #[arg(short, long, global = true)]
+    quiet: bool,
+}
+
+pub struct Context {
+    pub client: Client,
+    pub json: bool,
+    pub quiet: bool,
+    scope: Scope,
+    /// What relative paths start from. `None` if the current directory has been deleted.
+    base: Option<PathBuf>,
+    bar: Option<Bar>,
+}
+
+impl Context {
+    pub fn new(args: GlobalArgs) -> Result<Self> {
+        let current = env::current_dir().ok();
+        let store = match args.store {
+            Some(store) => store,
+            None => default_store()?,
+        };
+        let mut client = Client::new(absolute(current.as_deref(), &store)?);
+        let base = match args.directory {
+            Some(directory) => Some(absolute(current.as_deref(), &directory)?),
+            None => current,
+        };
+        let bar = (io::stderr().is_terminal() && !args.quiet).then(Bar::default);
+        if let Some(bar) = bar.clone() {
+            client.on_progress(move |progress| bar.show(progress));
+        }
+        Ok(Self {
+            client,
+            json: args.json,
+            quiet: args.quiet,
+            scope: Scope {
+                repo: args.repo.unwrap_or_default(),
+                branch: args.branch.unwrap_or_default(),
+                dir: base.clone().map(bytes).unwrap_or_default(),
+                default_repo: env::var("SBX_REPO").unwrap_or_default(),
+            },
+            base,
+            bar,
+        })
+    }
+
+    /// For a request's `scope` field.
+    pub fn scope(&self) -> Option<Scope> {
+        Some(self.scope.clone())
+    }
+
+    /// The value of `--repo`, or empty.
+    pub fn repo_flag(&self) -> String {
+        self.scope.repo.clone()
+    }
+
+    /// The value of `--branch`, or empty.
+    pub fn branch_flag(&self) -> String {
+        self.scope.branch.clone()
+    }
+
+    /// A host path as requests take it: absolute, since the server has its own directory.
+    pub fn host_path(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        absolute(self.base.as_deref(), path.as_ref()).map(bytes)
+    }
+
+    /// The same, and empty for a flag that was not given.
+    pub fn optional_host_path(&self, path: Option<impl AsRef<Path>>) -> Result<Vec<u8>> {
+        path.map_or(Ok(Vec::new()), |path| self.host_path(path))
+    }
+
+    /// Makes one call, and prints its warnings.
+    pub fn call<R: Unary>(&self, request: R) -> Result<R::Reply> {
+        let reply = self.client.call(request);
+        self.hide_progress();
+        let mut reply = reply?;
+        warn(&mut reply);
+        Ok(reply)
+    }
+
+    /// Makes a call with a stream of replies, and prints their warnings.
+    pub fn stream<R: StreamOut>(
+        &self,
+        request: R,
+        mut each: impl FnMut(R::Reply) -> Result,
+    ) -> Result {
+        let result = self.client.stream(request, |mut reply| {
+            self.hide_progress();
+            warn(&mut reply);
+            each(reply)
+        });
+        self.hide_progress();
+        result
+    }
+
+    /// Prints a reply: as JSON, or `essential` alone for `-q`, or as `describe` writes it.
+    pub fn print(
+        &self,
+        reply: &impl Serialize,
+        essential: &str,
+        describe: impl FnOnce(&mut Output) -> io::Result<()>,
+    ) -> Result {
+        if !self.quiet {
+            return self.print_with(reply, describe);
+        }
+        self.print_with(reply, |out| match essential {
+            "" => Ok(()),
+            _ => writeln!(out, "{}", Lines(essential)),
+        })
+    }
+
+    /// Prints a reply as JSON, or as `describe` writes it, which sees to `-q` itself.
+    pub fn print_with(
+        &self,
+        reply: &impl Serialize,
+        describe: impl FnOnce(&mut Output) -> io::Result<()>,
+    ) -> Result {
+        let mut out = Output::new();
+        if self.json {
+            out.json(reply)?;
+        } else {
+            describe(&mut out)?;
+        }
+        Ok(out.flush()?)
+    }
+
+    /// Prints every page of a list: as one JSON value, or each as `describe` writes it.
+    pub fn print_pages<R: Unary + PagedRequest>(
+        &self,
+        mut request: R,
+        mut describe: impl FnMut(&mut Output, &R::Reply) -> io::Result<()>,
+    ) -> Result {
+        let mut whole = R::Reply::default();
+        loop {
+            let mut page = self.call(request.clone())?;
+            let next = page.take_next_page();
+            if self.json {
+                whole.absorb(&page);
+            } else {
+                self.print_with(&page, |out| describe(out, &page))?;
+            }
+            if next.is_empty() {
+                return self.print_with(&whole, |_| Ok(()));
+            }
+            request.set_page(next);
+        }
+    }
+
+    /// Tells where unsaved work went. With `-q` it goes to stderr, since it must not be missed.
+    pub fn note_saved(&self, saved: &str) -> Result {
+        if saved.is_empty() || self.json {
+            return Ok(());
+        }
+        let note = format!("Saved unsaved work as {saved}\n");
+        if self.quiet {
+            let _ = io::stderr().write_all(note.as_bytes());
+            return Ok(());
+        }
+        Ok(io::stdout().write_all(note.as_bytes())?)
+    }
+
+    fn hide_progress(&self) {
+        if let Some(bar) = &self.bar {
+            bar.hide();
+        }
+    }
+}
+
+fn warn(reply: &mut impl Reply) {
+    for warning in reply.warnings_mut().map_or(&[][..], |warnings| warnings) {
+        let _ = writeln!(io::stderr(), "warning: {}", Lines(warning));
+    }
+}
+
+/// A path or a name, as a request's `bytes` field.
+pub fn bytes(path: impl Into<OsString>) -> Vec<u8> {
+    path.into().into_vec()
+}
+
+fn absolute(base: Option<&Path>, path: &Path) -> Result<PathBuf> {
+    match base {
+        _ if path.is_absolute() => Ok(path.to_owned()),
+        Some(base) => Ok(base.join(path).components().collect()),
+        None => Err(Error::not_found("the current directory no longer exists")
+            .with_hint("change to another directory, or give absolute paths")
+            .into()),
+    }
+}
+
+fn default_store() -> Result<PathBuf> {
+    let variable = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    if let Some(store) = variable("SBX_STORE") {
+        return Ok(store);
+    }
+    // The XDG specification says to disregard a relative path.
+    let data = variable("XDG_DATA_HOME")
+        .filter(|data| data.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(".local/share")));
+    data.map(|data| data.join("sbx")).ok_or_else(|| {
+        Failure::usage(
+            "there is no home directory to keep the store in",
+            "give --store DIR",
+        )
+    })
+}
