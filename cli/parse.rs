@@ -3,6 +3,9 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
 use sbx_proto::IdRange;
 
 /// An unset shell variable must not quietly select the default.
@@ -11,6 +14,35 @@ pub fn non_empty(text: &str) -> Result<String, &'static str> {
         "" => Err("it must not be empty"),
         _ => Ok(text.to_owned()),
     }
+}
+
+/// A revision, with the times in it pinned to this process's zone, since a server has its own.
+pub fn revision(text: &str) -> Result<String, &'static str> {
+    non_empty(text).map(|text| pin_times(&text))
+}
+
+/// A time such as `2h ago` or `2026-12-25 14:00`, pinned in the same way.
+pub fn time(text: &str) -> Result<String, &'static str> {
+    non_empty(text).map(|text| pin_time(&text))
+}
+
+fn pin_times(revision: &str) -> String {
+    let mut parts = revision.split("@{");
+    let mut pinned = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        pinned += &match part.split_once('}') {
+            Some((time, rest)) => format!("@{{{}}}{rest}", pin_time(time)),
+            None => format!("@{{{part}"),
+        };
+    }
+    pinned
+}
+
+fn pin_time(text: &str) -> String {
+    let has_zone = text.trim().parse::<Timestamp>().is_ok();
+    let local = text.trim().parse::<DateTime>().ok().filter(|_| !has_zone);
+    let pinned = local.and_then(|local| TimeZone::system().to_timestamp(local).ok());
+    pinned.map_or_else(|| text.to_owned(), |time| time.to_string())
 }
 
 /// `KEY=VALUE`.
@@ -44,7 +76,7 @@ pub fn rev_and_path(argument: &OsStr) -> (String, Option<Vec<u8>>) {
     });
     let rev = &bytes[..colon.unwrap_or(bytes.len())];
     (
-        String::from_utf8_lossy(rev).into_owned(),
+        pin_times(&String::from_utf8_lossy(rev)),
         colon.map(|colon| bytes[colon + 1..].to_vec()),
     )
 }

@@ -15,6 +15,7 @@ Examples:
   sbx log --all --where verdict=pass")]
 pub struct Args {
     /// The commit
+    #[arg(value_parser = parse::revision)]
     rev: String,
     /// What to set; an empty value removes its key
     #[arg(value_name = "K=V", required = true, value_parser = parse::pair)]

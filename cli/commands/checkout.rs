@@ -21,7 +21,7 @@ Examples:
   sbx checkout main --repo web --to /srv/copy")]
 pub struct Args {
     /// The branch, tag or commit
-    #[arg(required_unless_present_any = ["new_branch", "to"])]
+    #[arg(required_unless_present_any = ["new_branch", "to"], value_parser = parse::revision)]
     rev: Option<String>,
     /// Make a branch at REV and follow it
     #[arg(short = 'b', value_name = "NAME", value_parser = parse::non_empty)]

@@ -47,10 +47,10 @@ pub struct Args {
     #[arg(long, value_name = "ID", value_parser = parse::non_empty)]
     request_id: Option<String>,
     /// Refuse unless the branch is at REV ("none": unless it does not exist)
-    #[arg(long, value_name = "REV", value_parser = parse::non_empty)]
+    #[arg(long, value_name = "REV", value_parser = parse::revision)]
     expect: Option<String>,
     /// Start a new branch from REV
-    #[arg(long, value_name = "REV", value_parser = parse::non_empty)]
+    #[arg(long, value_name = "REV", value_parser = parse::revision)]
     parent: Option<String>,
     /// Commit even if nothing changed
     #[arg(long)]
@@ -69,7 +69,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", num_args = 1.., help_heading = "Overlays", requires = "upper")]
     lower: Vec<PathBuf>,
     /// The commit that the upper was mounted on
-    #[arg(long, value_name = "REV", help_heading = "Overlays", requires = "upper", value_parser = parse::non_empty)]
+    #[arg(long, value_name = "REV", help_heading = "Overlays", requires = "upper", value_parser = parse::revision)]
     base: Option<String>,
     /// How the upper marks deletions [default: kernel]
     #[arg(long, help_heading = "Overlays", requires = "upper")]
@@ -160,7 +160,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         let stats = reply.stats.unwrap_or_default();
         write!(
             out,
-            " added {} to the store, compressed to {}",
+            " {} new, stored in {}",
             size(stats.new_bytes),
             size(stats.stored_bytes)
         )?;

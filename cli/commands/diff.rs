@@ -7,6 +7,7 @@ use super::changes;
 use crate::context::{Context, bytes};
 use crate::failure::Result;
 use crate::output::Output;
+use crate::parse;
 use crate::text::{Text, count, size, unix_time};
 
 /// Compare commits, or a commit and the workspace
@@ -21,8 +22,10 @@ Examples:
   sbx diff HEAD~3 HEAD -- src | git apply -R")]
 pub struct Args {
     /// The old side, or FROM..TO [default: HEAD]
+    #[arg(value_parser = parse::revision)]
     from: Option<String>,
     /// The new side [default: the workspace]
+    #[arg(value_parser = parse::revision)]
     to: Option<String>,
     /// Print counts of changed lines and pages
     #[arg(long)]

@@ -18,7 +18,7 @@ Examples:
   sbx fork golden -n 32 --to /srv/episodes --lazy")]
 pub struct Args {
     /// The commit [default: the workspace as it is now, unsaved work included]
-    #[arg(value_parser = parse::non_empty)]
+    #[arg(value_parser = parse::revision)]
     rev: Option<String>,
     /// How many forks to make
     #[arg(short = 'n', long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]

@@ -22,7 +22,7 @@ Examples:
   sbx log -- src/main.py")]
 pub struct Args {
     /// Where to start [default: HEAD, or the branch]
-    #[arg(conflicts_with_all = ["all", "saved"])]
+    #[arg(conflicts_with_all = ["all", "saved"], value_parser = parse::revision)]
     rev: Option<String>,
     /// List at most N commits
     #[arg(short = 'n', long, value_name = "N")]
@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long = "where", value_name = "K=V", value_parser = parse::pair)]
     filter: Vec<(String, String)>,
     /// Only commits from TIME on, such as "2h ago" or "2026-12-25 14:00"
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", value_parser = parse::time)]
     since: Option<String>,
     /// Only commits whose author contains TEXT
     #[arg(long, value_name = "TEXT")]

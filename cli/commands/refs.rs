@@ -6,6 +6,7 @@ use sbx_proto::{CreateRefRequest, DeleteRefRequest, ListRefsRequest, RefKind};
 
 use crate::context::Context;
 use crate::failure::Result;
+use crate::parse;
 use crate::text::{Text, short};
 
 #[derive(clap::Args)]
@@ -13,6 +14,7 @@ pub struct RefArgs {
     /// The name to make; with none, list them
     name: Option<String>,
     /// Where it points [default: HEAD, or the branch]
+    #[arg(value_parser = parse::revision)]
     rev: Option<String>,
     /// Delete NAME
     #[arg(short, long, value_name = "NAME", conflicts_with = "name")]

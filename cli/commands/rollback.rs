@@ -20,7 +20,7 @@ Examples:
   sbx rollback --exact --discard # reset between two episodes")]
 pub struct Args {
     /// The commit [default: HEAD, which moves no ref]
-    #[arg(value_parser = parse::non_empty)]
+    #[arg(value_parser = parse::revision)]
     rev: Option<String>,
     /// Only list what would change
     #[arg(long)]
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long)]
     touch: bool,
     /// Refuse unless the branch is at REV
-    #[arg(long, value_name = "REV", value_parser = parse::non_empty)]
+    #[arg(long, value_name = "REV", value_parser = parse::revision)]
     expect: Option<String>,
     /// Restore a live VM even if the snapshot's format or CPU does not fit
     #[arg(long)]

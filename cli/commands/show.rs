@@ -6,6 +6,7 @@ use super::{changes, log};
 use crate::context::Context;
 use crate::failure::Result;
 use crate::output::{Color, Output};
+use crate::parse;
 use crate::text::{Text, short, size, time};
 
 const MAX_CHANGES: u32 = 1000;
@@ -18,6 +19,7 @@ Examples:
   sbx show -q 'main@{2h ago}'    # only the full id")]
 pub struct Args {
     /// The commit [default: HEAD, or the branch]
+    #[arg(value_parser = parse::revision)]
     rev: Option<String>,
 }
 
@@ -38,7 +40,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         if let Some(stats) = reply.stats {
             writeln!(
                 out,
-                "Added:    {}, compressed to {}",
+                "Added:    {}, stored in {}",
                 size(stats.new_bytes),
                 size(stats.stored_bytes)
             )?;

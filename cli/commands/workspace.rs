@@ -5,6 +5,7 @@ use sbx_proto::{AttachWorkspaceRequest, ListWorkspacesRequest, RemoveWorkspaceRe
 
 use crate::context::Context;
 use crate::failure::Result;
+use crate::parse;
 use crate::text::{Text, short};
 
 /// List, attach or remove workspaces
@@ -31,7 +32,7 @@ enum Command {
         #[arg(default_value = ".")]
         dir: PathBuf,
         /// The commit that becomes HEAD [default: the one recorded for DIR, else the branch]
-        #[arg(long)]
+        #[arg(long, value_parser = parse::revision)]
         rev: Option<String>,
     },
     /// Save a workspace's unsaved work, then forget the workspace

@@ -153,10 +153,24 @@ impl Front {
             }
             None => tracing::info!(method = path, actor, millis, ?code, "call"),
             Some(error) if matches!(code, Code::Internal | Code::DataLoss) => {
-                tracing::error!(method = path, actor, millis, ?code, error = ?error.message(), "call");
+                tracing::error!(
+                    method = path,
+                    actor,
+                    millis,
+                    ?code,
+                    error = error.message(),
+                    "call"
+                );
             }
             Some(error) => {
-                tracing::info!(method = path, actor, millis, ?code, error = ?error.message(), "call")
+                tracing::info!(
+                    method = path,
+                    actor,
+                    millis,
+                    ?code,
+                    error = error.message(),
+                    "call"
+                )
             }
         }
     }

@@ -7,6 +7,7 @@ use sbx_proto::{
     ListFilesReply, ListFilesRequest, ReadFileReply, ReadFileRequest, ReadTarReply, ReadTarRequest,
 };
 use sbx_store::IoContext;
+use sbx_store::archive::write_tar;
 use sbx_store::content::read;
 use sbx_store::objects::Content;
 use sbx_store::storage::Objects;
@@ -162,11 +163,13 @@ pub(crate) fn plain_read_tar(
             relay: Relay::default(),
         },
     );
-    let written = Err(sbx_store::Error::invalid(
-        "commit",
-        commit.id.short(),
-        "this build cannot write archives",
-    ))
+    let written = write_tar(
+        service.store.objects().as_ref(),
+        &call.task,
+        &commit.tree,
+        &request.path,
+        &mut out,
+    )
     .and_then(|()| out.flush().context("write", "the archive"));
     out.into_parts().0.relay.finish(written)
 }

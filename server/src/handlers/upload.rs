@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use sbx_proto::upload_request::Part;
 use sbx_proto::{CommitReply, Extent, UploadFile, UploadHeader, UploadRequest};
+use sbx_store::archive::TarSource;
 use sbx_store::content::PAGE_BYTES;
 use sbx_store::storage::Writer;
 use sbx_store::workflows::{
@@ -23,8 +24,6 @@ use crate::{Error, Result};
 
 /// The most that ext4 lets a file be.
 const MAX_FILE_BYTES: u64 = (16 << 40) - PAGE_BYTES as u64;
-/// Archives are padded to a whole record, which is at most 2 MiB in common use.
-const MAX_TAR_PADDING_BYTES: u64 = 16 << 20;
 
 pub(super) fn upload(
     service: &Service,
@@ -109,30 +108,14 @@ impl Capture for Upload<'_> {
 }
 
 impl Upload<'_> {
-    fn tar(&mut self, _writer: &Writer, _goal: &Goal) -> Result<Captured> {
+    fn tar(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let mut reader = TarPieces {
             parts: &mut self.parts,
             piece: io::Cursor::default(),
             relay: Relay::default(),
         };
-        let captured = Err::<Captured, _>(sbx_store::Error::invalid(
-            "upload",
-            "tar",
-            "this build cannot read archives",
-        ))
-        .and_then(|captured| {
-            let padding = io::copy(
-                &mut (&mut reader).take(MAX_TAR_PADDING_BYTES),
-                &mut io::sink(),
-            );
-            Ok((captured, padding.context("read", "the upload")?))
-        });
-        let (captured, padding) = reader.relay.finish(captured)?;
-        if padding == MAX_TAR_PADDING_BYTES {
-            return Err(Error::invalid(
-                "the upload goes on long after the end of its archive",
-            ));
-        }
+        let captured = TarSource::new(&mut reader).capture(writer, goal);
+        let captured = reader.relay.finish(captured)?;
         self.parts.finish().map(|()| captured)
     }
 
