@@ -8,9 +8,10 @@ use bstr::ByteSlice;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::thinning::{Cause, Thinned, Thinning};
 use super::{REPOS, Store, ensure_repo};
 use crate::content::walk::{Link, walk};
-use crate::objects::{Commit, CommitId, Kind, ObjectId, Timestamp};
+use crate::objects::{Blob, Commit, CommitId, DirId, Kind, Meta, ObjectId, Timestamp, Tree};
 use crate::storage::{Added, Lookup, Objects, Table, Transaction, key};
 use crate::{Error, ErrorKind, Result};
 
@@ -52,8 +53,9 @@ pub(crate) fn split_member_key(key: &[u8]) -> Option<(CommitId, String)> {
     Some((CommitId(ObjectId(*id)), repo.to_str().ok()?.to_owned()))
 }
 
-/// How many holders each commit in use has.
-pub(crate) type Pins = Arc<Mutex<HashMap<CommitId, usize>>>;
+/// How many holders each commit in use has, by the tree that they were given.
+pub(crate) type Pins = Arc<Mutex<HashMap<PinKey, usize>>>;
+type PinKey = (CommitId, DirId, Blob);
 
 /// A commit whose contents no collection removes while this lives.
 #[derive(Clone)]
@@ -63,7 +65,7 @@ pub struct Held {
     _pin: Arc<Pin>,
 }
 
-struct Pin(Pins, CommitId);
+struct Pin(Pins, PinKey);
 
 impl Drop for Pin {
     fn drop(&mut self) {
@@ -86,14 +88,66 @@ impl Deref for Held {
 impl Store {
     /// For its description and parents. Use [`hold`](Self::hold) to read its tree.
     pub fn read_commit(&self, id: CommitId) -> Result<Commit> {
-        Commit::decode(id, &self.objects().get(id.0, Kind::Commit)?)
+        match self.objects().get(id.0, Kind::Commit) {
+            Err(_) if self.thinning(id)? == Some(Thinning::total(Cause::Collected)) => {
+                Err(Thinned { id, cause: Cause::Collected }.into())
+            }
+            bytes => Commit::decode(id, &bytes?),
+        }
     }
 
-    /// Fails if the contents were dropped.
+    /// Fails if the contents were dropped. If only some were, its tree is what is left.
     pub fn hold(&self, id: CommitId) -> Result<Held> {
-        *self.pins.lock().entry(id).or_default() += 1;
-        let pin = Arc::new(Pin(Arc::clone(&self.pins), id));
-        Ok(Held { id, commit: Arc::new(self.remains(id, self.read_commit(id)?)?), _pin: pin })
+        loop {
+            let (thinning, mut commit) = (self.thinning(id)?, self.read_commit(id)?);
+            if let Some(thinning) = &thinning {
+                commit = thinning.apply(id, commit)?;
+            }
+            let key = (id, commit.tree.root, commit.tree.links);
+            *self.pins.lock().entry(key).or_default() += 1;
+            let pin = Arc::new(Pin(Arc::clone(&self.pins), key));
+            // A collection thins first and looks at the pins afterwards, so one sees the other.
+            if self.thinning(id)? == thinning {
+                return Ok(Held { id, commit: Arc::new(commit), _pin: pin });
+            }
+        }
+    }
+
+    /// The commits that are held, each with the top of the tree that its holders read.
+    pub(crate) fn pinned(&self) -> Vec<(CommitId, Vec<Link>)> {
+        let roots = |&(id, root, links): &PinKey| {
+            (id, Link::roots(&Tree { meta: Meta::default(), root, links }).collect())
+        };
+        self.pins.lock().keys().map(roots).collect()
+    }
+
+    /// Visits every record of a commit in a repo, deleted repos included, in order of id.
+    pub(crate) fn for_each_member(
+        &self,
+        mut each: impl FnMut(CommitId, &str, &Member) -> Result<()>,
+    ) -> Result<()> {
+        let mut start = Vec::new();
+        loop {
+            let page = self.records().page(&COMMITS, b"", &start, 4096)?;
+            let Some((last, _)) = page.last() else { return Ok(()) };
+            start = [last, &[0][..]].concat();
+            for (key, member) in &page {
+                split_member_key(key).map_or(Ok(()), |(id, repo)| each(id, &repo, member))?;
+            }
+        }
+    }
+
+    /// The existing repos that have the commit.
+    pub(crate) fn repos_with(records: &impl Lookup, id: CommitId) -> Result<Vec<String>> {
+        let mut repos = Vec::new();
+        for (key, _) in records.list(&COMMITS, id.as_bytes())? {
+            if let Some((_, repo)) = split_member_key(&key)
+                && Self::member(records, &repo, id)?.is_some()
+            {
+                repos.push(repo);
+            }
+        }
+        Ok(repos)
     }
 
     pub fn member(records: &impl Lookup, repo: &str, id: CommitId) -> Result<Option<Member>> {
@@ -131,6 +185,7 @@ impl Store {
                 &id,
             )?;
         }
+        Self::revive(transaction, id)?;
         transaction.set(&COMMITS, &member_key(id, repo), &member)
     }
 
@@ -171,11 +226,10 @@ impl Store {
             return Ok(true);
         }
         let objects = self.objects().as_ref();
-        let present = |link: Link| {
-            objects
-                .contains(link.object().0)?
-                .then_some(true)
-                .ok_or(Error::MissingObject(link.object().0))
+        let present = |link: Link| match link.object().0 {
+            id if objects.contains(id)? => Ok(true),
+            id if objects.is_elsewhere(id)? => Ok(false),
+            id => Err(Error::MissingObject(id)),
         };
         match walk(objects, Link::roots(&commit.tree), &present) {
             Err(error) if error.kind() == ErrorKind::Damaged => Ok(false),

@@ -21,5 +21,6 @@ pub use revision::{Resolved, parse_time};
 pub(crate) use settings::{SETTINGS, Setting};
 pub use settings::{parse_duration, parse_size};
 pub use store::Store;
+pub use thinning::{Cause, Remains, Thinned, Thinning};
 pub(crate) use workspace::{HEADS, TIES};
 pub use workspace::{Head, Overlay, Tie, Workspace, WorkspaceError};

@@ -1,17 +1,119 @@
-//! Commits whose contents retention has dropped.
+//! Commits that have lost some or all of their contents on purpose.
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
 
 use super::Store;
-use crate::Result;
-use crate::objects::{Commit, CommitId};
+use crate::objects::codec::decode;
+use crate::objects::{Blob, Commit, CommitId, DirId, Tree};
+use crate::storage::{Lookup, Table, Transaction};
+use crate::{ErrorKind, Fault, Result};
 
-impl Store {
-    /// Whether some or all of the commit's contents were dropped on purpose.
-    pub fn is_thinned(&self, _id: CommitId) -> Result<bool> {
-        Ok(false)
+/// By commit id, for every repo at once.
+const THINNED: Table<Thinning> = Table::new("thinned");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Pruned,
+    /// Nothing led to it any more, so even its description is gone.
+    Collected,
+    Purged,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Thinning {
+    pub cause: Cause,
+    /// `None` when no contents are left.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remains: Option<Remains>,
+}
+
+/// The tree that stands in for a commit's own, whose id cannot change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remains {
+    root: DirId,
+    links: BString,
+    /// Whether the machine record still describes it.
+    is_vm: bool,
+}
+
+impl Remains {
+    pub(crate) fn new(tree: &Tree, is_vm: bool) -> Self {
+        let mut links = Vec::new();
+        tree.links.encode(&mut links);
+        Self { root: tree.root, links: links.into(), is_vm }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("commit {} was thinned: {}", id.short(), match cause {
+    Cause::Collected => "nothing led to it any more, and gc removed it",
+    Cause::Pruned | Cause::Purged => "prune dropped its contents",
+})]
+pub struct Thinned {
+    pub id: CommitId,
+    pub cause: Cause,
+}
+
+impl Fault for Thinned {
+    fn kind(&self) -> ErrorKind {
+        ErrorKind::NotFound
+    }
+
+    fn hint(&self) -> Option<String> {
+        Some("`sbx log` marks thinned commits; use another, and tag those that must stay".into())
+    }
+}
+
+impl Thinning {
+    pub(crate) fn total(cause: Cause) -> Self {
+        Self { cause, remains: None }
     }
 
     /// What is left of `commit`; an error that says so when that is nothing.
-    pub(crate) fn remains(&self, _id: CommitId, commit: Commit) -> Result<Commit> {
+    pub(crate) fn apply(&self, id: CommitId, mut commit: Commit) -> Result<Commit> {
+        let remains = self.remains.as_ref().ok_or(Thinned { id, cause: self.cause })?;
+        commit.tree.root = remains.root;
+        commit.tree.links = decode(id.0, &remains.links, Blob::decode)?;
+        commit.machine.take_if(|_| !remains.is_vm);
         Ok(commit)
+    }
+}
+
+impl Store {
+    pub fn thinning(&self, id: CommitId) -> Result<Option<Thinning>> {
+        self.records().get(&THINNED, id.as_bytes())
+    }
+
+    /// Whether some or all of the commit's contents were dropped on purpose.
+    pub fn is_thinned(&self, id: CommitId) -> Result<bool> {
+        Ok(self.thinning(id)?.is_some())
+    }
+
+    pub(crate) fn set_thinning(
+        transaction: &mut Transaction,
+        id: CommitId,
+        thinning: Option<&Thinning>,
+    ) -> Result<()> {
+        transaction.remove(&THINNED, id.as_bytes());
+        thinning.map_or(Ok(()), |thinning| transaction.set(&THINNED, id.as_bytes(), thinning))
+    }
+
+    /// Lifts the mark of a collected commit that has come back, by a pull or an import.
+    pub(super) fn revive(transaction: &mut Transaction, id: CommitId) -> Result<()> {
+        if transaction.get(&THINNED, id.as_bytes())? == Some(Thinning::total(Cause::Collected)) {
+            transaction.remove(&THINNED, id.as_bytes());
+        }
+        Ok(())
+    }
+
+    /// The commit as [`hold`](Self::hold) would give it, or `None` when it has no contents.
+    pub(crate) fn contents(&self, id: CommitId) -> Result<Option<Commit>> {
+        match self.thinning(id)? {
+            None => self.read_commit(id).map(Some),
+            Some(Thinning { remains: None, .. }) => Ok(None),
+            Some(thinning) => thinning.apply(id, self.read_commit(id)?).map(Some),
+        }
     }
 }

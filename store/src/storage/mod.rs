@@ -13,6 +13,7 @@ mod records;
 mod writer;
 
 pub use disk::{Disk, HostDisk};
+pub(crate) use object_store::Local;
 pub use object_store::{Fetch, ObjectStore, Objects};
 pub use operation::{Intent, Logged, Operation, OperationHash, RecordChange};
 pub use records::{Lookup, Records, Table, Transaction, key};

@@ -28,6 +28,11 @@ pub trait Objects: Sync {
 pub trait Fetch: Send + Sync {
     /// The object's bytes, unchecked, or `None` when it is not there either.
     fn fetch(&self, objects: &ObjectStore, id: ObjectId, kind: Kind) -> Result<Option<Bytes>>;
+
+    /// Whether the object, and all beneath it, can be fetched. Answered without the network.
+    fn has(&self, _objects: &ObjectStore, _id: ObjectId) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 #[derive(Clone)]
@@ -85,6 +90,17 @@ impl ObjectStore {
         Ok(self.packs.locate(frame::short(id))?.is_some())
     }
 
+    /// Whether `id` is stored in a pack that no running or interrupted collection is removing.
+    pub fn is_settled(&self, id: ObjectId) -> Result<bool> {
+        let placement = self.packs.locate(frame::short(id))?;
+        Ok(placement.is_some_and(|at| !self.writers.condemned.read().contains(&at.frame.pack)))
+    }
+
+    /// Whether `id` can be fetched when the packs lack it.
+    pub(crate) fn is_elsewhere(&self, id: ObjectId) -> Result<bool> {
+        self.fallback.get().map_or(Ok(false), |fallback| fallback.has(self, id))
+    }
+
     /// The object that `slot` and its `stored` bytes stand for, checked.
     pub(crate) fn restore(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
         let damaged = |reason| Error::DamagedObject { id: slot.id, reason };
@@ -103,21 +119,34 @@ impl ObjectStore {
         }
     }
 
-    /// The whole object nearest to `id`, unchecked: itself, or its delta's base.
+    /// The whole object nearest to `id`, unchecked: itself, or its delta's base. It is one that a
+    /// new delta may stand on.
     pub(crate) fn whole_near(&self, id: ObjectId) -> Result<Option<(Slot, Bytes)>> {
-        match self.find(frame::short(id), false)? {
-            Some((Slot { base: Some(base), .. }, _)) => self.find(base, true),
+        let found = match self.find(frame::short(id), false)? {
+            Some((Slot { base: Some(base), .. }, _)) => self.find(base, true)?,
+            found => found,
+        };
+        match found {
+            Some((slot, _)) if !self.is_settled(slot.id)? => Ok(None),
             found => Ok(found),
         }
     }
 
     /// Reads from the packs alone.
     pub(crate) fn get_local(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
-        match self.find(frame::short(id), false)? {
+        let read = || match self.find(frame::short(id), false)? {
             Some((slot, stored)) if slot.id == id && slot.kind == kind => {
                 self.restore(&slot, stored)
             }
             _ => Err(Error::MissingObject(id)),
+        };
+        match read() {
+            // A collection may have just stored a delta whole, and dropped its base.
+            Err(Error::DamagedObject { .. }) => {
+                RECENT.with_borrow_mut(VecDeque::clear);
+                read()
+            }
+            result => result,
         }
     }
 
@@ -175,5 +204,14 @@ impl Objects for ObjectStore {
             }
             (result, _) => result,
         }
+    }
+}
+
+/// The packs alone, for work that must fetch nothing.
+pub(crate) struct Local<'a>(pub &'a ObjectStore);
+
+impl Objects for Local<'_> {
+    fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
+        self.0.get_local(id, kind)
     }
 }
