@@ -1,0 +1,94 @@
+//! Making and removing mounts, with or without the privilege.
+
+mod probe;
+mod replies;
+mod session;
+mod watchdog;
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags};
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+use sbx_store::{IoContext, Result, Store};
+
+pub(crate) use probe::may_mount;
+pub use probe::{OverlayDriver, fuse_available, overlay_driver};
+pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
+pub(crate) use session::{Access, Session};
+
+use crate::error::MountError;
+
+/// What the mount table shows as the source of our mounts.
+pub(crate) const SOURCE: &str = "sbx";
+
+/// Asks no filesystem, so it also works on a mount whose server is gone.
+fn cached_stat(path: &Path) -> rustix::io::Result<Statx> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
+    rustix::fs::statx(CWD, path, flags, StatxFlags::MNT_ID)
+}
+
+/// The id of the mount whose root is at `path`.
+pub(crate) fn mount_at(path: &Path) -> Option<u64> {
+    let stat = cached_stat(path).ok()?;
+    stat.stx_attributes
+        .contains(StatxAttributes::MOUNT_ROOT)
+        .then_some(stat.stx_mnt_id)
+}
+
+/// Takes the mount at `path` out of the namespace. Programs that are using it may go on.
+pub(crate) fn detach(path: &Path) -> Result<()> {
+    match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+        Err(Errno::PERM) => run("fusermount3", |command| {
+            command.arg("-uz").arg("--").arg(path)
+        }),
+        detached => detached.context("unmount", path),
+    }
+}
+
+/// Removes what a killed server left mounted at `path`, and no one else's mount.
+pub(crate) fn clear_stale(path: &Path) -> Result<()> {
+    const TABLE: &str = "/proc/self/mountinfo";
+    while let Some(id) = mount_at(path) {
+        let table = std::fs::read(TABLE).context("read", TABLE)?;
+        let (table, start) = (String::from_utf8_lossy(&table), format!("{id} "));
+        let line = table.lines().find(|line| line.starts_with(&start));
+        let source = line.and_then(|line| line.split_once(" - ")?.1.split(' ').nth(1));
+        if !matches!(source, Some(SOURCE | "fuse-overlayfs")) {
+            break;
+        }
+        detach(path)?;
+    }
+    Ok(())
+}
+
+/// Runs a mount helper to its end.
+fn run(program: &'static str, with: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
+    let mut command = Command::new(probe::find_program(program).unwrap_or(program.into()));
+    let output = with(&mut command)
+        .stdin(Stdio::null())
+        .output()
+        .context("run", program)?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let message = String::from_utf8_lossy(&output.stderr)
+        .trim()
+        .replace('\n', "; ");
+    Err(MountError::Helper { program, message }.into())
+}
+
+/// An empty directory in the store that only its owner can reach.
+pub(crate) fn private_mount_point(store: &Store, name: &str) -> Result<PathBuf> {
+    let dir = store.path().join("mounts").join(name);
+    clear_stale(&dir)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&dir)
+        .context("create", &dir)?;
+    Ok(dir)
+}

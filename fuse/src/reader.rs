@@ -1,0 +1,176 @@
+//! Reading stored files for every mount of a store, and reading ahead of sequential readers.
+//!
+//! The kernel's own read-ahead keeps only one or two requests in flight, which leaves decoding and
+//! hashing on one core.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use sbx_store::content::read;
+use sbx_store::objects::Content;
+use sbx_store::storage::ObjectStore;
+use sbx_store::{Result, Store};
+
+const BLOCK: u64 = 256 << 10;
+const MAX_BLOCKS: usize = 128;
+const BLOCKS_AHEAD: u64 = 8;
+const MAX_STREAMS: usize = 64;
+const MAX_THREADS: usize = 8;
+/// A reader counts as sequential after this many bytes; page faults seldom get there.
+const SEQUENTIAL_BYTES: u64 = 512 << 10;
+
+#[derive(Clone)]
+pub(crate) struct Reader {
+    objects: Arc<ObjectStore>,
+    ahead: Arc<ReadAhead>,
+}
+
+#[derive(Default)]
+struct ReadAhead {
+    recent: Mutex<Recent>,
+    queue: OnceLock<SyncSender<(Weak<ObjectStore>, Weak<Block>)>>,
+}
+
+/// Both oldest first.
+#[derive(Default)]
+struct Recent {
+    streams: VecDeque<Stream>,
+    blocks: VecDeque<Arc<Block>>,
+}
+
+struct Stream {
+    content: Content,
+    end: u64,
+    bytes_read: u64,
+    /// The first block that has not been asked for.
+    next_block: u64,
+}
+
+struct Block {
+    content: Content,
+    number: u64,
+    /// `None` after a failure, which the read that needs those very bytes then reports.
+    bytes: OnceLock<Option<Vec<u8>>>,
+}
+
+impl Block {
+    /// Whoever comes first does the work.
+    fn load(&self, objects: &ObjectStore) -> Option<&[u8]> {
+        let load = || {
+            let mut bytes = vec![0; BLOCK as usize];
+            read::read_at(objects, self.content, self.number * BLOCK, &mut bytes).ok()?;
+            Some(bytes)
+        };
+        self.bytes.get_or_init(load).as_deref()
+    }
+}
+
+impl Reader {
+    pub fn of(store: &Store) -> Self {
+        Self {
+            objects: Arc::clone(store.objects()),
+            ahead: store.extension(),
+        }
+    }
+
+    pub fn objects(&self) -> &ObjectStore {
+        &self.objects
+    }
+
+    /// Up to `len` bytes: fewer only at the end of the content.
+    pub fn read(&self, content: Content, offset: u64, len: u32) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; content.size().saturating_sub(offset).min(len.into()) as usize];
+        self.fill(content, offset, &mut bytes).map(|()| bytes)
+    }
+
+    /// Fills `buffer`, which lies within the content.
+    pub fn fill(&self, content: Content, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+        for block in self.follow(content, offset, offset + buffer.len() as u64) {
+            let Some(bytes) = block.load(&self.objects) else {
+                break;
+            };
+            let bytes = &bytes[(offset % BLOCK) as usize..];
+            let (part, rest) = buffer.split_at_mut(bytes.len().min(buffer.len()));
+            part.copy_from_slice(&bytes[..part.len()]);
+            (offset, buffer) = (offset + part.len() as u64, rest);
+        }
+        read::read_at(self.objects(), content, offset, buffer).map(drop)
+    }
+
+    /// Notes a read, and returns the blocks at its start that were read ahead.
+    fn follow(&self, content: Content, start: u64, end: u64) -> Vec<Arc<Block>> {
+        if content.size() <= SEQUENTIAL_BYTES || start == end {
+            return Vec::new();
+        }
+        let mut recent = self.ahead.recent.lock();
+        // Several threads take requests, so they arrive only roughly in order.
+        let continues = |old: &Stream| old.content == content && old.end.abs_diff(start) <= BLOCK;
+        let known = recent.streams.iter().rposition(continues);
+        let new = Stream {
+            content,
+            end,
+            bytes_read: 0,
+            next_block: 0,
+        };
+        let mut stream = known
+            .and_then(|at| recent.streams.remove(at))
+            .unwrap_or(new);
+        stream.end = stream.end.max(end);
+        if stream.bytes_read >= SEQUENTIAL_BYTES {
+            let first = end.div_ceil(BLOCK);
+            let last = content.size().div_ceil(BLOCK).min(first + BLOCKS_AHEAD);
+            for number in first.max(stream.next_block)..last {
+                let block = Arc::new(Block {
+                    content,
+                    number,
+                    bytes: OnceLock::new(),
+                });
+                let job = (Arc::downgrade(&self.objects), Arc::downgrade(&block));
+                // With the queue full, the reader loads the block when it gets there.
+                let _ = self.ahead.queue.get_or_init(start_threads).try_send(job);
+                push_bounded(&mut recent.blocks, block, MAX_BLOCKS);
+            }
+            stream.next_block = stream.next_block.max(last);
+        }
+        stream.bytes_read += end - start;
+        push_bounded(&mut recent.streams, stream, MAX_STREAMS);
+        let find = |number| {
+            let is_it = |block: &&Arc<Block>| block.number == number && block.content == content;
+            recent.blocks.iter().rfind(is_it).cloned()
+        };
+        (start / BLOCK..end.div_ceil(BLOCK))
+            .map_while(find)
+            .collect()
+    }
+}
+
+fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
+    if queue.len() == limit {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}
+
+/// They end with the store.
+fn start_threads() -> SyncSender<(Weak<ObjectStore>, Weak<Block>)> {
+    let (queue, jobs) = mpsc::sync_channel::<(Weak<ObjectStore>, Weak<Block>)>(MAX_BLOCKS);
+    let jobs = Arc::new(Mutex::new(jobs));
+    for _ in 0..std::thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(MAX_THREADS)
+    {
+        let jobs = Arc::clone(&jobs);
+        let _ = std::thread::Builder::new()
+            .name("read-ahead".into())
+            .spawn(move || {
+                for (objects, block) in std::iter::from_fn(|| jobs.lock().recv().ok()) {
+                    if let (Some(objects), Some(block)) = (objects.upgrade(), block.upgrade()) {
+                        block.load(&objects);
+                    }
+                }
+            });
+    }
+    queue
+}
