@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::source::data_pages;
 use super::{PAGE, PAGE_BYTES, Source, is_zero};
 use crate::objects::codec::decode;
-use crate::objects::{Image, Kind, NodeId, ObjectId};
+use crate::objects::{Image, Kind, NodeId, ObjectId, page_ids};
 use crate::storage::{Objects, Shelf, Writer};
 use crate::{Error, Result, parallel};
 
@@ -163,12 +163,14 @@ impl Builder<'_> {
             let present = (self.source.size() - pages.start * PAGE).min(len as u64) as usize;
             self.source.read_at(&mut buffer[..present], pages.start * PAGE)?;
             buffer[present..len].fill(0);
-            for (at, page) in
-                ((pages.start - first) as usize..).zip(buffer[..len].chunks(PAGE_BYTES))
-            {
-                children[at] = (!is_zero(page)).then(|| Kind::Chunk.id_of(page));
-                if let Some(id) = children[at].filter(|id| Some(*id) != before[at]) {
-                    self.writer.add(Shelf::Pages, id, Kind::Chunk, page, || before[at])?;
+            let slots = (pages.start - first) as usize..(pages.end - first) as usize;
+            children[slots.clone()].fill(None);
+            let (slots, data): (Vec<_>, Vec<_>) =
+                slots.zip(buffer.as_chunks().0).filter(|(_, page)| !is_zero(*page)).unzip();
+            for ((at, page), id) in slots.into_iter().zip(&data).zip(page_ids(&data)) {
+                children[at] = Some(id);
+                if children[at] != before[at] {
+                    self.writer.add(Shelf::Pages, id, Kind::Chunk, *page, || before[at])?;
                 }
             }
             self.writer.task().advance(present as u64, 0)?;

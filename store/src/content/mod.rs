@@ -17,7 +17,8 @@ pub use edit::TreeEditor;
 pub use layer::{Dialect, apply_layer};
 pub use source::{FileSource, Source};
 
-pub const PAGE_BYTES: usize = 4096;
+pub use crate::objects::PAGE_BYTES;
+
 const PAGE: u64 = PAGE_BYTES as u64;
 
 /// Whether a page, or less, holds only zeros.

@@ -12,6 +12,8 @@ use crate::{Error, Result};
 
 /// Far above the height of any tree that sbx writes.
 const MAX_HEIGHT: usize = 64;
+/// Pages that are checked side by side.
+const BATCH_PAGES: usize = 32;
 
 /// One stored chunk, and where it lies. An image's last page may reach past its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +25,10 @@ pub struct Piece {
 
 impl Piece {
     pub fn load(&self, objects: &dyn Objects) -> Result<Bytes> {
-        let bytes = objects.get(self.id.0, Kind::Chunk)?;
+        self.check_len(objects.get(self.id.0, Kind::Chunk)?)
+    }
+
+    fn check_len(&self, bytes: Bytes) -> Result<Bytes> {
         if bytes.len() as u64 != self.len {
             return Err(Error::DamagedObject { id: self.id.0, reason: "it has the wrong length" });
         }
@@ -113,6 +118,30 @@ pub fn for_each(
         .map(drop)
 }
 
+/// Gives, in order, each stored part of `range` with its offset. All between them is zeros.
+pub fn for_each_part(
+    objects: &dyn Objects,
+    content: Content,
+    range: Range<u64>,
+    mut each: impl FnMut(u64, &[u8]) -> Result<()>,
+) -> Result<()> {
+    let end = range.end.min(content.size());
+    let mut deliver = |batch: &mut Vec<Piece>| {
+        let ids: Vec<_> = batch.iter().map(|piece| piece.id.0).collect();
+        batch.drain(..).zip(objects.get_chunks(&ids)?).try_for_each(|(piece, bytes)| {
+            let (from, to) = (piece.offset.max(range.start), end.min(piece.offset + piece.len));
+            let bytes = piece.check_len(bytes)?;
+            each(from, &bytes[(from - piece.offset) as usize..(to - piece.offset) as usize])
+        })
+    };
+    let mut batch = Vec::new();
+    for_each(objects, content, range.clone(), |piece| {
+        batch.push(piece);
+        if batch.len() == BATCH_PAGES || piece.len != PAGE { deliver(&mut batch) } else { Ok(()) }
+    })?;
+    deliver(&mut batch)
+}
+
 /// Fills `buffer` from `offset`, up to the end of the content, and returns the length read.
 pub fn read_at(
     objects: &dyn Objects,
@@ -121,12 +150,8 @@ pub fn read_at(
     buffer: &mut [u8],
 ) -> Result<usize> {
     let len = content.size().saturating_sub(offset).min(buffer.len() as u64);
-    let end = offset + len;
     let mut filled = 0;
-    for_each(objects, content, offset..end, |piece| {
-        let (from, to) = (piece.offset.max(offset), end.min(piece.offset + piece.len));
-        let bytes =
-            &piece.load(objects)?[(from - piece.offset) as usize..(to - piece.offset) as usize];
+    for_each_part(objects, content, offset..offset + len, |from, bytes| {
         let at = (from - offset) as usize;
         buffer[filled..at].fill(0);
         filled = at + bytes.len();

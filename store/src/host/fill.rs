@@ -91,18 +91,13 @@ impl Filler<'_> {
         let mut run =
             Vec::with_capacity((range.end - range.start).min(2 * WRITE_BYTES as u64) as usize);
         let mut start = range.start;
-        read::for_each(self.objects, content, range.clone(), |piece| {
-            let (from, to) =
-                (piece.offset.max(range.start), range.end.min(piece.offset + piece.len));
+        read::for_each_part(self.objects, content, range, |from, bytes| {
             if from != start + run.len() as u64 || run.len() >= WRITE_BYTES {
                 self.put(&run, start)?;
                 run.clear();
                 start = from;
             }
-            run.extend_from_slice(
-                &piece.load(self.objects)?
-                    [(from - piece.offset) as usize..(to - piece.offset) as usize],
-            );
+            run.extend_from_slice(bytes);
             Ok(())
         })?;
         self.put(&run, start).map(|()| start + run.len() as u64)

@@ -4,9 +4,12 @@ pub(crate) mod codec;
 mod commit;
 mod entry;
 mod id;
+mod pages;
 mod time;
 
 pub use commit::{Commit, Tree};
 pub use entry::{Blob, Body, Content, Data, Device, Entry, Image, Meta, check_name};
 pub use id::{ChunkId, CommitId, DirId, Kind, NodeId, ObjectId};
+pub use pages::PAGE_BYTES;
+pub(crate) use pages::page_ids;
 pub use time::Timestamp;

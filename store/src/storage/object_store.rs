@@ -13,7 +13,7 @@ use super::frame::{self, Frame, ShortId, Slot};
 use super::packs::{Location, Packs};
 use super::writer::Writers;
 use crate::objects::codec::Malformed;
-use crate::objects::{Kind, ObjectId};
+use crate::objects::{Kind, ObjectId, PAGE_BYTES, page_ids};
 use crate::{Error, ErrorKind, Result};
 
 const CACHE_BYTES: u64 = 128 << 20;
@@ -22,6 +22,11 @@ const RECENT_FRAMES: usize = 4;
 /// Anything that objects can be read from.
 pub trait Objects: Sync {
     fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes>;
+
+    /// Several chunks, which is faster than one by one when they are pages.
+    fn get_chunks(&self, ids: &[ObjectId]) -> Result<Vec<Bytes>> {
+        ids.iter().map(|id| self.get(*id, Kind::Chunk)).collect()
+    }
 }
 
 /// A second place to look for objects that the packs lack.
@@ -103,20 +108,18 @@ impl ObjectStore {
 
     /// The object that `slot` and its `stored` bytes stand for, checked.
     pub(crate) fn restore(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
-        let damaged = |reason| Error::DamagedObject { id: slot.id, reason };
-        let bytes = match slot.base {
-            None => stored,
-            Some(base) => {
-                let (_, base) =
-                    self.find(base, true)?.ok_or(damaged("its delta's base is missing"))?;
-                delta::apply(&base, &stored).map_err(|Malformed(reason)| damaged(reason))?.into()
-            }
-        };
-        if slot.kind.id_of(&bytes) == slot.id {
-            Ok(bytes)
-        } else {
-            Err(damaged("it fails its hash"))
+        let bytes = self.undelta(slot, stored)?;
+        if slot.kind.id_of(&bytes) != slot.id {
+            return Err(Error::DamagedObject { id: slot.id, reason: "it fails its hash" });
         }
+        Ok(bytes)
+    }
+
+    fn undelta(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
+        let Some(base) = slot.base else { return Ok(stored) };
+        let damaged = |reason| Error::DamagedObject { id: slot.id, reason };
+        let (_, base) = self.find(base, true)?.ok_or(damaged("its delta's base is missing"))?;
+        Ok(delta::apply(&base, &stored).map_err(|Malformed(reason)| damaged(reason))?.into())
     }
 
     /// The whole object nearest to `id`, unchecked: itself, or its delta's base. It is one that a
@@ -152,8 +155,9 @@ impl ObjectStore {
 
     fn find(&self, id: ShortId, whole_only: bool) -> Result<Option<(Slot, Bytes)>> {
         let pick = |frame: &Frame| {
-            let wanted =
-                |slot: &&Slot| slot.id.0[..id.len()] == id && !(whole_only && slot.base.is_some());
+            let wanted = |slot: &&Slot| {
+                slot.id.0.first_chunk() == Some(&id) && !(whole_only && slot.base.is_some())
+            };
             frame.slots.iter().find(wanted).map(|slot| (slot.clone(), frame.stored(slot)))
         };
         let era = self.era.load(Ordering::Relaxed);
@@ -190,6 +194,27 @@ impl ObjectStore {
 }
 
 impl Objects for ObjectStore {
+    fn get_chunks(&self, ids: &[ObjectId]) -> Result<Vec<Bytes>> {
+        let unchecked = |id: &ObjectId| {
+            let (slot, stored) = self.find(frame::short(*id), false).ok()??;
+            self.undelta(&slot, stored).ok()
+        };
+        let found: Vec<_> = ids.iter().map(unchecked).collect();
+        let pages: Vec<_> =
+            found.iter().flatten().filter_map(|bytes| bytes[..].try_into().ok()).collect();
+        let mut page_ids = page_ids(&pages).into_iter();
+        let checked = ids.iter().zip(found).map(|(id, bytes)| {
+            let hash = |bytes: &Bytes| match bytes.len() {
+                PAGE_BYTES => page_ids.next(),
+                _ => Some(Kind::Chunk.id_of(bytes)),
+            };
+            // The plain way knows the fallback, and how to say what is wrong.
+            let is_whole = bytes.as_ref().and_then(hash) == Some(*id);
+            bytes.filter(|_| is_whole).map_or_else(|| self.get(*id, Kind::Chunk), Ok)
+        });
+        checked.collect()
+    }
+
     fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
         match (self.get_local(id, kind), self.fallback.get()) {
             (Err(error), Some(fallback)) if error.kind() == ErrorKind::Damaged => {

@@ -102,12 +102,13 @@ pub(crate) struct Description<'a> {
     pub message: &'a str,
     pub author: Option<&'a str>,
     pub metadata: &'a BTreeMap<String, String>,
+    pub time: Option<Timestamp>,
 }
 
 impl<'a> Description<'a> {
     pub fn of(message: &'a str) -> Self {
         const NONE: &BTreeMap<String, String> = &BTreeMap::new();
-        Self { message, author: None, metadata: NONE }
+        Self { message, author: None, metadata: NONE, time: None }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -189,7 +190,7 @@ impl<'a> Ingest<'a> {
             tree: captured.tree.clone(),
             parents,
             generation: generation.saturating_add(1),
-            time: Timestamp::now(),
+            time: description.time.unwrap_or_else(Timestamp::now),
             author: description.author.unwrap_or(self.writer.task().actor()).to_owned(),
             message: description.message.to_owned(),
             metadata: description.metadata.clone(),

@@ -57,6 +57,8 @@ pub struct CommitOptions {
     /// The task's actor by default.
     pub author: Option<String>,
     pub metadata: BTreeMap<String, String>,
+    /// The present by default.
+    pub time: Option<Timestamp>,
     /// Make this branch from the present parent, and commit to it.
     pub new_branch: Option<String>,
     /// The parent of a new branch's first commit, outside a workspace.
@@ -205,6 +207,7 @@ impl Committing<'_> {
             message: &options.message,
             author: options.author.as_deref(),
             metadata: &options.metadata,
+            time: options.time,
         };
         description.check()?;
         check_repo_name(repo)?;
@@ -237,7 +240,7 @@ impl Committing<'_> {
         let to = self.destination()?;
         let wanted =
             options.allow_empty || options.merged.is_some() || !options.metadata.is_empty();
-        let parent = to.parent.filter(|_| !wanted).map(|id| store.read_commit(id)).transpose()?;
+        let parent = to.parent.filter(|_| !wanted).map(|id| store.hold(id)).transpose()?;
         let written = if parent.is_some_and(|parent| {
             parent.tree == captured.tree && parent.machine == captured.machine
         }) {
