@@ -299,6 +299,16 @@ impl Objects for Writer<'_> {
         let kept = self.pending.lock().get(&id).cloned().flatten();
         kept.map_or_else(|| self.store.get(id, kind), Ok)
     }
+
+    fn get_chunks(&self, ids: &[ObjectId]) -> Result<Vec<Bytes>> {
+        let pending = self.pending.lock();
+        let any_pending = ids.iter().any(|id| pending.contains_key(id));
+        drop(pending);
+        match any_pending {
+            true => ids.iter().map(|id| self.get(*id, Kind::Chunk)).collect(),
+            false => self.store.get_chunks(ids),
+        }
+    }
 }
 
 impl Drop for Writer<'_> {
