@@ -1,6 +1,8 @@
 //! One running call: who is asking, and what they may name.
 
 use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -99,6 +101,20 @@ impl Call {
         Err(self.path_denied(bytes))
     }
 
+    /// For a file that was opened by a path from [`Self::host_path`]: refuses a token one that a
+    /// link swapped in since then has led to, and a device, whose node can be made anywhere.
+    pub fn check_opened(&self, file: &File, path: &Path) -> Result<()> {
+        let is_granted = || {
+            let real = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            real.is_ok_and(|real| self.may_name(&real))
+                && file.metadata().is_ok_and(|file| file.is_file())
+        };
+        if self.token.is_none() || is_granted() {
+            return Ok(());
+        }
+        Err(self.path_denied(path.as_os_str().as_bytes()))
+    }
+
     pub fn path_denied(&self, path: &[u8]) -> Error {
         Error::denied(format!(
             "token {:?} may not name the host path {:?}",
@@ -133,4 +149,37 @@ pub(crate) fn user_name(uid: Uid) -> String {
         .ok()
         .flatten()
         .map_or_else(|| format!("uid {uid}"), |user| user.name)
+}
+
+#[cfg(test)]
+mod tests {
+    use sbx_proto::Access;
+
+    use super::*;
+
+    #[test]
+    fn a_link_swapped_in_after_the_check_leads_nowhere() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        let (named, private) = (root.join("granted/image"), root.join("private"));
+        fs::create_dir(root.join("granted")).unwrap();
+        fs::write(&named, "mine")
+            .and(fs::write(&private, "secret"))
+            .unwrap();
+        let grant = Grant::new(
+            "t".into(),
+            Access::Write,
+            &["*".into()],
+            vec![root.join("granted")],
+        );
+        let call = Call::with_token(grant.unwrap(), &root.join("store"));
+        let checked = call.host_path(named.as_os_str().as_bytes()).unwrap();
+        call.check_opened(&File::open(&checked).unwrap(), &checked)
+            .unwrap();
+
+        fs::remove_file(&named).unwrap();
+        std::os::unix::fs::symlink(private, named).unwrap();
+        let refusal = call.check_opened(&File::open(&checked).unwrap(), &checked);
+        assert_eq!(refusal.unwrap_err().reason(), "PATH_DENIED");
+    }
 }

@@ -29,6 +29,11 @@ impl Launched {
             Command::new(std::env::current_exe()?)
                 .args(["serve", "--on-demand", "--store"])
                 .arg(store_dir)
+                // A line for each call would make the log grow without end.
+                .env(
+                    "SBX_LOG",
+                    std::env::var_os("SBX_LOG").unwrap_or("warn".into()),
+                )
                 .current_dir("/")
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())

@@ -5,6 +5,7 @@ mod launch;
 mod spool;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{iter, thread};
@@ -115,7 +116,7 @@ impl Client {
                 None
             } else {
                 let service = Service::try_open(&self.store_dir, Host::Command)?;
-                service.map(|service| in_process(&service, path, request.clone(), observer, sink))
+                service.map(|service| in_process(service, path, request.clone(), observer, sink))
             };
             match outcome {
                 Some(Err(error)) if !replied && error.reason() == NEEDS_SERVER => {
@@ -138,14 +139,14 @@ impl Client {
 }
 
 fn in_process(
-    service: &Service,
+    service: Arc<Service>,
     path: &str,
     request: Bytes,
     observer: Option<&Observer>,
     sink: Sink<Bytes>,
 ) -> Result<()> {
     for area in service.areas() {
-        if area.wants_server(service)? {
+        if area.wants_server(&service)? {
             service.require_server()?;
         }
     }
@@ -163,6 +164,9 @@ fn in_process(
                 }
             });
         }
-        service.run(method, call, &mut iter::once(Ok(request)), sink)
+        let result = service.run(method, call, &mut iter::once(Ok(request)), sink);
+        // The observer may be blocked on a stopped terminal, and must not keep the store.
+        drop(service);
+        result
     })
 }

@@ -19,6 +19,7 @@ use sbx_store::workflows::{
 use super::convert;
 use super::place::{self, given};
 use crate::call::Call;
+use crate::error::Relay;
 use crate::service::Service;
 use crate::{Error, ErrorKind, Result};
 
@@ -57,7 +58,11 @@ pub(crate) fn plain(
             to_branch(&mut DirectorySource::new(store, &call.host_path(dir)?))?
         }
         Some(Source::Overlay(source)) => to_branch(&mut overlay(service, call, &context, source)?)?,
-        Some(Source::Snapshot(source)) => to_branch(&mut SnapshotFiles::new(store, call, source)?)?,
+        Some(Source::Snapshot(source)) => {
+            let mut files = SnapshotFiles::new(store, call, source)?;
+            let committed = to_branch(&mut files);
+            files.relay.finish(committed)?
+        }
         Some(Source::Firecracker(_)) => {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -191,16 +196,18 @@ fn overlay<'a>(
 /// Opens its files only when they are read, so that a replayed request does not need them any more.
 struct SnapshotFiles<'a> {
     store: &'a Store,
+    call: &'a Call,
     request: &'a proto::SnapshotSource,
     memory: PathBuf,
     vmstate: PathBuf,
     disks: Vec<(String, PathBuf)>,
     dir: Option<PathBuf>,
     opened: Option<SnapshotSource<'a>>,
+    relay: Relay,
 }
 
 impl<'a> SnapshotFiles<'a> {
-    fn new(store: &'a Store, call: &Call, request: &'a proto::SnapshotSource) -> Result<Self> {
+    fn new(store: &'a Store, call: &'a Call, request: &'a proto::SnapshotSource) -> Result<Self> {
         if request.disks.len() > MAX_DISKS {
             return Err(sbx_store::Error::limit("the number of disks", MAX_DISKS).into());
         }
@@ -210,34 +217,45 @@ impl<'a> SnapshotFiles<'a> {
             .map(|disk| Ok((disk.name.clone(), call.host_path(&disk.path)?)));
         Ok(Self {
             store,
+            call,
             request,
             memory: call.host_path(&request.memory)?,
             vmstate: call.host_path(&request.vmstate)?,
             disks: disks.collect::<Result<_>>()?,
             dir: call.optional_host_path(&request.dir)?,
             opened: None,
+            relay: Relay::default(),
         })
     }
-}
 
-impl Capture for SnapshotFiles<'_> {
-    fn capture(&mut self, writer: &Writer, goal: &Goal) -> sbx_store::Result<Captured> {
+    fn open(&self) -> Result<SnapshotSource<'a>> {
+        let open = |path: &PathBuf, is_diff| -> Result<_> {
+            let input = ImageInput::open(path, is_diff)?;
+            self.call.check_opened(&input.file, path).map(|()| input)
+        };
         let disks = self
             .disks
             .iter()
-            .map(|(name, path)| Ok((name.clone(), ImageInput::open(path, false)?)));
-        let source = SnapshotSource {
+            .map(|(name, path)| Ok((name.clone(), open(path, false)?)));
+        Ok(SnapshotSource {
             store: self.store,
-            memory: ImageInput::open(&self.memory, self.request.memory_is_diff)?,
-            vmstate: ImageInput::open(&self.vmstate, false)?,
-            disks: disks.collect::<sbx_store::Result<_>>()?,
+            memory: open(&self.memory, self.request.memory_is_diff)?,
+            vmstate: open(&self.vmstate, false)?,
+            disks: disks.collect::<Result<_>>()?,
             drop_disks: self.request.drop_disks.clone(),
             files: self
                 .dir
                 .as_ref()
                 .map(|dir| DirectorySource::new(self.store, dir)),
             machine: given(&self.request.machine).map(str::to_owned),
-        };
+        })
+    }
+}
+
+impl Capture for SnapshotFiles<'_> {
+    fn capture(&mut self, writer: &Writer, goal: &Goal) -> sbx_store::Result<Captured> {
+        let source = self.open();
+        let source = self.relay.pass(source)?;
         self.opened.insert(source).capture(writer, goal)
     }
 

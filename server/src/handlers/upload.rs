@@ -20,7 +20,7 @@ use crate::call::Call;
 use crate::error::Relay;
 use crate::rpc::Source;
 use crate::service::Service;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The most that ext4 lets a file be.
 const MAX_FILE_BYTES: u64 = (16 << 40) - PAGE_BYTES as u64;
@@ -115,7 +115,15 @@ impl Upload<'_> {
             relay: Relay::default(),
         };
         let captured = TarSource::new(&mut reader).capture(writer, goal);
-        let captured = reader.relay.finish(captured)?;
+        // What is wrong with the archive is the caller's fault, not the server's.
+        let is_malformed = matches!(&captured, Err(error @ sbx_store::Error::Feature(_)) if error.kind() == sbx_store::ErrorKind::Failed);
+        let captured = reader
+            .relay
+            .finish(captured)
+            .map_err(|error| match error.kind() {
+                ErrorKind::Failed if is_malformed => Error::invalid(&error).with_hint(error.hint()),
+                _ => error,
+            })?;
         self.parts.finish().map(|()| captured)
     }
 
