@@ -43,6 +43,9 @@ pub struct Args {
     /// Record this author instead of the user's name
     #[arg(long, value_name = "NAME")]
     author: Option<String>,
+    /// Record this time instead of the present
+    #[arg(long, value_name = "TIME", value_parser = parse::time)]
+    date: Option<String>,
     /// Make a retry return the first result instead of committing again
     #[arg(long, value_name = "ID", value_parser = parse::non_empty)]
     request_id: Option<String>,
@@ -134,6 +137,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         message: message.clone(),
         metadata: args.meta.into_iter().collect(),
         author: args.author.unwrap_or_default(),
+        time: args.date.unwrap_or_default(),
         new_branch: args.new_branch.unwrap_or_default(),
         parent: args.parent.unwrap_or_default(),
         expect: args.expect.unwrap_or_default(),

@@ -71,7 +71,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         request.page_token = page.take_next_page();
         wanted = wanted.saturating_sub(page.commits.len() as u32);
         if cx.json {
-            whole.commits.append(&mut page.commits);
+            whole.absorb(&page);
         } else {
             cx.print_with(&page, |out| {
                 page.commits.iter().try_for_each(|commit| match &mut graph {

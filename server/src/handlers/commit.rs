@@ -7,7 +7,7 @@ use sbx_proto::commit_request::Source;
 use sbx_proto::{self as proto, CommitReply, CommitRequest, IdRange};
 use sbx_store::Store;
 use sbx_store::content::Dialect;
-use sbx_store::history::Context;
+use sbx_store::history::{Context, parse_time};
 use sbx_store::host::{IdMap, Owners};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::Writer;
@@ -89,6 +89,7 @@ pub(crate) fn options(
     Ok(CommitOptions {
         message: request.message.clone(),
         author: given(&request.author).map(str::to_owned),
+        time: given(&request.time).map(parse_time).transpose()?,
         metadata: request.metadata.clone(),
         new_branch: given(&request.new_branch).map(str::to_owned),
         parent: given(&request.parent).map(resolve).transpose()?,

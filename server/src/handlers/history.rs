@@ -42,6 +42,7 @@ pub(crate) fn plain_log(service: &Service, call: &Call, request: &LogRequest) ->
             return Ok(LogReply {
                 commits: page.items,
                 next_page_token: found.next.unwrap_or_default(),
+                ..LogReply::default()
             });
         }
         // Long messages filled the page early, and only the store knows where the next one starts.
