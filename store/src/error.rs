@@ -72,6 +72,8 @@ pub enum Error {
     ChangedMeanwhile(BString),
     #[error("the store {} is inside {}, the directory to capture", store.display(), dir.display())]
     StoreInside { store: PathBuf, dir: PathBuf },
+    #[error("{} is outside the directories that this caller may name", .0.display())]
+    OutOfReach(PathBuf),
     #[error("cancelled")]
     Cancelled,
     #[error("{0}")]
@@ -135,6 +137,7 @@ impl Error {
             | Self::Unsettled(_)
             | Self::ChangedMeanwhile(_)
             | Self::StoreInside { .. } => ErrorKind::Refused,
+            Self::OutOfReach(_) => ErrorKind::Denied,
             Self::Cancelled => ErrorKind::Cancelled,
             Self::Feature(fault) => fault.kind(),
         }

@@ -1,5 +1,6 @@
 //! One caller's request while it runs: who asks, how far it is, and whether to stop.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -11,11 +12,14 @@ const MAX_WARNINGS: usize = 50;
 
 type RepoFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
+type DirFilter = Arc<dyn Fn(&Path) -> bool + Send + Sync>;
+
 /// Clones share their progress, warnings and cancellation.
 #[derive(Clone)]
 pub struct Task {
     actor: Arc<str>,
     visible: Option<RepoFilter>,
+    reach: Option<DirFilter>,
     state: Arc<State>,
 }
 
@@ -41,13 +45,26 @@ pub struct Progress {
 impl Task {
     /// `actor` goes into the operation log, and is the default author.
     pub fn new(actor: &str) -> Self {
-        Self { actor: actor.into(), visible: None, state: Arc::default() }
+        Self { actor: actor.into(), visible: None, reach: None, state: Arc::default() }
     }
 
     /// Makes every other repo look absent.
     pub fn seeing_only(mut self, visible: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.visible = Some(Arc::new(visible));
         self
+    }
+
+    /// Limits the host directories that may be read or written, by their real paths.
+    pub fn reaching_only(
+        mut self,
+        allowed: impl Fn(&Path) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.reach = Some(Arc::new(allowed));
+        self
+    }
+
+    pub(crate) fn reaches(&self, real_path: impl FnOnce() -> std::io::Result<PathBuf>) -> bool {
+        self.reach.as_ref().is_none_or(|allowed| real_path().is_ok_and(|path| allowed(&path)))
     }
 
     pub fn actor(&self) -> &str {

@@ -29,8 +29,12 @@ pub fn check_ref_name(name: &str) -> Result<()> {
     if name == "HEAD" || name.parse::<crate::objects::CommitId>().is_ok() {
         return Err(Error::invalid(WHAT, name, "it would be taken for a revision"));
     }
-    if name.contains(['~', '^', ':']) || name.contains("@{") || name.contains(char::is_whitespace) {
-        return Err(Error::invalid(WHAT, name, "it holds a space, `~`, `^`, `:` or `@{`"));
+    if name.contains(['~', '^', ':'])
+        || name.contains("@{")
+        || name.contains("..")
+        || name.contains(char::is_whitespace)
+    {
+        return Err(Error::invalid(WHAT, name, "it holds a space, `~`, `^`, `:`, `..` or `@{`"));
     }
     Ok(())
 }

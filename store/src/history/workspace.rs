@@ -76,7 +76,7 @@ pub enum WorkspaceError {
     NotMounted(PathBuf),
     #[error("{} is a {manager} workspace, where this cannot be done", dir.display())]
     Managed { dir: PathBuf, manager: String },
-    #[error("{} is not empty", .0.display())]
+    #[error("{} is not an empty directory", .0.display())]
     NotEmpty(PathBuf),
     #[error("the workspace follows no branch")]
     NoBranch,

@@ -40,7 +40,7 @@ pub(crate) fn apply(
     cache: &mut StatCache,
     options: ApplyOptions,
 ) -> Result<bool> {
-    let root_dir = beneath::open_root(root)?;
+    let root_dir = beneath::open_reachable(task, root)?;
     if from == Some(to) {
         return Ok(true);
     }
@@ -217,6 +217,10 @@ impl Applier<'_> {
             Err(Errno::NOENT) => return self.make(spot, None, new, false),
             stat => stat.map_err(self.failure("read", spot.path))?,
         };
+        // The inode's other names may lie outside the workspace, as in a package manager's cache.
+        if stat.links > 1 || self.group_of.contains_key(spot.path) {
+            return self.make(spot, Some(old), new, true);
+        }
         self.restore(handle, spot.path, &new.meta, Present::existing(&stat), !self.options.touch)?;
         // The data was not written here, so only an unbroken chain of stamps vouches for it.
         if stat.stamp(spot.name, None) == stamp {

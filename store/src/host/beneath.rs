@@ -2,19 +2,28 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, openat};
 
 use crate::content::path;
-use crate::{IoContext, Result};
+use crate::{Error, IoContext, Result, Task};
 
 const COMMON: OFlags = OFlags::CLOEXEC.union(OFlags::NOFOLLOW);
 
 /// The top of a tree, which the user named and which may be a symlink.
 pub(crate) fn open_root(path: &Path) -> Result<OwnedFd> {
-    rustix::fs::open(path, OFlags::CLOEXEC | OFlags::DIRECTORY, Mode::empty()).context("open", path)
+    let flags = OFlags::CLOEXEC | OFlags::DIRECTORY;
+    rustix::fs::open(path, flags, Mode::empty()).context("open", path)
+}
+
+/// [`open_root`], if `task` may reach where `path` really leads.
+pub(crate) fn open_reachable(task: &Task, path: &Path) -> Result<OwnedFd> {
+    let dir = open_root(path)?;
+    // Asked of the open directory, since a symlink may have been put on the way meanwhile.
+    let real = || std::fs::read_link(format!("/proc/self/fd/{}", dir.as_raw_fd()));
+    if task.reaches(real) { Ok(dir) } else { Err(Error::OutOfReach(path.into())) }
 }
 
 pub(super) fn open_dir(dir: BorrowedFd, name: &[u8]) -> rustix::io::Result<OwnedFd> {

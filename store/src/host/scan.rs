@@ -60,9 +60,11 @@ pub(crate) fn scan(
     cache: &StatCache,
     options: ScanOptions,
 ) -> Result<Scanned> {
-    let root_dir = beneath::open_root(root)?;
+    let root_dir = beneath::open_reachable(writer.task(), root)?;
     let stat = Stat::of(&root_dir).context("read", root)?;
-    let store = Stat::of(beneath::open_root(options.store)?).context("read", options.store)?.inode;
+    let store = Stat::at(rustix::fs::CWD, options.store.as_os_str().as_encoded_bytes())
+        .context("read", options.store)?
+        .inode;
     let scanner = Scanner { writer, root, cache, options, store, gathered: Gathered::default() };
     if options.store.starts_with(root.canonicalize().context("open", root)?) {
         return Err(scanner.store_inside());

@@ -198,6 +198,7 @@ impl Store {
             };
             let is_empty = match fs::read_dir(dir) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => true,
+                Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => false,
                 entries => entries.context("list", dir)?.next().is_none(),
             };
             if !is_empty || Workspace::at(self.records(), dir)?.is_some_and(is_taken) {

@@ -153,7 +153,7 @@ impl Store {
         head: Head,
         former: Option<&Workspace>,
     ) -> Result<Workspace> {
-        host::beneath::open_root(&dir)?;
+        host::beneath::open_reachable(task, &dir)?;
         if self.path().starts_with(&dir) || dir.starts_with(self.path()) {
             return Err(Error::StoreInside { store: self.path().into(), dir });
         }
