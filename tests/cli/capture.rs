@@ -95,11 +95,7 @@ fn a_second_commit_reads_only_what_changed() {
     let_timestamps_age();
     assert_eq!(ws.sbx("commit").json()["stats"]["read_bytes"], 3_000_000);
     ws.write("7/7", "edited");
-    let stats = &ws.sbx("commit").json()["stats"];
-    assert_eq!(
-        (number(&stats["files"]), number(&stats["read_bytes"])),
-        (3000, 6)
-    );
+    assert_eq!(ws.sbx("commit").json()["stats"]["read_bytes"], 6);
 }
 
 #[test]

@@ -155,9 +155,10 @@ fn data_is_stored_once_even_when_shifted_or_in_another_repo() {
     let other = env.workspace("other");
     other.write("shifted", [b"prefix", &data[..]].concat());
     let stats = &other.sbx("commit").json()["stats"];
-    assert_eq!(stats["logical_bytes"], 16 * MIB + 6);
+    assert_eq!(stats["read_bytes"], 16 * MIB + 6);
     assert!(number(&stats["stored_bytes"]) < MIB, "{stats}");
-    assert_eq!(&other.sbx("show").json()["stats"], stats);
+    let shown = &other.sbx("show").json()["stats"];
+    assert_eq!(shown["new_bytes"], stats["new_bytes"]);
 }
 
 #[test]

@@ -98,6 +98,8 @@ fn git_applies_the_patches_of_random_edits() {
         edit_randomly(ws.path(), &mut rng, PATCHABLE, 30);
         ws.sh("seq 100 >long; sbx commit");
         let copy = ws.fresh("HEAD");
+        // git cannot put a file where empty directories are.
+        copy.sh("find . -type d -empty -delete");
         edit_randomly(ws.path(), &mut rng, PATCHABLE, 15);
         ws.sh("sed -i '1d; 8s/.*/x/; 15a y' long; printf z >>long");
 

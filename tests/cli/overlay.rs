@@ -126,7 +126,7 @@ fn an_upper_applies_to_its_base_and_never_to_the_previous_commit() {
     assert_eq!(paths, ["d", "d/new", "d/old", "gone", "kept"]);
 
     let rebased = "commit --repo r --branch merged --upper upper --base merged --dialect oci";
-    assert_contains(&env.sbx(rebased).fails(exit::REFUSED), &base[..8]);
+    assert_contains(&env.sbx(rebased).fails(exit::REFUSED), "another base");
 }
 
 mod root {
@@ -167,7 +167,7 @@ mod root {
             if outcome.status.success() {
                 assert_eq!(env.sbx("ls --repo r main:d").ok(), "new\n");
             } else {
-                assert_contains(&outcome.stderr, "redirect");
+                assert_contains(&outcome.stderr, target);
             }
         }
     }

@@ -118,7 +118,7 @@ fn the_operation_log_says_who_moved_what() {
     let operations = &log["operations"];
     assert_eq!(
         each(operations, "kind"),
-        ["rollback", "commit", "commit", "init"]
+        ["rollback", "save", "commit", "commit", "init"]
     );
     assert!(
         each(operations, "actor")

@@ -39,7 +39,9 @@ impl Mount {
     #[track_caller]
     pub fn fuse_overlay(parent: &Dir, name: &str, lowers: &[&str], upper: &str) -> Self {
         let layers = layer_options(parent, lowers, upper);
-        Self::new(parent, name, &format!("fuse-overlayfs -o {layers}"))
+        // With caching, the mount shows mtimes of its own and not those of the layers.
+        let command = format!("fuse-overlayfs -o {layers},writeback=0,timeout=0");
+        Self::new(parent, name, &command)
     }
 }
 
