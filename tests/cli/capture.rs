@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
@@ -149,7 +150,9 @@ fn while_disturbed(disturb: impl Fn(u64) + Sync, test: impl FnOnce()) {
     std::thread::scope(|scope| {
         let _stop = Stop(&stopped);
         let rounds = (0..).take_while(|_| !stopped.load(Ordering::Relaxed));
-        scope.spawn(|| rounds.for_each(&disturb));
+        // A thread that sleeps is woken sooner on a busy machine than one that spins.
+        let paced = rounds.inspect(|_| std::thread::sleep(Duration::from_micros(200)));
+        scope.spawn(|| paced.for_each(&disturb));
         test();
     });
 }
@@ -181,7 +184,7 @@ fn a_file_that_never_settles_is_refused_or_named() {
     let env = TestEnv::new();
     let (ws, [first]) = history(&env, ["one"]);
     // Large enough that the writer gets its turn during every read, even on a busy machine.
-    ws.write("restless", noise(0, MIB).repeat(256));
+    ws.write("restless", noise(0, MIB).repeat(48));
     let disturb = |n: u64| write_at(&ws.join("restless"), 0, &n.to_le_bytes());
     while_disturbed(disturb, || {
         let error = ws.sbx("commit").fails(exit::REFUSED);

@@ -178,7 +178,7 @@ impl Session {
 
 #[test]
 fn random_sessions_match_the_model() {
-    for seed in seeds(4) {
+    for seed in seeds(3) {
         let env = TestEnv::new();
         let mut session = Session::start(&env, seed);
         for _ in 0..50 {

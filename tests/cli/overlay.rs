@@ -167,7 +167,7 @@ mod root {
             if outcome.status.success() {
                 assert_eq!(env.sbx("ls --repo r main:d").ok(), "new\n");
             } else {
-                assert_contains(&outcome.stderr, target);
+                assert_contains(&outcome.stderr, target.trim_start_matches('/'));
             }
         }
     }

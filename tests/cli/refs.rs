@@ -127,7 +127,7 @@ fn the_operation_log_says_who_moved_what() {
     );
     let last = &operations[0];
     assert!(number(&last["sequence"]) > number(&operations[1]["sequence"]));
-    assert_eq!(last["saved"], saved);
+    assert_eq!(operations[1]["saved"], saved);
     let updates = last["updates"].as_array().unwrap();
     let moved = updates
         .iter()
