@@ -1,0 +1,156 @@
+//! A page server for Firecracker's `Uffd` memory backend.
+//!
+//! Firecracker keeps its own copy of the descriptor, so a server that goes away freezes the VM at
+//! its next fault, with no error. This one never just leaves: it kills a VM that it cannot serve,
+//! and fills the memory of any that is still running when it is dropped.
+
+mod handshake;
+mod ioctl;
+mod pager;
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use self::pager::Pager;
+use crate::error::{Context, Result};
+use crate::files;
+use crate::working_set::PageSet;
+
+/// A guest's memory, by offset in its memory file.
+pub(crate) trait PageSource: Send + Sync {
+    fn size(&self) -> u64;
+    /// Fills all of `buffer`, or fails.
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+}
+
+/// Serves one memory image to every Firecracker that connects.
+pub(crate) struct PageServer {
+    shared: Arc<Shared>,
+    socket: PathBuf,
+    /// Closing this wakes every thread.
+    stop: Option<PipeWriter>,
+    acceptor: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    source: Arc<dyn PageSource>,
+    stopped: PipeReader,
+    /// What earlier VMs needed, which each new one gets unasked.
+    touched: Mutex<PageSet>,
+    vms: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl PageServer {
+    pub fn start(socket: &Path, source: Arc<dyn PageSource>, prefetch: PageSet) -> Result<Self> {
+        let (stopped, stop) = io::pipe().doing("make a pipe")?;
+        let listener = files::listen(socket).at("listen on", socket)?;
+        let shared = Arc::new(Shared {
+            source,
+            stopped,
+            touched: Mutex::new(prefetch),
+            vms: Mutex::default(),
+        });
+        let accept = {
+            let shared = shared.clone();
+            move || shared.accept(&listener)
+        };
+        let acceptor = thread::Builder::new().name("sbx-uffd".into()).spawn(accept);
+        Ok(Self {
+            shared,
+            socket: socket.to_owned(),
+            stop: Some(stop),
+            acceptor: Some(acceptor.doing("start a thread")?),
+        })
+    }
+
+    pub fn touched(&self) -> PageSet {
+        self.shared.touched.lock().clone()
+    }
+
+    /// How many VMs depend on this server now.
+    pub fn clients(&self) -> usize {
+        let vms = self.shared.vms.lock();
+        vms.iter().filter(|vm| !vm.is_finished()).count()
+    }
+}
+
+impl Drop for PageServer {
+    fn drop(&mut self) {
+        files::discard(&self.socket);
+        self.stop = None;
+        // A thread that panicked has said so, and has nothing more to hand over.
+        let _ = self.acceptor.take().map(JoinHandle::join);
+        for vm in std::mem::take(&mut *self.shared.vms.lock()) {
+            let _ = vm.join();
+        }
+    }
+}
+
+impl Shared {
+    fn accept(self: Arc<Self>, listener: &UnixListener) {
+        while let Ok([_, false]) = readable([listener.as_fd(), self.stopped.as_fd()], true) {
+            let shared = self.clone();
+            let started = listener.accept().and_then(|(stream, _)| {
+                let builder = thread::Builder::new().name("sbx-uffd".into());
+                builder.spawn(move || shared.supervise(&stream))
+            });
+            match started {
+                Ok(vm) => {
+                    let mut vms = self.vms.lock();
+                    vms.retain(|vm| !vm.is_finished());
+                    vms.push(vm);
+                }
+                Err(error) => {
+                    tracing::error!(%error, "cannot accept a VM at the page server");
+                    thread::sleep(std::time::Duration::from_millis(100));
+                }
+            }
+        }
+    }
+
+    fn supervise(&self, stream: &UnixStream) {
+        let process = files::peer(stream).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let (uffd, regions) = match handshake::receive(stream) {
+            Ok(received) => received,
+            // Not a Firecracker, and so nothing that waits for us.
+            Err(error) => return tracing::warn!(%error, "the page server dropped a connection"),
+        };
+        let served = handshake::check(&regions, self.source.size()).and_then(|()| {
+            let pager = Pager::new(uffd, regions, self.source.clone());
+            self.serve(pager, process.as_ref().map_or(stream.as_fd(), OwnedFd::as_fd))
+        });
+        if let Err(error) = served {
+            let killed = process.is_some_and(|vm| pidfd_send_signal(vm, Signal::KILL).is_ok());
+            tracing::error!(%error, killed, "cannot serve a VM's memory");
+        }
+    }
+
+    /// `ended` becomes readable when the VM's process is gone.
+    fn serve(&self, mut pager: Pager, ended: BorrowedFd<'_>) -> Result<()> {
+        pager.fill_ahead(self.touched.lock().ranges());
+        loop {
+            let watched = [pager.uffd.as_fd(), ended, self.stopped.as_fd()];
+            match readable(watched, pager.is_idle()).doing("wait for a page fault")? {
+                [_, true, _] => return Ok(()),
+                [_, _, true] => return pager.release(),
+                _ => pager.step(|range| self.touched.lock().insert(range))?,
+            }
+        }
+    }
+}
+
+fn readable<const N: usize>(fds: [BorrowedFd<'_>; N], wait: bool) -> Result<[bool; N], Errno> {
+    let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    let timeout = (!wait).then(Timespec::default);
+    rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+    Ok(fds.map(|fd| !fd.revents().is_empty()))
+}
