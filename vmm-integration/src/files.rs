@@ -27,6 +27,17 @@ pub(crate) fn make_private_dir(path: &Path) -> Result<()> {
     builder.create(path).at("create", path)
 }
 
+/// As [`make_private_dir`], for a place where others can write: what is there already is refused.
+pub(crate) fn make_new_private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().mode(0o700).create(path).at("create", path)
+}
+
+/// Opens a directory, and never a link that was put in its place.
+pub(crate) fn open_dir(path: &Path) -> Result<OwnedFd> {
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    rustix::fs::open(path, flags, Mode::empty()).at("open", path)
+}
+
 /// Removes a file or a tree of scratch files. What cannot go now goes at the next recovery.
 pub(crate) fn discard(path: &Path) {
     let removed = match fs::symlink_metadata(path) {

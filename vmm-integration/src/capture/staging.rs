@@ -112,9 +112,13 @@ pub(crate) fn is_in_memory(dir: &Path) -> bool {
 
 /// A file in `dir` that has no name, so that nothing is left of it however we end.
 pub(crate) fn scratch_file(dir: &Path) -> Result<File> {
+    let (unnamed, mode) = (OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+    if let Ok(file) = rustix::fs::open(dir, unnamed, mode) {
+        return Ok(file.into());
+    }
     let path = dir.join(format!(".sbx-{}", files::random_name()?));
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let file = rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR).at("write in", dir)?;
+    let file = rustix::fs::open(&path, flags, mode).at("write in", dir)?;
     rustix::fs::unlink(&path).at("remove", &path)?;
     Ok(file.into())
 }

@@ -105,6 +105,14 @@ impl Root {
         (self.dir.join(&seen_as), seen_as)
     }
 
+    /// Writes one of sbx's own files, and returns its path for Firecracker.
+    pub fn write_own(&self, name: &str, content: &[u8]) -> Result<String> {
+        let (path, seen_as) = self.own(name);
+        fs::write(&path, content).at("write", &path)?;
+        self.hand_over(&path)?;
+        Ok(seen_as)
+    }
+
     /// Lets a jailed Firecracker write to a file or directory that we made.
     pub fn hand_over(&self, path: &Path) -> Result<()> {
         match &self.isolation {

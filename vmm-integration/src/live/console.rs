@@ -1,0 +1,70 @@
+//! The files in a VM's workspace through which people talk to it.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode};
+use rustix::io::Errno;
+
+use crate::error::{Context, Error, Result};
+
+pub(super) const INPUT: &str = "console.in";
+pub(super) const OUTPUT: &str = "console.log";
+pub(super) const FIRECRACKER_LOG: &str = "firecracker.log";
+
+/// A guest can print without end, so a log past this is moved to `NAME.1` and starts again.
+const MAX_LOG_BYTES: u64 = 64 << 20;
+
+/// A FIFO that Firecracker holds for writing too, so that writers may come and go.
+pub(super) fn open_input(workspace: &Path) -> Result<File> {
+    let path = workspace.join(INPUT);
+    match rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR) {
+        Ok(()) | Err(Errno::EXIST) => {}
+        Err(errno) => return Err(errno).at("create", &path),
+    }
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
+    let fifo = options.open(&path).at("open", &path)?;
+    if !fifo.metadata().at("inspect", &path)?.file_type().is_fifo() {
+        let why = format!("{path:?} is not a FIFO; move it away");
+        return Err(Error::invalid("console input", why));
+    }
+    Ok(fifo)
+}
+
+pub(super) fn open_log(path: &Path) -> Result<File> {
+    let mut options = File::options();
+    options.append(true).create(true).custom_flags(libc::O_NOFOLLOW);
+    options.open(path).at("open", path)
+}
+
+pub(super) fn rotate_long_log(workspace: &Path) -> Result<()> {
+    let (path, older) = (workspace.join(OUTPUT), workspace.join(format!("{OUTPUT}.1")));
+    if fs::symlink_metadata(&path).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
+        // Firecracker holds the file open, so it is emptied where it is.
+        crate::files::discard(&older);
+        fs::copy(&path, &older).at("copy", &path)?;
+        open_log(&path)?.set_len(0).at("truncate", &path)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_long_log_starts_again_under_its_writer() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut log = open_log(&dir.path().join(OUTPUT)).unwrap();
+        log.set_len(MAX_LOG_BYTES + 1).unwrap();
+        rotate_long_log(dir.path()).unwrap();
+        log.write_all(b"next").unwrap();
+        assert_eq!(fs::read(dir.path().join(OUTPUT)).unwrap(), b"next");
+        let older = fs::metadata(dir.path().join("console.log.1")).unwrap();
+        assert_eq!(older.len(), MAX_LOG_BYTES + 1);
+    }
+}
