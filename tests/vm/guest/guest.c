@@ -5,6 +5,7 @@
  *   w PAGE COUNT SEED    fill pages; seed 0 writes zeros     W BLOCK COUNT SEED   fill blocks
  *   s PAGE COUNT         checksum pages                      S BLOCK COUNT        checksum blocks
  *   t PAGE COUNT         add up the first word of each page
+ *   c PAGE COUNT FROM    copy pages, shifted by a word so that their content is new
  *   n                    how many fills there have been since boot
  *
  * Build: gcc -O2 -ffreestanding -nostdlib -static -no-pie -fno-pie -mgeneral-regs-only
@@ -47,6 +48,11 @@ static u64 *page_at(u64 page) { return (u64 *)((page < 0xc0000 ? page : page + 0
 static void fill(u64 *words, u64 index, u64 seed) {
     u64 count = WORDS, value = seed * (index * 0x9e3779b97f4a7c15 | 1);
     __asm__ volatile("rep stosq" : "+D"(words), "+c"(count) : "a"(value) : "memory");
+}
+
+static void copy(u64 *to, const u64 *from) {
+    u64 count = WORDS;
+    __asm__ volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(count)::"memory");
 }
 
 static u64 checksum(u64 sum, const volatile u64 *words) {
@@ -113,6 +119,7 @@ static u64 run(const char *line) {
     u64 first = hex(&line), count = hex(&line), seed = hex(&line), sum = 0;
     for (u64 i = first; i < first + count; i++) {
         if (command == 'w') fill(page_at(i), i, seed);
+        if (command == 'c') copy(page_at(i), page_at(seed + i - first) + 1);
         if (command == 's') sum = checksum(sum, page_at(i));
         if (command == 't') sum += *(volatile u64 *)page_at(i);
         if (command == 'W') fill(block, i, seed);
