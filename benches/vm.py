@@ -153,7 +153,7 @@ class Lab:
                     block[at + 8 : at + 16] = (start + at).to_bytes(8)
                 memory.write(block)
         machine = self.sbx("show", "main", "--repo", "vm", "--json").json()["commit"]["machine"]
-        parts = "--memory memory --vmstate vmstate --disk data=disks/data".split()
+        parts = ["--memory", "memory", "--vmstate", "vmstate", "--disk", "data=disks/data"]
         target = ("--repo", "vm", "--branch", "full", "--machine", machine)
         self.sbx("commit", *target, *parts, cwd=self.home / "files")
         warm(self.files / "memory")
