@@ -18,7 +18,7 @@ pub struct Check {
 }
 
 /// Probes the host. `scratch` is on the store's filesystem, and `tmpfs` is where Diffs are staged.
-pub fn examine(firecracker: &Path, scratch: &Path, tmpfs: &Path) -> Vec<Check> {
+pub(crate) fn examine(firecracker: &Path, scratch: &Path, tmpfs: &Path) -> Vec<Check> {
     let check = |name, finding: Finding, fix| Check {
         name,
         fix: finding.is_err().then_some(fix),
@@ -129,7 +129,7 @@ fn overlay() -> Finding {
     }
 }
 
-fn userfaultfd() -> Finding {
+pub(crate) fn userfaultfd() -> Finding {
     const DEVICE: &str = "/dev/userfaultfd";
     // Firecracker uses the device if there is one, and then does not fall back on the system call.
     if Path::new(DEVICE).exists() {

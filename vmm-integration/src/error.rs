@@ -3,8 +3,13 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// The result of everything in this crate.
-pub type Result<T, E = Error> = std::result::Result<T, E>;
+use sbx_store::objects::CommitId;
+use sbx_store::{ErrorKind, Fault};
+
+use crate::live::VmState;
+
+/// For the steps that involve no store. The others carry this inside the store's error.
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, named by the step that failed.
 #[derive(Debug, thiserror::Error)]
@@ -39,6 +44,60 @@ pub enum Error {
         capture: Box<Error>,
         resume: Box<Error>,
     },
+    #[error("{0:?} is not a VM's workspace")]
+    NotAVmWorkspace(PathBuf),
+    #[error("commit {} is not a VM: it lacks memory or vmstate", .0.short())]
+    NotAVmCommit(CommitId),
+    #[error("the snapshot has the drive {0:?}, and the commit has no disk of that name")]
+    DiskMissing(String),
+    #[error("{0}; the commit has no machine record of its drives' paths")]
+    DrivesUnrecorded(Box<Error>),
+    #[error("the VM is not running: it is {0}")]
+    NotRunning(VmState),
+    #[error("that Firecracker runs the VM of the workspace {0:?}")]
+    OwnVm(PathBuf),
+    #[error("{0:?} is there already")]
+    SocketTaken(PathBuf),
+    #[error(transparent)]
+    Store(Box<sbx_store::Error>),
+}
+
+impl Fault for Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Io { source, .. } | Self::Os { source, .. } => match source.kind() {
+                io::ErrorKind::NotFound => ErrorKind::NotFound,
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::NoSpace,
+                _ => ErrorKind::Failed,
+            },
+            Self::NoProgram { .. } | Self::DiskMissing(_) => ErrorKind::NotFound,
+            Self::Invalid { .. } | Self::NotAVmWorkspace(_) | Self::NotAVmCommit(_) => ErrorKind::Invalid,
+            Self::Incompatible { .. } | Self::NotRunning(_) | Self::OwnVm(_) | Self::SocketTaken(_) => ErrorKind::Refused,
+            Self::Store(error) => error.kind(),
+            _ => ErrorKind::Failed,
+        }
+    }
+
+    fn hint(&self) -> Option<String> {
+        let hint = match self {
+            Self::NoProgram { .. } => "install it, or name Firecracker with SBX_FIRECRACKER; see `sbx doctor`",
+            Self::Exited { .. } => "`sbx doctor` says whether this host can run VMs",
+            Self::Incompatible { .. } => "use a host and a Firecracker that fit, or try anyway with --force",
+            Self::LeftPaused { .. } => "resume it with Firecracker's PATCH /vm",
+            Self::NotAVmWorkspace(_) => "see `sbx vm list`, and pass -C DIR",
+            Self::NotAVmCommit(_) => "get its files with `sbx checkout REV --to DIR`",
+            Self::DiskMissing(_) => "commit the snapshot again, with --disk ID=FILE for each drive id",
+            Self::DrivesUnrecorded(_) => {
+                r#"commit it again with --machine '{"drives": [{"id": "ID", "path": "RECORDED PATH"}]}'"#
+            }
+            Self::NotRunning(_) => "start it with `sbx vm resume`",
+            Self::OwnVm(_) => "run `sbx commit` in that workspace",
+            Self::SocketTaken(_) => "choose another path, or end its server with `sbx vm serve-memory --stop`",
+            Self::Store(error) => return error.hint(),
+            _ => return None,
+        };
+        Some(hint.to_owned())
+    }
 }
 
 impl Error {

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -96,6 +96,15 @@ pub(crate) fn listen(socket: &Path) -> io::Result<UnixListener> {
     };
     let dir = open_path(dir)?;
     UnixListener::bind(fd_path(&dir).join(name))
+}
+
+/// Removes a socket that nobody listens on any more. Returns whether the path is now free.
+pub(crate) fn clear_stale_socket(path: &Path) -> bool {
+    let Ok(found) = fs::symlink_metadata(path) else {
+        return true;
+    };
+    let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+    found.file_type().is_socket() && connect(path).is_err_and(refused) && fs::remove_file(path).is_ok()
 }
 
 /// The process at the other end, unless it is hidden in another pid namespace.

@@ -131,7 +131,9 @@ impl Machine {
 
     fn write_snapshot(&mut self, request: &Value, format: &str) -> std::io::Result<()> {
         self.drives.iter().try_for_each(File::sync_all)?;
-        let state = json!({ "format": format, "config": self.config, "fills": self.fills });
+        // As with a real guest's clocks, no two snapshots are the same.
+        let clock = format!("{:?}", std::time::Instant::now());
+        let state = json!({ "format": format, "config": self.config, "fills": self.fills, "clock": clock });
         fs::write(text(&request["snapshot_path"]), state.to_string())?;
 
         let mut options = File::options();

@@ -2,12 +2,13 @@
 
 pub(crate) mod copy;
 pub(crate) mod staging;
+pub(crate) mod storing;
 
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use self::staging::Slot;
-use crate::error::{Context, Error, Result};
+use self::staging::{Room, Slot, StagingDir};
+use crate::error::{Error, Result};
 use crate::files;
 use crate::firecracker::api::{Api, RunState, SnapshotKind};
 use crate::firecracker::config::VmConfig;
@@ -25,10 +26,9 @@ pub(crate) struct Subject {
 
 /// Memory and device state as Firecracker wrote them.
 pub(crate) struct Snapshot {
-    pub kind: SnapshotKind,
-    pub memory: File,
-    pub memory_bytes: u64,
-    pub vmstate: Vec<u8>,
+    kind: SnapshotKind,
+    memory: File,
+    vmstate: Vec<u8>,
     pub pause: Duration,
     _slot: Slot,
 }
@@ -55,8 +55,24 @@ impl Subject {
         })
     }
 
+    /// Chooses between a Diff and a Full, and between tmpfs and disk. `doubt` says why the
+    /// process's previous snapshot cannot be built on, if it cannot. The reason for a Full comes
+    /// back too.
+    pub fn plan(&self, doubt: Option<String>, tmpfs: Option<&StagingDir>, disk: &StagingDir) -> Result<(Slot, Option<String>)> {
+        let doubt = self.diff_hazard().or(doubt);
+        let room = tmpfs.and_then(|dir| Some((dir, Room::reserve(&dir.path, self.memory_bytes())?)));
+        if let Some((dir, room)) = room {
+            return Ok((Slot::new(dir, Some(room))?, doubt));
+        }
+        let doubt = match doubt {
+            None if !disk.reports_holes()? => Some("the staging directory does not report holes page by page".into()),
+            doubt => doubt,
+        };
+        Ok((Slot::new(disk, None)?, doubt))
+    }
+
     /// Why a Diff of this process would be wrong, if it would.
-    pub fn diff_hazard(&self) -> Option<String> {
+    fn diff_hazard(&self) -> Option<String> {
         if !self.config.machine_config.track_dirty_pages {
             // Firecracker would guess from resident pages, and miss any that were swapped out.
             return Some("the VM was started without track_dirty_pages".into());
@@ -70,7 +86,7 @@ impl Subject {
     }
 
     /// The most that a memory file of this VM can hold.
-    pub fn memory_bytes(&self) -> u64 {
+    fn memory_bytes(&self) -> u64 {
         let hotplug = self.config.memory_hotplug.as_ref();
         let hotplug_mib = hotplug.and_then(|region| region["total_size_mib"].as_u64());
         let mib = self.config.machine_config.mem_size_mib;
@@ -137,7 +153,6 @@ impl Snapshot {
         let memory = slot.open("memory")?;
         Ok(Self {
             kind,
-            memory_bytes: memory.metadata().doing("inspect a snapshot")?.len(),
             memory,
             vmstate: files::read_limited(slot.open("vmstate")?, MAX_VMSTATE_BYTES, "vmstate")?,
             pause,

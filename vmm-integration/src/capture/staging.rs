@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, SeekFrom};
@@ -23,7 +24,41 @@ static RESERVED: Mutex<u64> = Mutex::new(0);
 /// One directory, by our path and by Firecracker's.
 pub(crate) struct StagingDir {
     pub path: PathBuf,
-    pub seen_as: String,
+    seen_as: String,
+    reports_holes: OnceLock<bool>,
+}
+
+impl StagingDir {
+    pub fn new(path: PathBuf, seen_as: String) -> Self {
+        Self { path, seen_as, reports_holes: OnceLock::new() }
+    }
+
+    /// Probes on first use.
+    pub fn reports_holes(&self) -> Result<bool> {
+        if let Some(known) = self.reports_holes.get() {
+            return Ok(*known);
+        }
+        let found = reports_holes(&self.path)?;
+        Ok(*self.reports_holes.get_or_init(|| found))
+    }
+}
+
+/// The host's place for snapshots in RAM.
+pub(crate) struct Tmpfs {
+    pub path: PathBuf,
+    is_fit: OnceLock<bool>,
+}
+
+impl Tmpfs {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, is_fit: OnceLock::new() }
+    }
+
+    /// The directory, if it is in RAM and a Diff can be read back from it.
+    pub fn usable(&self) -> Option<&Path> {
+        let probe = || is_in_memory(&self.path) && reports_holes(&self.path).unwrap_or(false);
+        self.is_fit.get_or_init(probe).then_some(&self.path)
+    }
 }
 
 /// The two files of one capture. They are fresh, since a Diff lands on top of whatever an existing
@@ -31,7 +66,7 @@ pub(crate) struct StagingDir {
 pub(crate) struct Slot {
     path: PathBuf,
     seen_as: String,
-    _room: Option<Room>,
+    room: Option<Room>,
 }
 
 /// A share of RAM for a snapshot on tmpfs.
@@ -62,8 +97,12 @@ impl Slot {
         Ok(Self {
             path: dir.path.join(&name),
             seen_as: format!("{}/{name}", dir.seen_as),
-            _room: room,
+            room,
         })
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.room.is_some()
     }
 
     pub fn seen_as(&self, part: &str) -> String {
@@ -151,10 +190,7 @@ mod tests {
     #[test]
     fn slots_never_repeat_a_name_and_leave_nothing() {
         let temp = tempfile::tempdir().unwrap();
-        let dir = StagingDir {
-            path: temp.path().into(),
-            seen_as: temp.path().to_str().unwrap().into(),
-        };
+        let dir = StagingDir::new(temp.path().into(), temp.path().to_str().unwrap().into());
         let [first, second] = [(); 2].map(|()| Slot::new(&dir, None).unwrap());
         assert_ne!(first.seen_as("memory"), second.seen_as("memory"));
         std::fs::write(first.seen_as("memory"), b"pages").unwrap();

@@ -95,14 +95,8 @@ impl Target {
     /// with none, in its working directory.
     pub fn staging_dir(&self, parent: Option<&Path>, name: &str) -> StagingDir {
         match parent {
-            Some(parent) => StagingDir {
-                path: parent.join(name),
-                seen_as: parent.join(name).to_string_lossy().into_owned(),
-            },
-            None => StagingDir {
-                path: self.proc_dir.join("cwd").join(name),
-                seen_as: name.to_owned(),
-            },
+            Some(parent) => StagingDir::new(parent.join(name), parent.join(name).to_string_lossy().into_owned()),
+            None => StagingDir::new(self.proc_dir.join("cwd").join(name), name.to_owned()),
         }
     }
 

@@ -37,7 +37,7 @@ pub(crate) struct Instance {
 
 /// Which of a guest's pages a snapshot holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum SnapshotKind {
+pub(crate) enum SnapshotKind {
     /// All of them.
     Full,
     /// Those written since the process's previous snapshot.

@@ -1,13 +1,16 @@
 //! The files in a VM's workspace through which people talk to it.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, symlink};
 use std::path::Path;
 
 use rustix::fs::{CWD, Mode};
 use rustix::io::Errno;
+use sbx_store::workflows::DISKS;
 
+use super::boot_config::{VSOCK_DIR, VSOCK_NAME};
 use crate::error::{Context, Error, Result};
+use crate::files;
 
 pub(super) const INPUT: &str = "console.in";
 pub(super) const OUTPUT: &str = "console.log";
@@ -39,11 +42,48 @@ pub(super) fn open_log(path: &Path) -> Result<File> {
     options.open(path).at("open", path)
 }
 
+/// Makes `disks/` hold a link to each live disk, and no others.
+pub(super) fn link_disks<'a>(workspace: &Path, disks: impl Iterator<Item = (&'a str, &'a Path)>) -> Result<()> {
+    let dir = workspace.join(DISKS);
+    unlink_disks(&dir);
+    for (id, path) in disks {
+        fs::create_dir_all(&dir).at("create", &dir)?;
+        symlink(path, dir.join(id)).at("create", dir.join(id))?;
+    }
+    Ok(())
+}
+
+fn unlink_disks(dir: &Path) {
+    if !dir.is_symlink() {
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        links.for_each(|link| files::discard(&link.path()));
+    }
+}
+
+/// Removes what is of use only while the VM runs. Anything that others put there stays.
+pub(super) fn remove_devices(workspace: &Path) {
+    unlink_disks(&workspace.join(DISKS));
+    files::clear_stale_socket(&workspace.join(VSOCK_DIR).join(VSOCK_NAME));
+}
+
+/// Removes all of sbx's files, and says whether the directory is then empty.
+pub(super) fn remove_all(workspace: &Path) -> bool {
+    remove_devices(workspace);
+    for file in [INPUT, OUTPUT, "console.log.1", FIRECRACKER_LOG] {
+        let _ = fs::remove_file(workspace.join(file));
+    }
+    for dir in [DISKS, VSOCK_DIR] {
+        let _ = fs::remove_dir(workspace.join(dir));
+    }
+    fs::read_dir(workspace).is_ok_and(|mut entries| entries.next().is_none())
+}
+
 pub(super) fn rotate_long_log(workspace: &Path) -> Result<()> {
     let (path, older) = (workspace.join(OUTPUT), workspace.join(format!("{OUTPUT}.1")));
     if fs::symlink_metadata(&path).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
         // Firecracker holds the file open, so it is emptied where it is.
-        crate::files::discard(&older);
+        files::discard(&older);
         fs::copy(&path, &older).at("copy", &path)?;
         open_log(&path)?.set_len(0).at("truncate", &path)?;
     }

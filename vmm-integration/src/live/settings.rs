@@ -23,6 +23,26 @@ pub enum MemoryBackend {
     Copy,
 }
 
+impl MemoryBackend {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fuse => "fuse",
+            Self::Uffd => "uffd",
+            Self::Copy => "copy",
+        }
+    }
+}
+
+impl std::str::FromStr for MemoryBackend {
+    type Err = sbx_store::Error;
+
+    fn from_str(name: &str) -> sbx_store::Result<Self> {
+        let mut all = [Self::Fuse, Self::Uffd, Self::Copy].into_iter();
+        all.find(|backend| backend.name().eq_ignore_ascii_case(name))
+            .ok_or_else(|| sbx_store::Error::invalid("memory backend", name, "give fuse, uffd or copy"))
+    }
+}
+
 /// In `taps`, `netns` and `vsock`, `{n}` stands for a number that no other VM of the store has.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -33,6 +53,8 @@ pub struct Settings {
     pub jailer: Option<Jailer>,
     /// `None` takes the first that this host and this guest allow.
     pub memory: Option<MemoryBackend>,
+    /// Keep disks as plain files, even where there is FUSE.
+    pub copy_disks: bool,
     /// Host tap devices by interface id.
     pub taps: BTreeMap<String, String>,
     pub netns: Option<String>,
@@ -60,6 +82,11 @@ impl Settings {
             }
             None => Ok(()),
         }
+    }
+
+    pub(crate) fn uses_number(&self) -> bool {
+        let mut names = self.taps.values().chain(&self.netns).chain(&self.vsock);
+        names.any(|name| name.contains("{n}"))
     }
 
     /// These settings for the VM that has `number`.

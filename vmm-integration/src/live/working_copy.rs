@@ -1,0 +1,239 @@
+//! A VM as the store's workflows see a workspace: something to capture, and to make hold a commit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sbx_store::history::{Context, Held, Workspace};
+use sbx_store::objects::{CommitId, Tree};
+use sbx_store::storage::{Objects, Transaction, Writer};
+use sbx_store::workflows::{Capture, Captured, Goal, RestoreOptions, VmParts, WorkingCopy};
+use sbx_store::{Result, Task};
+
+use super::console;
+use super::launch::Launcher;
+use super::record::{Record, VMS, VmState};
+use super::run::{Pending, Run};
+use crate::capture::{Then, storing};
+use crate::error::Error;
+use crate::firecracker::api::RunState;
+use crate::firecracker::program::Program;
+use crate::images::VmCommit;
+use crate::vms::Vms;
+
+/// One VM, locked for one piece of work.
+pub(super) struct LiveVm<'a> {
+    pub vms: &'a Arc<Vms>,
+    pub task: &'a Task,
+    pub workspace: Workspace,
+    pub record: Record,
+    pub run: &'a mut Option<Run>,
+    /// Restore a snapshot that does not fit.
+    pub force: bool,
+    /// The process ends with this work, so a capture leaves it paused. The state is logged with
+    /// the capture's commit.
+    pub ending: Option<VmState>,
+    pub pause: Duration,
+    cell: &'a Arc<Mutex<Option<Run>>>,
+    pending: Option<Pending>,
+    /// The commit that this work's capture became.
+    saved: Option<Held>,
+    setback: Option<Setback>,
+}
+
+/// What must be taken back if the work fails.
+enum Setback {
+    Paused,
+    /// The process was ended for another.
+    Replaced,
+    /// A VM that was in this state got a process.
+    Started(VmState),
+}
+
+impl Vms {
+    /// Runs `work` on the VM of `workspace`. If that fails, a VM that ran runs again as it was.
+    pub(super) fn with_vm<T>(self: &Arc<Self>, task: &Task, workspace: &Workspace, work: impl FnOnce(&mut LiveVm) -> Result<T>) -> Result<T> {
+        let cell = self.runs.get(workspace.tie.id);
+        let mut run = loop {
+            task.check()?;
+            if let Some(run) = cell.try_lock_for(Duration::from_millis(100)) {
+                break run;
+            }
+        };
+        let workspace = self.reread(workspace)?;
+        self.notice_exit(&workspace, &mut run);
+        // Unlike files, a VM is never part-way between two commits.
+        self.store.clear_interrupted(&workspace);
+        let mut vm = LiveVm {
+            vms: self,
+            task,
+            record: self.record(&workspace)?,
+            workspace,
+            run: &mut run,
+            force: false,
+            ending: None,
+            pause: Duration::ZERO,
+            cell: &cell,
+            pending: None,
+            saved: None,
+            setback: None,
+        };
+        work(&mut vm).inspect_err(|_| vm.take_back())
+    }
+}
+
+impl LiveVm<'_> {
+    pub fn context(&self) -> Context {
+        Context::of_workspace(self.workspace.clone())
+    }
+
+    pub fn require_running(&self) -> Result<()> {
+        match (&self.run, self.record.state) {
+            (Some(_), _) => Ok(()),
+            (None, VmState::Running) => Err(Error::NotRunning(VmState::Crashed).into()),
+            (None, state) => Err(Error::NotRunning(state).into()),
+        }
+    }
+
+    /// Refuses what this VM's Firecracker cannot restore here.
+    pub fn examine(&self, commit: &Held) -> Result<(VmCommit, Program)> {
+        self.vms.examine(self.task, commit, &self.record.settings, self.force)
+    }
+
+    /// Gives the workspace a process that runs `commit`, in place of any that it has.
+    pub fn start(&mut self, commit: &Held) -> Result<()> {
+        let (vm, program) = self.examine(commit)?;
+        let before = match self.run.take() {
+            Some(old) => {
+                self.vms.retire(old);
+                Setback::Replaced
+            }
+            None => Setback::Started(self.record.state),
+        };
+        if !matches!(self.setback, Some(Setback::Replaced)) {
+            self.setback = Some(before);
+        }
+        let settings = self.record.own_settings();
+        let (vms, workspace) = (self.vms, &self.workspace);
+        let run = Launcher { vms, task: self.task, workspace, settings: &settings, program: &program }.restore(&vm)?;
+        vms.supervise(workspace, &settings, self.cell, self.run.insert(run))?;
+        if (self.record.state, self.record.saved) != (VmState::Running, None) {
+            self.log(VmState::Running, None)?;
+        }
+        Ok(())
+    }
+
+    /// Logs `state`, then ends the process and waits until its memory is free.
+    pub fn end(&mut self, state: VmState, saved: Option<CommitId>) -> Result<()> {
+        self.log(state, saved)?;
+        self.end_process();
+        Ok(())
+    }
+
+    pub fn end_process(&mut self) {
+        self.setback = None;
+        self.pending = None;
+        if let Some(mut run) = self.run.take() {
+            run.save_working_set();
+            run.dir.mark_spent();
+        }
+        self.vms.processes.lock().remove(&self.workspace.tie.id);
+        if !self.workspace.is_missing() {
+            console::remove_devices(&self.workspace.dir);
+        }
+    }
+
+    fn log(&mut self, state: VmState, saved: Option<CommitId>) -> Result<()> {
+        (self.record.state, self.record.saved) = (state, saved);
+        self.vms.write_record(self.task.actor(), &self.workspace, &self.record)
+    }
+
+    fn take_back(&mut self) {
+        self.vms.store.clear_interrupted(&self.workspace);
+        self.pending = None;
+        let outcome = match (self.setback.take(), self.run.as_mut()) {
+            (Some(Setback::Paused), Some(run)) => resume_if_paused(run).map_err(Into::into),
+            (Some(Setback::Replaced), _) => self.start_again(),
+            (Some(Setback::Started(state)), _) => self.end(state, self.record.saved),
+            _ => Ok(()),
+        };
+        if let Err(error) = outcome {
+            tracing::error!(%error, dir = ?self.workspace.dir, "cannot put a VM back as it was");
+        }
+    }
+
+    /// Goes on from the safety commit, or from `HEAD` if the work made none.
+    fn start_again(&mut self) -> Result<()> {
+        let head = self.workspace.head.commit.and_then(|id| self.vms.store.hold(id).ok());
+        let saved = self.saved.take();
+        // The failure may have been a cancellation, which must not stop this too.
+        let task = Task::new(self.task.actor());
+        let mut vm = LiveVm {
+            task: &task,
+            workspace: self.workspace.clone(),
+            record: self.record.clone(),
+            run: self.run,
+            force: true,
+            pending: None,
+            saved: None,
+            setback: None,
+            ..*self
+        };
+        match saved.as_ref().or(head.as_ref()).map(|commit| vm.start(commit)) {
+            Some(Ok(())) => Ok(()),
+            failed => vm.end(VmState::Stopped, saved.map(|commit| commit.id)).and(failed.unwrap_or(Ok(()))),
+        }
+    }
+}
+
+fn resume_if_paused(run: &mut Run) -> Result<(), Error> {
+    match run.api.instance()?.state {
+        RunState::Paused => run.api.resume(),
+        _ => Ok(()),
+    }
+}
+
+impl Capture for LiveVm<'_> {
+    fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        if let Some(target) = &goal.target {
+            self.examine(target)?;
+        }
+        let Some(run) = self.run.as_mut().filter(|_| !writer.is_dry()) else {
+            // A snapshot that is not kept would cost the next commit a Full.
+            return match &goal.parent {
+                Some(head) => Ok(Captured { machine: head.machine.clone(), ..head.tree.clone().into() }),
+                None => storing::captured(writer, goal, &VmParts::default(), None),
+            };
+        };
+        let mut then = Then::Resume;
+        if goal.target.is_some() || self.ending.is_some() {
+            (then, self.setback) = (Then::StayPaused, Some(Setback::Paused));
+        }
+        let (captured, pending) = run.capture(&self.vms.store, writer, goal, then)?;
+        self.pause = pending.pause;
+        self.pending = Some(pending);
+        Ok(captured)
+    }
+
+    fn record(&mut self, transaction: &mut Transaction, _: &str, commit: CommitId) -> Result<()> {
+        let Some(state) = self.ending else { return Ok(()) };
+        let saved = (state != VmState::Suspended).then_some(commit);
+        transaction.set(&VMS, &self.workspace.key(), &Record { state, saved, ..self.record.clone() })
+    }
+
+    fn stored(&mut self, commit: CommitId) {
+        if let (Some(pending), Some(run)) = (self.pending.take(), self.run.as_mut())
+            && let Ok(commit) = self.vms.store.hold(commit)
+        {
+            run.stored(pending, commit.clone());
+            self.saved = Some(commit);
+        }
+    }
+}
+
+impl WorkingCopy for LiveVm<'_> {
+    fn restore(&mut self, _: &Task, _: &dyn Objects, _: Option<&Tree>, to: &Held, _: RestoreOptions) -> Result<bool> {
+        self.pending = None;
+        self.start(to).map(|()| true)
+    }
+}
