@@ -12,8 +12,8 @@ use sbx_store::storage::Writer;
 
 /// Makes stored images usable as files without copying them. Each `commit` holds its image.
 pub trait LazyFiles: Send + Sync {
-    /// Mounts if need be, or says why it cannot.
-    fn prepare(&self) -> Result<()>;
+    /// Says why there can be no mount, if so.
+    fn check(&self) -> Result<()>;
 
     /// The same image gives the same inode, so that its users share the page cache.
     fn share(&self, commit: &Held, image: Image) -> Result<Box<dyn SharedFile>>;
@@ -39,7 +39,7 @@ pub trait CowDisk: Send + Sync {
     fn defer_sync(&self) -> Box<dyn Send + '_>;
 
     /// The disk as it is now. Writes go on, and do not change the result.
-    fn seal(&self) -> Result<Box<dyn SealedDisk>>;
+    fn seal(&self) -> Box<dyn SealedDisk>;
 }
 
 /// If it is dropped, its blocks are in the next seal too.
@@ -47,5 +47,5 @@ pub trait SealedDisk: Send {
     fn store(&self, writer: &Writer) -> Result<Image>;
 
     /// What was stored is now durable as `image` in `commit`, and becomes the disk's base.
-    fn committed(self: Box<Self>, commit: &Held, image: Image) -> Result<()>;
+    fn committed(self: Box<Self>, commit: &Held, image: Image);
 }

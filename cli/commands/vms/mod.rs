@@ -1,11 +1,99 @@
 //! Commands for Firecracker VMs that sbx runs.
 
-use crate::context::Context;
+mod doctor;
+mod list;
+mod resume;
+mod serve_memory;
+mod start;
+mod stop;
+mod suspend;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use sbx_proto::Vm;
+
+use crate::context::{Context, bytes};
 use crate::failure::Result;
+use crate::text::{Text, short};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Run Firecracker VMs
+    ///
+    /// In a VM's workspace, commit, fork, checkout, rollback and undo act on the live VM.
+    #[command(subcommand, after_help = "\
+Examples:
+  sbx vm start --config vm.json --to agent
+  sbx -C agent commit -m 'step 1'
+  sbx -C agent vm suspend")]
+    Vm(VmCommand),
+    Doctor(doctor::Args),
+}
 
-pub fn run(_cx: &Context, command: Command) -> Result {
-    match command {}
+#[derive(clap::Subcommand)]
+pub enum VmCommand {
+    Start(Box<start::Args>),
+    Suspend(suspend::Args),
+    Resume(resume::Args),
+    Stop(stop::Args),
+    List(list::Args),
+    ServeMemory(serve_memory::Args),
+}
+
+pub fn run(cx: &Context, command: Command) -> Result {
+    match command {
+        Command::Vm(VmCommand::Start(args)) => start::run(cx, *args),
+        Command::Vm(VmCommand::Suspend(args)) => suspend::run(cx, args),
+        Command::Vm(VmCommand::Resume(args)) => resume::run(cx, args),
+        Command::Vm(VmCommand::Stop(args)) => stop::run(cx, args),
+        Command::Vm(VmCommand::List(args)) => list::run(cx, args),
+        Command::Vm(VmCommand::ServeMemory(args)) => serve_memory::run(cx, args),
+        Command::Doctor(args) => doctor::run(cx, args),
+    }
+}
+
+#[derive(clap::Args)]
+struct Binary {
+    /// The Firecracker to run [default: firecracker, on PATH]
+    #[arg(long, value_name = "PATH", env = "SBX_FIRECRACKER")]
+    firecracker_bin: Option<PathBuf>,
+}
+
+impl Binary {
+    /// Empty if none was named and none is on our `PATH`, which leaves it to the server's.
+    fn find(self, cx: &Context) -> Result<Vec<u8>> {
+        match self.firecracker_bin {
+            Some(name) => find_program(cx, &name),
+            None => Ok(on_path(Path::new("firecracker")).map(bytes).unwrap_or_default()),
+        }
+    }
+}
+
+/// A bare name is looked up here, since the server may have another `PATH`.
+fn find_program(cx: &Context, name: &Path) -> Result<Vec<u8>> {
+    let found = (name.components().count() == 1).then(|| on_path(name));
+    cx.host_path(found.flatten().as_deref().unwrap_or(name))
+}
+
+fn on_path(name: &Path) -> Option<PathBuf> {
+    let dirs = std::env::var_os("PATH")?;
+    let mut candidates = std::env::split_paths(&dirs).map(|dir| dir.join(name));
+    candidates.find(|path| path.is_absolute() && path.is_file())
+}
+
+/// "Started the VM in DIR (repo R, branch B) at ID".
+fn announce(out: &mut impl Write, verb: &str, vm: &Option<Vm>) -> io::Result<()> {
+    let Some(workspace) = vm.as_ref().and_then(|vm| vm.workspace.as_ref()) else {
+        return Ok(());
+    };
+    write!(out, "{verb} the VM in {} (repo {}, ", Text(&workspace.dir), Text(&workspace.repo))?;
+    match workspace.branch.as_str() {
+        "" => write!(out, "no branch)")?,
+        branch => write!(out, "branch {})", Text(branch))?,
+    }
+    match workspace.head.as_str() {
+        "" => writeln!(out),
+        head => writeln!(out, " at {}", short(head)),
+    }
 }

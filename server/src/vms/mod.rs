@@ -1,22 +1,42 @@
-//! Firecracker VMs that sbx runs.
+//! Firecracker VMs that sbx runs: requests in, and calls of [`Vms`] out.
 
-use std::sync::Arc;
+mod handlers;
+mod lazy;
+mod workspace;
+
+use std::env;
+use std::sync::{Arc, OnceLock, Weak};
 
 use sbx_store::Store;
+use sbx_vmm::Vms;
 
 use crate::Result;
-use crate::area::Area;
+use crate::service::Service;
 
 rpcs! { "Vms";
+    unary StartVm(StartVmRequest) -> StartVmReply, Owner, handlers::start;
+    unary SuspendVm(SuspendVmRequest) -> SuspendVmReply, Write, handlers::suspend;
+    unary ResumeVm(ResumeVmRequest) -> ResumeVmReply, Write, handlers::resume;
+    unary StopVm(StopVmRequest) -> StopVmReply, Write, handlers::stop;
+    unary ListVms(ListVmsRequest) -> ListVmsReply, Read, handlers::list;
+    unary ServeMemory(ServeMemoryRequest) -> ServeMemoryReply, Owner, handlers::serve_memory;
+    unary StopServingMemory(StopServingMemoryRequest) -> StopServingMemoryReply, Owner, handlers::stop_serving_memory;
+    unary Doctor(DoctorRequest) -> DoctorReply, Owner, handlers::doctor;
 }
 
-pub(crate) struct State {}
+pub(crate) struct State {
+    vms: Arc<Vms>,
+    /// Set once this process is known to be a server, which alone can hold a mount.
+    server: Arc<OnceLock<Weak<Service>>>,
+}
 
 impl State {
     /// Runs for every command, so it must be cheap.
-    pub fn new(_store: &Arc<Store>) -> Result<Self> {
-        Ok(Self {})
+    pub fn new(store: &Arc<Store>) -> Result<Self> {
+        let server = Arc::<OnceLock<_>>::default();
+        let lazy = lazy::OnMount { store: store.clone(), server: server.clone() };
+        let tmpfs = env::var_os("SBX_STAGING_DIR").and_then(|dir| std::path::absolute(dir).ok());
+        let vms = Vms::open(store.clone(), Box::new(lazy), tmpfs.unwrap_or("/dev/shm".into()));
+        Ok(Self { vms, server })
     }
 }
-
-impl Area for State {}

@@ -9,7 +9,7 @@ use sbx_store::storage::Writer;
 use sbx_store::{Result, Store};
 
 use crate::capture::{copy, storing};
-use crate::error::{self, Context, Error};
+use crate::error::{self, Context};
 use crate::lazy::{CowDisk, SealedDisk, SharedFile};
 
 /// In a run's directory: plain disks, and the state of copy-on-write ones, each by drive id.
@@ -48,7 +48,7 @@ impl Disk {
     pub fn freeze(&self, scratch: &Path) -> error::Result<Frozen> {
         match self {
             Self::Shared(_, image) | Self::Plain(_, Some(image)) => Ok(Frozen::Unchanged(*image)),
-            Self::Cow(disk) => disk.seal().map(Frozen::Sealed).map_err(|error| Error::Store(error.into())),
+            Self::Cow(disk) => Ok(Frozen::Sealed(disk.seal())),
             Self::Plain(path, None) => {
                 let file = File::open(path).at("open", path)?;
                 copy::freeze(&file, &[scratch], scratch).map(Frozen::Copied)

@@ -202,7 +202,7 @@ impl Launcher<'_> {
         let lazy = &self.vms.lazy;
         // Writes to pmem stay in the page cache, where a seal would not see them.
         let can_mount = !self.settings.copy_disks && (drive.read_only || !drive.pmem);
-        if can_mount && lazy.prepare().is_ok() {
+        if can_mount && lazy.check().is_ok() {
             if drive.read_only {
                 return Ok(Disk::Shared(lazy.share(commit, image)?, image));
             }
@@ -225,7 +225,7 @@ impl Launcher<'_> {
             }
             Some(chosen) => Ok(chosen),
             None => {
-                let Err(error) = self.vms.lazy.prepare() else {
+                let Err(error) = self.vms.lazy.check() else {
                     return Ok(MemoryBackend::Fuse);
                 };
                 self.task.warn(format!("without FUSE, VMs share no memory and their disks are copied: {error}"));

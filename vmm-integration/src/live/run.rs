@@ -187,10 +187,8 @@ impl Run {
     /// Makes `commit` what the next capture builds on.
     pub(super) fn stored(&mut self, pending: Pending, commit: Held) {
         for (frozen, image) in pending.disks {
-            if let Frozen::Sealed(sealed) = frozen
-                && let Err(error) = sealed.committed(&commit, image)
-            {
-                tracing::warn!(%error, "cannot free a disk's committed blocks");
+            if let Frozen::Sealed(sealed) = frozen {
+                sealed.committed(&commit, image);
             }
         }
         self.previous = commit;

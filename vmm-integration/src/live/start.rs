@@ -88,7 +88,7 @@ impl Vms {
     pub fn fork(self: &Arc<Self>, task: &Task, workspace: &Workspace, revision: &str, forks: Vec<NewWorkspace>, force: bool) -> Result<Forked> {
         let repo = &workspace.tie.repo;
         self.check_new(task, repo, &forks)?;
-        let (commit, settings) = self.with_vm(task, workspace, |vm| {
+        let (commit, settings) = self.with_vm(task, workspace, |vm| -> Result<_> {
             let commit = self.store.fork_point(task, &vm.context(), revision, Some(vm))?;
             // A capture that matched HEAD made no commit of its own.
             vm.stored(commit.id);

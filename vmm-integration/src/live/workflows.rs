@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sbx_store::history::{Context, Role, Workspace, WorkspaceError};
 use sbx_store::objects::CommitId;
-use sbx_store::workflows::{CheckoutOptions, CommitOptions, RemoveOptions, Removed, RollbackOptions, Switched, Undone};
+use sbx_store::workflows::{CommitOptions, RemoveOptions, Removed, WorkingCopy};
 use sbx_store::{Result, Task};
 
 use super::console;
@@ -17,35 +17,20 @@ use crate::vms::{VmCommitted, Vms};
 impl Vms {
     pub fn commit(self: &Arc<Self>, task: &Task, workspace: &Workspace, options: &CommitOptions) -> Result<VmCommitted> {
         self.with_vm(task, workspace, |vm| {
-            // A repeated request gets its first answer, even if the VM has ended since.
-            if options.request.is_none() {
-                vm.require_running()?;
-            }
+            // Not refused here: a repeated request gets its first answer even if the VM has ended.
+            vm.must_run = true;
             let committed = self.store.commit_workspace(task, &vm.context(), options, Some(vm))?;
             Ok(VmCommitted { committed, pause: vm.pause })
         })
     }
 
-    /// A running VM always has unsaved work, so it is always saved.
-    pub fn checkout(self: &Arc<Self>, task: &Task, workspace: &Workspace, revision: &str, new_branch: Option<String>, force: bool) -> Result<Switched> {
+    /// Lends the VM to one of the store's workflows, such as a checkout, a rollback or an undo.
+    /// If that fails, a VM that ran runs again as it was. `force` restores what does not fit.
+    pub fn with_copy<T, E: From<sbx_store::Error>>(self: &Arc<Self>, task: &Task, workspace: &Workspace, force: bool, work: impl FnOnce(&mut dyn WorkingCopy) -> Result<T, E>) -> Result<T, E> {
         self.with_vm(task, workspace, |vm| {
             vm.force = force;
-            self.store.checkout(task, &vm.context(), revision, &CheckoutOptions { new_branch, save: true }, Some(vm))
+            work(vm)
         })
-    }
-
-    pub fn rollback(self: &Arc<Self>, task: &Task, workspace: &Workspace, revision: &str, options: RollbackOptions, force: bool) -> Result<Switched> {
-        self.with_vm(task, workspace, |vm| {
-            vm.force = force;
-            if options.how.dry_run && vm.run.is_some() {
-                task.warn("this compares HEAD; what the running VM has done since would be replaced too");
-            }
-            self.store.rollback(task, &vm.context(), revision, options, Some(vm))
-        })
-    }
-
-    pub fn undo(self: &Arc<Self>, task: &Task, workspace: &Workspace, operation: Option<&str>) -> Result<Undone> {
-        self.with_vm(task, workspace, |vm| self.store.undo(task, &vm.context(), operation, Some(vm)))
     }
 
     /// Commits the VM and ends its process.
@@ -97,7 +82,7 @@ impl Vms {
 
     /// Saves and stops the VM, then forgets its workspace.
     pub fn remove(self: &Arc<Self>, task: &Task, workspace: &Workspace, options: RemoveOptions) -> Result<Removed> {
-        let removed = self.with_vm(task, workspace, |vm| {
+        let removed = self.with_vm(task, workspace, |vm| -> Result<_> {
             vm.ending = Some(VmState::Stopped);
             let options = RemoveOptions { discard: options.discard || vm.run.is_none(), ..options };
             let removed = self.store.remove_workspace(task, vm.workspace.clone(), options, Some(vm))?;

@@ -30,6 +30,8 @@ pub(super) struct LiveVm<'a> {
     pub run: &'a mut Option<Run>,
     /// Restore a snapshot that does not fit.
     pub force: bool,
+    /// Refuse a capture with no process, rather than answer with `HEAD`.
+    pub must_run: bool,
     /// The process ends with this work, so a capture leaves it paused. The state is logged with
     /// the capture's commit.
     pub ending: Option<VmState>,
@@ -52,7 +54,7 @@ enum Setback {
 
 impl Vms {
     /// Runs `work` on the VM of `workspace`. If that fails, a VM that ran runs again as it was.
-    pub(super) fn with_vm<T>(self: &Arc<Self>, task: &Task, workspace: &Workspace, work: impl FnOnce(&mut LiveVm) -> Result<T>) -> Result<T> {
+    pub(super) fn with_vm<T, E: From<sbx_store::Error>>(self: &Arc<Self>, task: &Task, workspace: &Workspace, work: impl FnOnce(&mut LiveVm) -> Result<T, E>) -> Result<T, E> {
         let cell = self.runs.get(workspace.tie.id);
         let mut run = loop {
             task.check()?;
@@ -71,6 +73,7 @@ impl Vms {
             workspace,
             run: &mut run,
             force: false,
+            must_run: false,
             ending: None,
             pause: Duration::ZERO,
             cell: &cell,
@@ -195,6 +198,9 @@ fn resume_if_paused(run: &mut Run) -> Result<(), Error> {
 
 impl Capture for LiveVm<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        if self.must_run {
+            self.require_running()?;
+        }
         if let Some(target) = &goal.target {
             self.examine(target)?;
         }
