@@ -43,7 +43,9 @@ fn windows(mib: u64) -> Vec<Range<u64>> {
 
 fn assert_all(guest: &Guest, windows: &[Range<u64>]) {
     guest.assert_intact();
-    windows[1..].iter().for_each(|pages| guest.assert_memory(pages.clone()));
+    windows[1..]
+        .iter()
+        .for_each(|pages| guest.assert_memory(pages.clone()));
     guest.assert_memory(windows[0].clone());
 }
 
@@ -61,7 +63,8 @@ fn rounds(lab: &Lab, mib: u64, flags: &str) {
             write_at(&files.join("memory"), page * PAGE, content);
         }
     });
-    let mut guests = ["a", "b", "c"].map(|name| lab.restore(&first, name, &format!("-b {name} {flags}")));
+    let mut guests =
+        ["a", "b", "c"].map(|name| lab.restore(&first, name, &format!("-b {name} {flags}")));
     let mut history = vec![first];
 
     for seed in seeds(1) {

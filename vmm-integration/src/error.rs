@@ -71,8 +71,13 @@ impl Fault for Error {
                 _ => ErrorKind::Failed,
             },
             Self::NoProgram { .. } | Self::DiskMissing(_) => ErrorKind::NotFound,
-            Self::Invalid { .. } | Self::NotAVmWorkspace(_) | Self::NotAVmCommit(_) => ErrorKind::Invalid,
-            Self::Incompatible { .. } | Self::NotRunning(_) | Self::OwnVm(_) | Self::SocketTaken(_) => ErrorKind::Refused,
+            Self::Invalid { .. } | Self::NotAVmWorkspace(_) | Self::NotAVmCommit(_) => {
+                ErrorKind::Invalid
+            }
+            Self::Incompatible { .. }
+            | Self::NotRunning(_)
+            | Self::OwnVm(_)
+            | Self::SocketTaken(_) => ErrorKind::Refused,
             Self::Store(error) => error.kind(),
             _ => ErrorKind::Failed,
         }
@@ -80,19 +85,27 @@ impl Fault for Error {
 
     fn hint(&self) -> Option<String> {
         let hint = match self {
-            Self::NoProgram { .. } => "install it, or name Firecracker with SBX_FIRECRACKER; see `sbx doctor`",
+            Self::NoProgram { .. } => {
+                "install it, or name Firecracker with SBX_FIRECRACKER; see `sbx doctor`"
+            }
             Self::Exited { .. } => "`sbx doctor` says whether this host can run VMs",
-            Self::Incompatible { .. } => "use a host and a Firecracker that fit, or try anyway with --force",
+            Self::Incompatible { .. } => {
+                "use a host and a Firecracker that fit, or try anyway with --force"
+            }
             Self::LeftPaused { .. } => "resume it with Firecracker's PATCH /vm",
             Self::NotAVmWorkspace(_) => "see `sbx vm list`, and pass -C DIR",
             Self::NotAVmCommit(_) => "get its files with `sbx checkout REV --to DIR`",
-            Self::DiskMissing(_) => "commit the snapshot again, with --disk ID=FILE for each drive id",
+            Self::DiskMissing(_) => {
+                "commit the snapshot again, with --disk ID=FILE for each drive id"
+            }
             Self::DrivesUnrecorded(_) => {
                 r#"commit it again with --machine '{"drives": [{"id": "ID", "path": "RECORDED PATH"}]}'"#
             }
             Self::NotRunning(_) => "start it with `sbx vm resume`",
             Self::OwnVm(_) => "run `sbx commit` in that workspace",
-            Self::SocketTaken(_) => "choose another path, or end its server with `sbx vm serve-memory --stop`",
+            Self::SocketTaken(_) => {
+                "choose another path, or end its server with `sbx vm serve-memory --stop`"
+            }
             Self::Store(error) => return error.hint(),
             _ => return None,
         };

@@ -29,7 +29,10 @@ pub(crate) fn make_private_dir(path: &Path) -> Result<()> {
 
 /// As [`make_private_dir`], for a place where others can write: what is there already is refused.
 pub(crate) fn make_new_private_dir(path: &Path) -> Result<()> {
-    DirBuilder::new().mode(0o700).create(path).at("create", path)
+    DirBuilder::new()
+        .mode(0o700)
+        .create(path)
+        .at("create", path)
 }
 
 /// Opens a directory, and never a link that was put in its place.
@@ -104,7 +107,9 @@ pub(crate) fn clear_stale_socket(path: &Path) -> bool {
         return true;
     };
     let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-    found.file_type().is_socket() && connect(path).is_err_and(refused) && fs::remove_file(path).is_ok()
+    found.file_type().is_socket()
+        && connect(path).is_err_and(refused)
+        && fs::remove_file(path).is_ok()
 }
 
 /// The process at the other end, unless it is hidden in another pid namespace.

@@ -87,7 +87,9 @@ impl Machine {
 
     fn format_misfit(&self, program: &Program) -> Option<String> {
         let writer = self.firecracker_version;
-        let format = self.snapshot_format.or(writer.and_then(Version::snapshot_format));
+        let format = self
+            .snapshot_format
+            .or(writer.and_then(Version::snapshot_format));
         let fits = match (format, writer) {
             (Some(format), _) => program.snapshot_format.loads(format),
             (None, Some(Version(major, minor, _))) => {

@@ -78,7 +78,12 @@ impl Vms {
 
     /// Whether a VM depends on this process.
     pub fn is_busy(&self) -> bool {
-        self.serves_memory() || self.threads.lock().iter().any(|thread| !thread.is_finished())
+        self.serves_memory()
+            || self
+                .threads
+                .lock()
+                .iter()
+                .any(|thread| !thread.is_finished())
     }
 
     /// Suspends sbx's own VMs, and lets go of the others.
@@ -93,7 +98,11 @@ impl Vms {
 
     /// What this host can do.
     pub fn doctor(&self, firecracker: &Path) -> Result<Vec<Check>> {
-        Ok(doctor::examine(firecracker, &self.make(Folder::Scratch)?, &self.tmpfs.path))
+        Ok(doctor::examine(
+            firecracker,
+            &self.make(Folder::Scratch)?,
+            &self.tmpfs.path,
+        ))
     }
 
     pub(crate) fn folder(&self, folder: Folder) -> PathBuf {

@@ -64,7 +64,10 @@ impl PageSet {
     /// Where the hint for a repo's guests of one size is kept. Their commits descend from few
     /// boots, and wake up much alike.
     pub fn path(dir: &Path, repo: &str, memory_bytes: u64) -> PathBuf {
-        dir.join(format!("{}-{memory_bytes}.json", Kind::Chunk.id_of(repo.as_bytes())))
+        dir.join(format!(
+            "{}-{memory_bytes}.json",
+            Kind::Chunk.id_of(repo.as_bytes())
+        ))
     }
 
     /// What was saved at `path`, cut to a memory of `memory_bytes`.

@@ -22,11 +22,14 @@ pub enum Command {
     /// Run Firecracker VMs
     ///
     /// In a VM's workspace, commit, fork, checkout, rollback and undo act on the live VM.
-    #[command(subcommand, after_help = "\
+    #[command(
+        subcommand,
+        after_help = "\
 Examples:
   sbx vm start --config vm.json --to agent
   sbx -C agent commit -m 'step 1'
-  sbx -C agent vm suspend")]
+  sbx -C agent vm suspend"
+    )]
     Vm(VmCommand),
     Doctor(doctor::Args),
 }
@@ -65,7 +68,9 @@ impl Binary {
     fn find(self, cx: &Context) -> Result<Vec<u8>> {
         match self.firecracker_bin {
             Some(name) => find_program(cx, &name),
-            None => Ok(on_path(Path::new("firecracker")).map(bytes).unwrap_or_default()),
+            None => Ok(on_path(Path::new("firecracker"))
+                .map(bytes)
+                .unwrap_or_default()),
         }
     }
 }
@@ -87,7 +92,12 @@ fn announce(out: &mut impl Write, verb: &str, vm: &Option<Vm>) -> io::Result<()>
     let Some(workspace) = vm.as_ref().and_then(|vm| vm.workspace.as_ref()) else {
         return Ok(());
     };
-    write!(out, "{verb} the VM in {} (repo {}, ", Text(&workspace.dir), Text(&workspace.repo))?;
+    write!(
+        out,
+        "{verb} the VM in {} (repo {}, ",
+        Text(&workspace.dir),
+        Text(&workspace.repo)
+    )?;
     match workspace.branch.as_str() {
         "" => write!(out, "no branch)")?,
         branch => write!(out, "branch {})", Text(branch))?,

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use sbx_proto::commit_request::Source;
 use sbx_proto::{
-    CheckoutReply, CheckoutRequest, CommitReply, CommitRequest, ForkReply, ForkRequest, RemoveWorkspaceReply,
-    RemoveWorkspaceRequest, RollbackReply, RollbackRequest, Scope, StatusReply, StatusRequest, UndoReply, UndoRequest,
+    CheckoutReply, CheckoutRequest, CommitReply, CommitRequest, ForkReply, ForkRequest,
+    RemoveWorkspaceReply, RemoveWorkspaceRequest, RollbackReply, RollbackRequest, Scope,
+    StatusReply, StatusRequest, UndoReply, UndoRequest,
 };
 use sbx_store::history::Workspace;
 use sbx_store::workflows::RemoveOptions;
@@ -21,12 +22,15 @@ use crate::service::Service;
 
 /// The scope's workspace, if it is a VM's.
 fn vm_at(service: &Service, call: &Call, scope: &Option<Scope>) -> Offer<Workspace> {
-    Ok(place::context(service, call, scope)?.workspace.filter(is_vm))
+    Ok(place::context(service, call, scope)?
+        .workspace
+        .filter(is_vm))
 }
 
 impl Area for State {
     fn start(&self, service: &Service) -> Result<()> {
-        self.server.get_or_init(|| Arc::downgrade(&service.handle()));
+        self.server
+            .get_or_init(|| Arc::downgrade(&service.handle()));
         Ok(())
     }
 
@@ -38,7 +42,12 @@ impl Area for State {
         self.vms.shut_down();
     }
 
-    fn commit(&self, service: &Service, call: &Call, request: &CommitRequest) -> Offer<CommitReply> {
+    fn commit(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &CommitRequest,
+    ) -> Offer<CommitReply> {
         if !matches!(request.source, None | Some(Source::Firecracker(_))) {
             return Ok(None);
         }
@@ -49,64 +58,134 @@ impl Area for State {
                 // Whatever answers on that socket gets to name the host files that are read.
                 call.require(Need::Owner)?;
                 let socket = call.host_path(&source.socket)?;
-                self.vms.commit_foreign(&call.task, &context, &options()?, &socket, source.diff)?
+                self.vms
+                    .commit_foreign(&call.task, &context, &options()?, &socket, source.diff)?
             }
-            (_, Some(workspace)) if is_vm(workspace) => self.vms.commit(&call.task, workspace, &options()?)?,
+            (_, Some(workspace)) if is_vm(workspace) => {
+                self.vms.commit(&call.task, workspace, &options()?)?
+            }
             _ => return Ok(None),
         };
         let paused_micros = done.pause.as_micros() as u64;
-        Ok(Some(CommitReply { paused_micros, ..commit::reply(call, &context, done.committed)? }))
+        Ok(Some(CommitReply {
+            paused_micros,
+            ..commit::reply(call, &context, done.committed)?
+        }))
     }
 
-    fn status(&self, service: &Service, call: &Call, request: &StatusRequest) -> Offer<StatusReply> {
-        let Some(workspace) = vm_at(service, call, &request.scope)? else { return Ok(None) };
-        let reply = self.vms.with_copy(&call.task, &workspace, false, |vm| workspaces::plain_status(service, call, request, Some(vm)))?;
+    fn status(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &StatusRequest,
+    ) -> Offer<StatusReply> {
+        let Some(workspace) = vm_at(service, call, &request.scope)? else {
+            return Ok(None);
+        };
+        let reply = self.vms.with_copy(&call.task, &workspace, false, |vm| {
+            workspaces::plain_status(service, call, request, Some(vm))
+        })?;
         let state = self.vms.describe(&workspace)?.state;
-        Ok(Some(StatusReply { vm_state: state.to_string(), clean: state != VmState::Running, ..reply }))
+        Ok(Some(StatusReply {
+            vm_state: state.to_string(),
+            clean: state != VmState::Running,
+            ..reply
+        }))
     }
 
-    fn checkout(&self, service: &Service, call: &Call, request: &CheckoutRequest) -> Offer<CheckoutReply> {
-        let Some(workspace) = vm_at(service, call, &request.scope)?.filter(|_| request.to.is_empty()) else { return Ok(None) };
+    fn checkout(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &CheckoutRequest,
+    ) -> Offer<CheckoutReply> {
+        let Some(workspace) =
+            vm_at(service, call, &request.scope)?.filter(|_| request.to.is_empty())
+        else {
+            return Ok(None);
+        };
         service.require_server()?;
         // A running VM always has unsaved work, so refusing for that would refuse every time.
-        let request = CheckoutRequest { save: true, ..request.clone() };
-        self.vms.with_copy(&call.task, &workspace, request.force, |vm| switch::plain_checkout(service, call, &request, Some(vm)).map(Some))
+        let request = CheckoutRequest {
+            save: true,
+            ..request.clone()
+        };
+        self.vms
+            .with_copy(&call.task, &workspace, request.force, |vm| {
+                switch::plain_checkout(service, call, &request, Some(vm)).map(Some)
+            })
     }
 
-    fn rollback(&self, service: &Service, call: &Call, request: &RollbackRequest) -> Offer<RollbackReply> {
-        let Some(workspace) = vm_at(service, call, &request.scope)? else { return Ok(None) };
+    fn rollback(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &RollbackRequest,
+    ) -> Offer<RollbackReply> {
+        let Some(workspace) = vm_at(service, call, &request.scope)? else {
+            return Ok(None);
+        };
         if request.dry_run {
-            call.task.warn("this compares HEAD; whatever the VM has done since would be replaced too");
+            call.task
+                .warn("this compares HEAD; whatever the VM has done since would be replaced too");
         } else {
             service.require_server()?;
         }
-        self.vms.with_copy(&call.task, &workspace, request.force, |vm| switch::plain_rollback(service, call, request, Some(vm)).map(Some))
+        self.vms
+            .with_copy(&call.task, &workspace, request.force, |vm| {
+                switch::plain_rollback(service, call, request, Some(vm)).map(Some)
+            })
     }
 
     fn undo(&self, service: &Service, call: &Call, request: &UndoRequest) -> Offer<UndoReply> {
-        let Some(workspace) = vm_at(service, call, &request.scope)? else { return Ok(None) };
+        let Some(workspace) = vm_at(service, call, &request.scope)? else {
+            return Ok(None);
+        };
         service.require_server()?;
-        self.vms.with_copy(&call.task, &workspace, false, |vm| switch::plain_undo(service, call, request, Some(vm)).map(Some))
+        self.vms.with_copy(&call.task, &workspace, false, |vm| {
+            switch::plain_undo(service, call, request, Some(vm)).map(Some)
+        })
     }
 
     fn fork(&self, service: &Service, call: &Call, request: &ForkRequest) -> Offer<ForkReply> {
-        let Some(workspace) = vm_at(service, call, &request.scope)? else { return Ok(None) };
+        let Some(workspace) = vm_at(service, call, &request.scope)? else {
+            return Ok(None);
+        };
         if request.to.is_empty() {
-            return self.vms.with_copy(&call.task, &workspace, false, |vm| workspaces::plain_fork(service, call, request, Some(vm)).map(Some));
+            return self.vms.with_copy(&call.task, &workspace, false, |vm| {
+                workspaces::plain_fork(service, call, request, Some(vm)).map(Some)
+            });
         }
         service.require_server()?;
         let forks = workspaces::planned_forks(call, request)?;
-        let forked = self.vms.fork(&call.task, &workspace, &request.rev, forks, request.force)?;
+        let forked = self
+            .vms
+            .fork(&call.task, &workspace, &request.rev, forks, request.force)?;
         let forks = forked.workspaces.iter().map(convert::workspace).collect();
-        Ok(Some(ForkReply { id: convert::id(forked.commit.id), forks, ..ForkReply::default() }))
+        Ok(Some(ForkReply {
+            id: convert::id(forked.commit.id),
+            forks,
+            ..ForkReply::default()
+        }))
     }
 
-    fn remove_workspace(&self, service: &Service, call: &Call, request: &RemoveWorkspaceRequest) -> Offer<RemoveWorkspaceReply> {
-        let workspace = service.store.workspace_at(&call.task, &call.host_path(&request.dir)?)?;
+    fn remove_workspace(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &RemoveWorkspaceRequest,
+    ) -> Offer<RemoveWorkspaceReply> {
+        let workspace = service
+            .store
+            .workspace_at(&call.task, &call.host_path(&request.dir)?)?;
         if !is_vm(&workspace) {
             return Ok(None);
         }
-        let options = RemoveOptions { delete: request.delete, with_branch: request.with_branch, discard: request.discard };
+        let options = RemoveOptions {
+            delete: request.delete,
+            with_branch: request.with_branch,
+            discard: request.discard,
+        };
         let removed = self.vms.remove(&call.task, &workspace, options)?;
         Ok(Some(RemoveWorkspaceReply {
             workspace: Some(convert::workspace(&removed.workspace)),

@@ -137,7 +137,9 @@ fn answer(request: &str, body: &Value, version: &str) -> Result<Value, String> {
         ("GET /vm/config", Some(machine)) => return Ok(machine.config.clone()),
         ("PATCH /vm", Some(machine)) => machine.set_running(body["state"] == "Resumed", version),
         ("PUT /snapshot/create", Some(machine)) => machine.snapshot(body, format)?,
-        ("PUT /snapshot/load", None) if format != "10.0.0" && body["vsock_override"].is_object() => {
+        ("PUT /snapshot/load", None)
+            if format != "10.0.0" && body["vsock_override"].is_object() =>
+        {
             return Err("unknown field `vsock_override`".into());
         }
         ("PUT /snapshot/load", None) => *slot = Some(Machine::load(body, format)?),

@@ -58,14 +58,22 @@ impl Subject {
     /// Chooses between a Diff and a Full, and between tmpfs and disk. `doubt` says why the
     /// process's previous snapshot cannot be built on, if it cannot. The reason for a Full comes
     /// back too.
-    pub fn plan(&self, doubt: Option<String>, tmpfs: Option<&StagingDir>, disk: &StagingDir) -> Result<(Slot, Option<String>)> {
+    pub fn plan(
+        &self,
+        doubt: Option<String>,
+        tmpfs: Option<&StagingDir>,
+        disk: &StagingDir,
+    ) -> Result<(Slot, Option<String>)> {
         let doubt = self.diff_hazard().or(doubt);
-        let room = tmpfs.and_then(|dir| Some((dir, Room::reserve(&dir.path, self.memory_bytes())?)));
+        let room =
+            tmpfs.and_then(|dir| Some((dir, Room::reserve(&dir.path, self.memory_bytes())?)));
         if let Some((dir, room)) = room {
             return Ok((Slot::new(dir, Some(room))?, doubt));
         }
         let doubt = match doubt {
-            None if !disk.reports_holes()? => Some("the staging directory does not report holes page by page".into()),
+            None if !disk.reports_holes()? => {
+                Some("the staging directory does not report holes page by page".into())
+            }
             doubt => doubt,
         };
         Ok((Slot::new(disk, None)?, doubt))

@@ -21,24 +21,42 @@ use crate::machine::Machine;
 impl Snapshot {
     /// `previous` holds the process's previous snapshot: the parent of a Diff, whatever commit the
     /// new one follows. With no memory in it, the VM was booted and the parent is all zeros.
-    pub fn store(&self, writer: &Writer, previous: &VmParts, disks: BTreeMap<String, Image>) -> Result<VmParts> {
+    pub fn store(
+        &self,
+        writer: &Writer,
+        previous: &VmParts,
+        disks: BTreeMap<String, Image>,
+    ) -> Result<VmParts> {
         let source = whole(&self.memory, Path::new(MEMORY))?;
         let written = self.memory.metadata().map_or(0, |file| file.blocks() * 512);
         writer.task().begin("reading", written);
         let memory = match self.kind {
             SnapshotKind::Full => image::write(writer, &source, previous.memory)?,
             SnapshotKind::Diff => {
-                let zeros = Image { len: source.size, root: None };
+                let zeros = Image {
+                    len: source.size,
+                    root: None,
+                };
                 image::write_over(writer, &source, previous.memory.unwrap_or(zeros))?
             }
         };
         let vmstate = blob::write(writer, &InMemory(&self.vmstate), previous.vmstate)?;
-        Ok(VmParts { memory: Some(memory), vmstate: Some(Content::Blob(vmstate)), disks, files: None })
+        Ok(VmParts {
+            memory: Some(memory),
+            vmstate: Some(Content::Blob(vmstate)),
+            disks,
+            files: None,
+        })
     }
 }
 
 /// Stores all of a file or a block device. `like` is an earlier version that is whole in the store.
-pub(crate) fn store_file(writer: &Writer, file: &File, name: &Path, like: Option<Image>) -> Result<Image> {
+pub(crate) fn store_file(
+    writer: &Writer,
+    file: &File,
+    name: &Path,
+    like: Option<Image>,
+) -> Result<Image> {
     image::write(writer, &whole(file, name)?, like)
 }
 
@@ -48,9 +66,17 @@ pub(crate) fn reusable_parts(store: &sbx_store::Store, commit: &Held) -> Result<
     store.is_reusable(commit)?.then(parts).transpose()
 }
 
-pub(crate) fn captured(writer: &Writer, goal: &Goal, parts: &VmParts, machine: Option<&Machine>) -> Result<Captured> {
+pub(crate) fn captured(
+    writer: &Writer,
+    goal: &Goal,
+    parts: &VmParts,
+    machine: Option<&Machine>,
+) -> Result<Captured> {
     let tree = parts.write(writer, goal.parent.as_ref().map(|parent| &parent.tree))?;
-    Ok(Captured { machine: machine.map(Machine::to_json), ..tree.into() })
+    Ok(Captured {
+        machine: machine.map(Machine::to_json),
+        ..tree.into()
+    })
 }
 
 fn whole<'a>(mut file: &'a File, path: &'a Path) -> Result<FileSource<'a>> {

@@ -39,15 +39,24 @@ fn as_path(bytes: &[u8]) -> &Path {
 }
 
 impl Mark {
-    pub fn create<'a>(folder: &Path, target: &Target, socket: &Path, staging_dirs: impl Iterator<Item = &'a Path>) -> Result<Self> {
+    pub fn create<'a>(
+        folder: &Path,
+        target: &Target,
+        socket: &Path,
+        staging_dirs: impl Iterator<Item = &'a Path>,
+    ) -> Result<Self> {
         let bytes = |path: &Path| BString::from(path.as_os_str().as_bytes());
         let contents = Contents {
             process: target.identity.clone(),
             socket: bytes(socket),
             staging_dirs: staging_dirs.map(bytes).collect(),
         };
-        let mark = Self { path: folder.join(files::random_name()?), contents };
-        fs::write(&mark.path, serde_json::json!(mark.contents).to_string()).at("write", &mark.path)?;
+        let mark = Self {
+            path: folder.join(files::random_name()?),
+            contents,
+        };
+        fs::write(&mark.path, serde_json::json!(mark.contents).to_string())
+            .at("write", &mark.path)?;
         Ok(mark)
     }
 
@@ -61,7 +70,12 @@ impl Mark {
 impl Contents {
     fn resume(&self) -> Result<()> {
         let mut api = Api::connect(as_path(&self.socket))?;
-        if api.pid().map(Target::new).transpose()?.is_some_and(|target| target.identity == self.process) {
+        if api
+            .pid()
+            .map(Target::new)
+            .transpose()?
+            .is_some_and(|target| target.identity == self.process)
+        {
             let subject = Subject::inspect(&mut api)?;
             if !subject.running {
                 subject.resume_unsnapshotted(&mut api)?;
@@ -73,7 +87,10 @@ impl Contents {
 
 impl Drop for Mark {
     fn drop(&mut self) {
-        self.contents.staging_dirs.iter().for_each(|dir| files::discard(as_path(dir)));
+        self.contents
+            .staging_dirs
+            .iter()
+            .for_each(|dir| files::discard(as_path(dir)));
         files::discard(&self.path);
     }
 }
@@ -86,8 +103,14 @@ impl Drop for Pausing {
 
 impl Vms {
     pub(crate) fn recover_captures(&self) {
-        for path in self.entries(Folder::Captures).into_iter().filter(|path| path.extension().is_none()) {
-            let contents = fs::read(&path).ok().and_then(|json| serde_json::from_slice::<Contents>(&json).ok());
+        for path in self
+            .entries(Folder::Captures)
+            .into_iter()
+            .filter(|path| path.extension().is_none())
+        {
+            let contents = fs::read(&path)
+                .ok()
+                .and_then(|json| serde_json::from_slice::<Contents>(&json).ok());
             let Some(contents) = contents else {
                 // It was cut short, so nothing that it would have covered was begun.
                 files::discard(&path);

@@ -28,12 +28,22 @@ use crate::vms::{Folder, VmCommitted, Vms};
 impl Vms {
     /// Commits the VM behind `socket` to the context's branch. `diff` is the caller's promise that
     /// nothing else snapshots that process.
-    pub fn commit_foreign(&self, task: &Task, context: &Context, options: &CommitOptions, socket: &Path, diff: bool) -> Result<VmCommitted> {
+    pub fn commit_foreign(
+        &self,
+        task: &Task,
+        context: &Context,
+        options: &CommitOptions,
+        socket: &Path,
+        diff: bool,
+    ) -> Result<VmCommitted> {
         let api = Api::connect(socket)?;
         let pid = api.pid().ok_or_else(|| {
-            Error::Unsupported("that Firecracker is in a pid namespace that sbx cannot see into".into())
+            Error::Unsupported(
+                "that Firecracker is in a pid namespace that sbx cannot see into".into(),
+            )
         })?;
-        let is_it = |(_, process): &&(_, crate::VmProcess)| process.pid == pid.as_raw_pid().cast_unsigned();
+        let is_it =
+            |(_, process): &&(_, crate::VmProcess)| process.pid == pid.as_raw_pid().cast_unsigned();
         if let Some((dir, _)) = self.processes.lock().values().find(is_it) {
             return Err(Error::OwnVm(dir.clone()).into());
         }
@@ -41,9 +51,22 @@ impl Vms {
         let turn = self.foreign.get(target.identity.clone());
         let _turn = turn.lock();
         let parent_file = self.make(Folder::Parents)?.join(&target.identity);
-        let mut vm = Foreign { vms: self, api, socket, target, diff, parent_file, pause: Duration::ZERO };
-        let committed = self.store.commit_to_branch(task, context, options, &mut vm)?;
-        Ok(VmCommitted { committed, pause: vm.pause })
+        let mut vm = Foreign {
+            vms: self,
+            api,
+            socket,
+            target,
+            diff,
+            parent_file,
+            pause: Duration::ZERO,
+        };
+        let committed = self
+            .store
+            .commit_to_branch(task, context, options, &mut vm)?;
+        Ok(VmCommitted {
+            committed,
+            pause: vm.pause,
+        })
     }
 }
 
@@ -61,7 +84,9 @@ struct Foreign<'a> {
 
 impl Foreign<'_> {
     fn previous(&self) -> Result<Option<(Held, VmParts)>> {
-        let id = fs::read(&self.parent_file).ok().and_then(|json| serde_json::from_slice(&json).ok());
+        let id = fs::read(&self.parent_file)
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok());
         let Some(Ok(commit)) = id.map(|id| self.vms.store.hold(id)) else {
             self.forget_ended_processes();
             return Ok(None);
@@ -79,7 +104,13 @@ impl Foreign<'_> {
     }
 
     /// Returns the snapshot, each drive as it was then, and the mark that owns the staged files.
-    fn take(&mut self, task: &Task, subject: &Subject, drives: &[Drive], doubt: Option<String>) -> Result<(Snapshot, Vec<File>, Mark)> {
+    fn take(
+        &mut self,
+        task: &Task,
+        subject: &Subject,
+        drives: &[Drive],
+        doubt: Option<String>,
+    ) -> Result<(Snapshot, Vec<File>, Mark)> {
         let opened = drives.iter().map(|drive| self.target.open_drive(drive));
         let opened = opened.collect::<Result<Vec<_>, _>>()?;
         let (scratch, target) = (self.vms.make(Folder::Scratch)?, &self.target);
@@ -101,13 +132,20 @@ impl Foreign<'_> {
         if let Some(reason) = reason.as_ref().filter(|_| self.diff) {
             task.warn(format!("took a Full snapshot, since {reason}"));
         }
-        let kind = if reason.is_some() { SnapshotKind::Full } else { SnapshotKind::Diff };
+        let kind = if reason.is_some() {
+            SnapshotKind::Full
+        } else {
+            SnapshotKind::Diff
+        };
         let freeze = || {
             let freeze = |(drive, (file, dir)): (&Drive, (File, Option<_>))| match drive.read_only {
                 true => Ok(file),
                 false => {
                     let beside = dir.as_ref().map(files::fd_path);
-                    let near: Vec<_> = [scratch.as_path()].into_iter().chain(beside.as_deref()).collect();
+                    let near: Vec<_> = [scratch.as_path()]
+                        .into_iter()
+                        .chain(beside.as_deref())
+                        .collect();
                     copy::freeze(&file, &near, &scratch)
                 }
             };
@@ -131,14 +169,19 @@ impl Foreign<'_> {
 impl Capture for Foreign<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let subject = Subject::inspect(&mut self.api)?;
-        let machine = Machine::describe(&subject.config, subject.version, subject.version.snapshot_format())?;
+        let machine = Machine::describe(
+            &subject.config,
+            subject.version,
+            subject.version.snapshot_format(),
+        )?;
         let previous = self.previous()?;
         let doubt = match &previous {
             _ if !self.diff => Some("no Diff was asked for".to_owned()),
             None => Some("this store does not have that process's previous snapshot".to_owned()),
             Some(_) => None,
         };
-        let (snapshot, frozen, _mark) = self.take(writer.task(), &subject, &machine.drives, doubt)?;
+        let (snapshot, frozen, _mark) =
+            self.take(writer.task(), &subject, &machine.drives, doubt)?;
         self.pause = snapshot.pause;
 
         let like = match (&previous, &goal.parent) {
@@ -148,7 +191,8 @@ impl Capture for Foreign<'_> {
         };
         let mut disks = BTreeMap::new();
         for (Drive { id, path, .. }, file) in machine.drives.iter().zip(frozen) {
-            let image = storing::store_file(writer, &file, Path::new(path), like.disks.get(id).copied())?;
+            let image =
+                storing::store_file(writer, &file, Path::new(path), like.disks.get(id).copied())?;
             disks.insert(id.clone(), image);
         }
         let parts = snapshot.store(writer, &like, disks)?;

@@ -30,7 +30,8 @@ impl Vms {
     /// Returns once the VMs that still used `socket` have all of their memory, with their number.
     pub fn stop_serving_memory(&self, socket: &Path) -> Result<usize> {
         let server = self.page_servers.lock().remove(socket);
-        let missing = || sbx_store::Error::not_found("page server at", socket.as_os_str().as_bytes());
+        let missing =
+            || sbx_store::Error::not_found("page server at", socket.as_os_str().as_bytes());
         Ok(server.ok_or_else(missing)?.clients())
     }
 

@@ -27,7 +27,10 @@ pub(super) fn open_input(workspace: &Path) -> Result<File> {
         Err(errno) => return Err(errno).at("create", &path),
     }
     let mut options = File::options();
-    options.read(true).write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
+    options
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
     let fifo = options.open(&path).at("open", &path)?;
     if !fifo.metadata().at("inspect", &path)?.file_type().is_fifo() {
         let why = format!("{path:?} is not a FIFO; move it away");
@@ -38,12 +41,18 @@ pub(super) fn open_input(workspace: &Path) -> Result<File> {
 
 pub(super) fn open_log(path: &Path) -> Result<File> {
     let mut options = File::options();
-    options.append(true).create(true).custom_flags(libc::O_NOFOLLOW);
+    options
+        .append(true)
+        .create(true)
+        .custom_flags(libc::O_NOFOLLOW);
     options.open(path).at("open", path)
 }
 
 /// Makes `disks/` hold a link to each live disk, and no others.
-pub(super) fn link_disks<'a>(workspace: &Path, disks: impl Iterator<Item = (&'a str, &'a Path)>) -> Result<()> {
+pub(super) fn link_disks<'a>(
+    workspace: &Path,
+    disks: impl Iterator<Item = (&'a str, &'a Path)>,
+) -> Result<()> {
     let dir = workspace.join(DISKS);
     unlink_disks(&dir);
     for (id, path) in disks {
@@ -80,7 +89,10 @@ pub(super) fn remove_all(workspace: &Path) -> bool {
 }
 
 pub(super) fn rotate_long_log(workspace: &Path) -> Result<()> {
-    let (path, older) = (workspace.join(OUTPUT), workspace.join(format!("{OUTPUT}.1")));
+    let (path, older) = (
+        workspace.join(OUTPUT),
+        workspace.join(format!("{OUTPUT}.1")),
+    );
     if fs::symlink_metadata(&path).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
         // Firecracker holds the file open, so it is emptied where it is.
         files::discard(&older);

@@ -42,7 +42,11 @@ impl Disk {
 
     /// Firecracker syncs its drives inside the pause. Durability comes with the commit instead.
     pub fn defer_sync(&self) -> Option<Box<dyn Send + '_>> {
-        if let Self::Cow(disk) = self { Some(disk.defer_sync()) } else { None }
+        if let Self::Cow(disk) = self {
+            Some(disk.defer_sync())
+        } else {
+            None
+        }
     }
 
     pub fn freeze(&self, scratch: &Path) -> error::Result<Frozen> {
@@ -59,9 +63,17 @@ impl Disk {
 
 impl Frozen {
     /// `previous` is the disk's last stored version, if that is known to be whole in the store.
-    pub fn store(&self, store: &Store, writer: &Writer, id: &str, previous: Option<Image>) -> Result<Image> {
+    pub fn store(
+        &self,
+        store: &Store,
+        writer: &Writer,
+        id: &str,
+        previous: Option<Image>,
+    ) -> Result<Image> {
         let image = match self {
-            Self::Copied(file) => return storing::store_file(writer, file, Path::new(id), previous),
+            Self::Copied(file) => {
+                return storing::store_file(writer, file, Path::new(id), previous);
+            }
             Self::Unchanged(image) => *image,
             Self::Sealed(sealed) => sealed.store(writer)?,
         };
@@ -69,7 +81,9 @@ impl Frozen {
             // What was not written since is taken by id, and a purge or a repair may have dropped it.
             writer.flush()?;
             let objects = store.objects().as_ref();
-            read::for_each(objects, Content::Image(image), 0..image.len, |piece| piece.load(objects).map(drop))?;
+            read::for_each(objects, Content::Image(image), 0..image.len, |piece| {
+                piece.load(objects).map(drop)
+            })?;
         }
         Ok(image)
     }

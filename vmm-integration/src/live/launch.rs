@@ -57,7 +57,9 @@ impl Launcher<'_> {
         let args = config.install(&mut site.root)?;
         let mut run = self.spawn(site, args, &machine, base, None)?;
         // Firecracker answers once it has built the VM.
-        run.api.instance().map_err(|error| run.process.explain(error))?;
+        run.api
+            .instance()
+            .map_err(|error| run.process.explain(error))?;
         run.dir.mark_unsaved(base.id)?;
         Ok(run)
     }
@@ -67,25 +69,41 @@ impl Launcher<'_> {
         let mut machine = vm.machine.clone();
         let is_guess = machine.drives.is_empty() && !vm.parts.disks.is_empty();
         if is_guess {
-            let as_sbx_would = |id: &String| Drive { id: id.clone(), path: format!("{DISKS}/{id}"), read_only: false, pmem: false };
+            let as_sbx_would = |id: &String| Drive {
+                id: id.clone(),
+                path: format!("{DISKS}/{id}"),
+                read_only: false,
+                pmem: false,
+            };
             machine.drives = vm.parts.disks.keys().map(as_sbx_would).collect();
         }
         // A load opens whatever paths the snapshot has, and they may be another VM's files. Until
         // the guest runs nothing is written, so a wrong record can be corrected from the process.
         for _ in 0..2 {
-            let mut run = self.load(vm, &machine).map_err(|error| match error.fault() {
-                Some(Error::Rejected { request, message }) if is_guess && message.contains("os error 2") => {
-                    let (request, message) = (request.clone(), message.clone());
-                    Error::DrivesUnrecorded(Error::Rejected { request, message }.into()).into()
-                }
-                _ => error,
-            })?;
-            let config = run.api.config().map_err(|error| run.process.explain(error))?;
+            let mut run = self
+                .load(vm, &machine)
+                .map_err(|error| match error.fault() {
+                    Some(Error::Rejected { request, message })
+                        if is_guess && message.contains("os error 2") =>
+                    {
+                        let (request, message) = (request.clone(), message.clone());
+                        Error::DrivesUnrecorded(Error::Rejected { request, message }.into()).into()
+                    }
+                    _ => error,
+                })?;
+            let config = run
+                .api
+                .config()
+                .map_err(|error| run.process.explain(error))?;
             let found = Machine::describe(&config, self.program.version, None)?;
-            if run.foreign_drive(&found.drives).is_none() && found.vsock.is_some() == machine.vsock.is_some() {
+            if run.foreign_drive(&found.drives).is_none()
+                && found.vsock.is_some() == machine.vsock.is_some()
+            {
                 run.holds_devices |= !found.interfaces.is_empty();
                 run.dir.mark_unsaved(vm.commit.id)?;
-                run.api.resume().map_err(|error| run.process.explain(error))?;
+                run.api
+                    .resume()
+                    .map_err(|error| run.process.explain(error))?;
                 return Ok(run);
             }
             machine = found;
@@ -98,11 +116,14 @@ impl Launcher<'_> {
         let mut site = self.lay_out(machine, &vm.commit, &vm.parts.disks)?;
         let hints = self.vms.make(Folder::WorkingSets)?;
         let hint = PageSet::path(&hints, &self.workspace.tie.repo, vm.memory.len);
-        let (memory, backend) = self.provide_memory(&mut site, vm, machine, PageSet::load(&hint, vm.memory.len))?;
+        let (memory, backend) =
+            self.provide_memory(&mut site, vm, machine, PageSet::load(&hint, vm.memory.len))?;
         request["mem_backend"] = backend;
         request["snapshot_path"] = site.root.write_own("vmstate", &vm.vmstate)?.into();
         let mut run = self.spawn(site, Vec::new(), machine, &vm.commit, Some(memory))?;
-        run.api.load(request).map_err(|error| run.process.explain(error))?;
+        run.api
+            .load(request)
+            .map_err(|error| run.process.explain(error))?;
         run.working_set = Some(hint);
         Ok(run)
     }
@@ -110,14 +131,23 @@ impl Launcher<'_> {
     /// The fields of a load that a snapshot does not carry, or that differ for this VM.
     fn overrides(&self, machine: &Machine) -> Result<Value> {
         let (settings, version) = (self.settings, self.program.version);
-        let too_old = |what| Error::Unsupported(format!("Firecracker {version} cannot {what}; that came with 1.16"));
+        let too_old = |what| {
+            Error::Unsupported(format!(
+                "Firecracker {version} cannot {what}; that came with 1.16"
+            ))
+        };
         let mut request = json!({ version.tracking_field(): true });
         if !settings.taps.is_empty() {
             let tap = |(id, tap)| json!({ "iface_id": id, "host_dev_name": tap });
             request["network_overrides"] = settings.taps.iter().map(tap).collect();
         }
-        let own_vsock = Path::new(VSOCK_DIR).join(self.vsock_socket().file_name().unwrap_or_default());
-        if machine.vsock.as_ref().is_some_and(|recorded| own_vsock != Path::new(recorded)) {
+        let own_vsock =
+            Path::new(VSOCK_DIR).join(self.vsock_socket().file_name().unwrap_or_default());
+        if machine
+            .vsock
+            .as_ref()
+            .is_some_and(|recorded| own_vsock != Path::new(recorded))
+        {
             if !version.overrides_vsock() {
                 return Err(too_old("move a snapshot's vsock socket").into());
             }
@@ -132,10 +162,20 @@ impl Launcher<'_> {
         Ok(request)
     }
 
-    fn lay_out(&self, machine: &Machine, commit: &Held, images: &BTreeMap<String, Image>) -> Result<Site> {
+    fn lay_out(
+        &self,
+        machine: &Machine,
+        commit: &Held,
+        images: &BTreeMap<String, Image>,
+    ) -> Result<Site> {
         let dir = RunDir::create(&self.vms.folder(Folder::Runs), self.workspace)?;
         let recorded = machine.drives.iter().map(|drive| drive.path.as_str());
-        let mut root = Root::create(&dir.0.join("process"), self.program, self.settings.jailer.as_ref(), recorded)?;
+        let mut root = Root::create(
+            &dir.0.join("process"),
+            self.program,
+            self.settings.jailer.as_ref(),
+            recorded,
+        )?;
         let staging = self.make_staging(&dir, &mut root)?;
         let log = self.workspace.dir.join(console::FIRECRACKER_LOG);
         console::open_log(&log)?;
@@ -147,25 +187,45 @@ impl Launcher<'_> {
 
         let mut disks: Vec<(Drive, Disk)> = Vec::new();
         for drive in &machine.drives {
-            let image = images.get(&drive.id).ok_or_else(|| Error::DiskMissing(drive.id.clone()))?;
+            let image = images
+                .get(&drive.id)
+                .ok_or_else(|| Error::DiskMissing(drive.id.clone()))?;
             let disk = self.make_disk(&dir, &root, drive, commit, *image)?;
-            let is_twin = |(other, _): &(Drive, _)| other.path == drive.path && other.read_only && drive.read_only;
+            let is_twin = |(other, _): &(Drive, _)| {
+                other.path == drive.path && other.read_only && drive.read_only
+            };
             if !disks.iter().any(is_twin) {
                 root.expose_file(disk.path(), Path::new(&drive.path))?;
             }
             disks.push((drive.clone(), disk));
         }
-        console::link_disks(&self.workspace.dir, disks.iter().map(|(drive, disk)| (drive.id.as_str(), disk.path())))?;
-        Ok(Site { root, disks, staging, dir })
+        console::link_disks(
+            &self.workspace.dir,
+            disks
+                .iter()
+                .map(|(drive, disk)| (drive.id.as_str(), disk.path())),
+        )?;
+        Ok(Site {
+            root,
+            disks,
+            staging,
+            dir,
+        })
     }
 
     fn make_staging(&self, dir: &RunDir, root: &mut Root) -> Result<Staging> {
         let (path, seen_as) = root.own("staging");
         files::make_private_dir(&path)?;
         root.hand_over(&path)?;
-        let mut staging = Staging { tmpfs: None, disk: StagingDir::new(path, seen_as) };
+        let mut staging = Staging {
+            tmpfs: None,
+            disk: StagingDir::new(path, seen_as),
+        };
         if let Some(tmpfs) = self.vms.tmpfs.usable() {
-            let (path, seen_as) = (tmpfs.join(format!("sbx-{}", files::random_name()?)), root.own("tmpfs").1);
+            let (path, seen_as) = (
+                tmpfs.join(format!("sbx-{}", files::random_name()?)),
+                root.own("tmpfs").1,
+            );
             symlink(&path, dir.0.join(TMPFS_LINK)).context("create a link in", &dir.0)?;
             files::make_new_private_dir(&path)?;
             root.hand_over(&path)?;
@@ -198,7 +258,14 @@ impl Launcher<'_> {
         Ok(root.expose_dir(dir, Path::new(VSOCK_DIR))?)
     }
 
-    fn make_disk(&self, dir: &RunDir, root: &Root, drive: &Drive, commit: &Held, image: Image) -> Result<Disk> {
+    fn make_disk(
+        &self,
+        dir: &RunDir,
+        root: &Root,
+        drive: &Drive,
+        commit: &Held,
+        image: Image,
+    ) -> Result<Disk> {
         let lazy = &self.vms.lazy;
         // Writes to pmem stay in the page cache, where a seal would not see them.
         let can_mount = !self.settings.copy_disks && (drive.read_only || !drive.pmem);
@@ -220,22 +287,36 @@ impl Launcher<'_> {
     fn choose_memory(&self, machine: &Machine) -> Result<MemoryBackend> {
         match self.settings.memory {
             Some(MemoryBackend::Uffd) | None if machine.huge_pages => Ok(MemoryBackend::Uffd),
-            Some(_) if machine.huge_pages => {
-                Err(Error::invalid("memory backend", "a guest with huge pages loads only through uffd").into())
-            }
+            Some(_) if machine.huge_pages => Err(Error::invalid(
+                "memory backend",
+                "a guest with huge pages loads only through uffd",
+            )
+            .into()),
             Some(chosen) => Ok(chosen),
             None => {
                 let Err(error) = self.vms.lazy.check() else {
                     return Ok(MemoryBackend::Fuse);
                 };
-                self.task.warn(format!("without FUSE, VMs share no memory and their disks are copied: {error}"));
-                Ok(if doctor::userfaultfd().is_ok() { MemoryBackend::Uffd } else { MemoryBackend::Copy })
+                self.task.warn(format!(
+                    "without FUSE, VMs share no memory and their disks are copied: {error}"
+                ));
+                Ok(if doctor::userfaultfd().is_ok() {
+                    MemoryBackend::Uffd
+                } else {
+                    MemoryBackend::Copy
+                })
             }
         }
     }
 
     /// Returns what keeps the memory available, and the `mem_backend` of the load.
-    fn provide_memory(&self, site: &mut Site, vm: &VmCommit, machine: &Machine, hint: PageSet) -> Result<(Memory, Value)> {
+    fn provide_memory(
+        &self,
+        site: &mut Site,
+        vm: &VmCommit,
+        machine: &Machine,
+        hint: PageSet,
+    ) -> Result<(Memory, Value)> {
         let (path, seen_as) = site.root.own("memory");
         let (memory, kind) = match self.choose_memory(machine)? {
             MemoryBackend::Fuse => {
@@ -258,14 +339,43 @@ impl Launcher<'_> {
                 (Memory::Copied, "File")
             }
         };
-        Ok((memory, json!({ "backend_type": kind, "backend_path": seen_as })))
+        Ok((
+            memory,
+            json!({ "backend_type": kind, "backend_path": seen_as }),
+        ))
     }
 
-    fn spawn(&self, site: Site, mut args: Vec<String>, machine: &Machine, origin: &Held, memory: Option<Memory>) -> Result<Run> {
-        let Self { settings, workspace, program, .. } = *self;
-        let is_known = |id: &&String| machine.interfaces.iter().any(|interface| interface.id == **id);
-        if let Some(id) = settings.taps.keys().find(|id| !is_known(id)).filter(|_| machine.firecracker_version.is_some()) {
-            return Err(Error::invalid("network override", format!("the VM has no interface {id:?}")).into());
+    fn spawn(
+        &self,
+        site: Site,
+        mut args: Vec<String>,
+        machine: &Machine,
+        origin: &Held,
+        memory: Option<Memory>,
+    ) -> Result<Run> {
+        let Self {
+            settings,
+            workspace,
+            program,
+            ..
+        } = *self;
+        let is_known = |id: &&String| {
+            machine
+                .interfaces
+                .iter()
+                .any(|interface| interface.id == **id)
+        };
+        if let Some(id) = settings
+            .taps
+            .keys()
+            .find(|id| !is_known(id))
+            .filter(|_| machine.firecracker_version.is_some())
+        {
+            return Err(Error::invalid(
+                "network override",
+                format!("the VM has no interface {id:?}"),
+            )
+            .into());
         }
         args.extend(["--log-path".into(), site.root.own("log").1]);
         args.extend(settings.firecracker_args.iter().cloned());

@@ -78,7 +78,11 @@ pub(super) struct RunDir(pub PathBuf);
 
 impl RunDir {
     pub fn create(runs: &Path, workspace: &Workspace) -> Result<Self> {
-        let dir = Self(runs.join(format!("{:016x}-{}", workspace.tie.id, files::random_name()?)));
+        let dir = Self(runs.join(format!(
+            "{:016x}-{}",
+            workspace.tie.id,
+            files::random_name()?
+        )));
         files::make_private_dir(&dir.0)?;
         Ok(dir)
     }
@@ -130,24 +134,43 @@ impl Run {
         }
     }
 
-    pub(super) fn capture(&mut self, store: &Store, writer: &Writer, goal: &Goal, then: Then) -> Result<(Captured, Pending)> {
-        let subject = Subject::inspect(&mut self.api).map_err(|error| self.process.explain(error))?;
-        let machine = Machine::describe(&subject.config, self.program.version, Some(self.program.snapshot_format))?;
+    pub(super) fn capture(
+        &mut self,
+        store: &Store,
+        writer: &Writer,
+        goal: &Goal,
+        then: Then,
+    ) -> Result<(Captured, Pending)> {
+        let subject =
+            Subject::inspect(&mut self.api).map_err(|error| self.process.explain(error))?;
+        let machine = Machine::describe(
+            &subject.config,
+            self.program.version,
+            Some(self.program.snapshot_format),
+        )?;
         if let Some(drive) = self.foreign_drive(&machine.drives) {
-            let why = format!("drive {:?} was changed through Firecracker's API, to a file that sbx does not keep", drive.id);
+            let why = format!(
+                "drive {:?} was changed through Firecracker's API, to a file that sbx does not keep",
+                drive.id
+            );
             return Err(Error::Unsupported(why).into());
         }
         let previous = storing::reusable_parts(store, &self.previous)?;
         let doubt = match &previous {
             None => Some("the store has lost part of the VM's previous snapshot".to_owned()),
-            Some(_) if !self.knows_dirty_pages => Some("the previous capture did not finish".to_owned()),
+            Some(_) if !self.knows_dirty_pages => {
+                Some("the previous capture did not finish".to_owned())
+            }
             Some(_) => None,
         };
-        let (slot, reason) = subject.plan(doubt, self.staging.tmpfs.as_ref(), &self.staging.disk)?;
+        let (slot, reason) =
+            subject.plan(doubt, self.staging.tmpfs.as_ref(), &self.staging.disk)?;
         let kind = match reason {
             None => SnapshotKind::Diff,
             Some(reason) => {
-                writer.task().warn(format!("took a Full snapshot, since {reason}"));
+                writer
+                    .task()
+                    .warn(format!("took a Full snapshot, since {reason}"));
                 // A Full touches every page.
                 self.save_working_set();
                 SnapshotKind::Full
@@ -156,14 +179,27 @@ impl Run {
 
         writer.task().check()?;
         self.knows_dirty_pages = false;
-        let deferred: Vec<_> = self.disks.iter().map(|(_, disk)| disk.defer_sync()).collect();
-        let freeze = || self.disks.iter().map(|(_, disk)| disk.freeze(&self.dir.0)).collect();
+        let deferred: Vec<_> = self
+            .disks
+            .iter()
+            .map(|(_, disk)| disk.defer_sync())
+            .collect();
+        let freeze = || {
+            self.disks
+                .iter()
+                .map(|(_, disk)| disk.freeze(&self.dir.0))
+                .collect()
+        };
         let taken = subject.capture(&mut self.api, kind, slot, then, freeze);
         drop(deferred);
-        let (snapshot, frozen): (_, Vec<Frozen>) = taken.map_err(|error| self.process.explain(error))?;
+        let (snapshot, frozen): (_, Vec<Frozen>) =
+            taken.map_err(|error| self.process.explain(error))?;
 
         let previous = previous.unwrap_or_default();
-        let mut pending = Pending { pause: snapshot.pause, disks: Vec::new() };
+        let mut pending = Pending {
+            pause: snapshot.pause,
+            disks: Vec::new(),
+        };
         let mut disks = BTreeMap::new();
         for ((Drive { id, .. }, _), frozen) in self.disks.iter().zip(frozen) {
             let image = frozen.store(store, writer, id, previous.disks.get(id).copied())?;
@@ -171,7 +207,10 @@ impl Run {
             pending.disks.push((frozen, image));
         }
         let stored = snapshot.store(writer, &previous, disks)?;
-        let parts = VmParts { files: previous.files, ..stored };
+        let parts = VmParts {
+            files: previous.files,
+            ..stored
+        };
         let mut captured = storing::captured(writer, goal, &parts, Some(&machine))?;
         if parts.files.is_some() {
             captured.tree.links = self.previous.tree.links;
@@ -181,7 +220,9 @@ impl Run {
 
     /// One of `drives` that is not on a file that this run made for it.
     pub(super) fn foreign_drive<'a>(&self, drives: &'a [Drive]) -> Option<&'a Drive> {
-        drives.iter().find(|drive| !self.disks.iter().any(|(own, _)| own == *drive))
+        drives
+            .iter()
+            .find(|drive| !self.disks.iter().any(|(own, _)| own == *drive))
     }
 
     /// Makes `commit` what the next capture builds on.
@@ -197,12 +238,19 @@ impl Run {
 
     /// Does nothing after the first time.
     pub(super) fn save_working_set(&mut self) {
-        let Some(path) = self.working_set.take() else { return };
+        let Some(path) = self.working_set.take() else {
+            return;
+        };
         let touched = match &self.memory {
             Some(Memory::Paged(server)) => Ok(server.touched()),
             Some(Memory::Mounted(file)) => {
-                let names = [file.path().to_string_lossy().into_owned(), format!("/{OWN_DIR}/memory")];
-                PageSet::mapped_by(self.process.pid(), |line| names.iter().any(|name| line.ends_with(name)))
+                let names = [
+                    file.path().to_string_lossy().into_owned(),
+                    format!("/{OWN_DIR}/memory"),
+                ];
+                PageSet::mapped_by(self.process.pid(), |line| {
+                    names.iter().any(|name| line.ends_with(name))
+                })
             }
             _ => return,
         };

@@ -39,7 +39,9 @@ impl std::str::FromStr for MemoryBackend {
     fn from_str(name: &str) -> sbx_store::Result<Self> {
         let mut all = [Self::Fuse, Self::Uffd, Self::Copy].into_iter();
         all.find(|backend| backend.name().eq_ignore_ascii_case(name))
-            .ok_or_else(|| sbx_store::Error::invalid("memory backend", name, "give fuse, uffd or copy"))
+            .ok_or_else(|| {
+                sbx_store::Error::invalid("memory backend", name, "give fuse, uffd or copy")
+            })
     }
 }
 
@@ -67,7 +69,10 @@ pub struct Settings {
 
 impl Settings {
     pub(crate) fn check(&self) -> Result<()> {
-        if self.commit_every.is_some_and(|every| every < SHORTEST_INTERVAL) {
+        if self
+            .commit_every
+            .is_some_and(|every| every < SHORTEST_INTERVAL)
+        {
             let why = format!("the shortest is {SHORTEST_INTERVAL:?}");
             return Err(Error::invalid("commit interval", why));
         }
@@ -75,7 +80,8 @@ impl Settings {
         let detaching = ["--daemonize", "--new-pid-ns"];
         let jailer_args = self.jailer.iter().flat_map(|jailer| &jailer.args);
         let mut args = self.firecracker_args.iter().chain(jailer_args);
-        match args.find(|arg| reserved.contains(&arg.as_str()) || detaching.contains(&arg.as_str())) {
+        match args.find(|arg| reserved.contains(&arg.as_str()) || detaching.contains(&arg.as_str()))
+        {
             Some(arg) => {
                 let why = format!("with {arg}, sbx could not supervise the process");
                 Err(Error::invalid("argument", why))

@@ -34,8 +34,16 @@ struct Supervisor {
 
 impl Vms {
     /// `run` is what the locked `cell` holds.
-    pub(super) fn supervise(self: &Arc<Self>, workspace: &Workspace, settings: &Settings, cell: &Arc<Mutex<Option<Run>>>, run: &Run) -> Result<()> {
-        self.processes.lock().insert(workspace.tie.id, (workspace.dir.clone(), run.describe()));
+    pub(super) fn supervise(
+        self: &Arc<Self>,
+        workspace: &Workspace,
+        settings: &Settings,
+        cell: &Arc<Mutex<Option<Run>>>,
+        run: &Run,
+    ) -> Result<()> {
+        self.processes
+            .lock()
+            .insert(workspace.tie.id, (workspace.dir.clone(), run.describe()));
         let pid = run.process.pid();
         let supervisor = Supervisor {
             vms: self.clone(),
@@ -61,18 +69,26 @@ impl Vms {
     }
 
     pub(crate) fn suspend_all(self: &Arc<Self>) {
-        let mut running: Vec<_> = self.processes.lock().values().map(|(dir, _)| dir.clone()).collect();
+        let mut running: Vec<_> = self
+            .processes
+            .lock()
+            .values()
+            .map(|(dir, _)| dir.clone())
+            .collect();
         let _ = on_all_cores(&mut running, |dir| {
             let task = Task::new(ACTOR);
             let workspace = self.store.workspace_at(&task, dir);
-            if let Err(error) = workspace.and_then(|workspace| self.suspend(&task, &workspace, "suspended at shutdown")) {
+            if let Err(error) = workspace
+                .and_then(|workspace| self.suspend(&task, &workspace, "suspended at shutdown"))
+            {
                 tracing::error!(%error, ?dir, "cannot suspend a VM, so it counts as crashed");
             }
             Ok(())
         });
         // Those that are left keep their disks, for the next start to save.
         let left: Vec<_> = self.processes.lock().drain().map(|(id, _)| id).collect();
-        left.into_iter().for_each(|id| drop(self.runs.get(id).lock().take()));
+        left.into_iter()
+            .for_each(|id| drop(self.runs.get(id).lock().take()));
     }
 }
 
@@ -95,12 +111,19 @@ impl Supervisor {
     }
 
     fn ends_before(&self, deadline: Instant) -> bool {
-        let wait = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or_default();
-        poll(&mut [PollFd::new(&self.ended, PollFlags::IN)], Some(&wait)).is_ok_and(|ready| ready > 0)
+        let wait = Timespec::try_from(deadline.saturating_duration_since(Instant::now()))
+            .unwrap_or_default();
+        poll(&mut [PollFd::new(&self.ended, PollFlags::IN)], Some(&wait))
+            .is_ok_and(|ready| ready > 0)
     }
 
     fn tidy(&self) {
-        if let Some(run) = self.cell.lock().as_mut().filter(|run| run.process.pid() == self.pid) {
+        if let Some(run) = self
+            .cell
+            .lock()
+            .as_mut()
+            .filter(|run| run.process.pid() == self.pid)
+        {
             run.save_working_set();
         }
         if let Err(error) = console::rotate_long_log(&self.workspace.dir) {
@@ -125,8 +148,13 @@ impl Supervisor {
 }
 
 /// Runs `work` on each item, several at a time since much of it is waiting, until one fails.
-pub(super) fn on_all_cores<T: Send>(items: &mut [T], work: impl Fn(&mut T) -> Result<()> + Sync) -> Result<()> {
-    let threads = items.len().min(2 * std::thread::available_parallelism().map_or(1, usize::from));
+pub(super) fn on_all_cores<T: Send>(
+    items: &mut [T],
+    work: impl Fn(&mut T) -> Result<()> + Sync,
+) -> Result<()> {
+    let threads = items
+        .len()
+        .min(2 * std::thread::available_parallelism().map_or(1, usize::from));
     let (queue, failure) = (Mutex::new(items.iter_mut()), Mutex::new(None));
     let drain = || {
         while let Some(item) = { queue.lock().next() }.filter(|_| failure.lock().is_none()) {

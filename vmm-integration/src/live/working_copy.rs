@@ -54,7 +54,12 @@ enum Setback {
 
 impl Vms {
     /// Runs `work` on the VM of `workspace`. If that fails, a VM that ran runs again as it was.
-    pub(super) fn with_vm<T, E: From<sbx_store::Error>>(self: &Arc<Self>, task: &Task, workspace: &Workspace, work: impl FnOnce(&mut LiveVm) -> Result<T, E>) -> Result<T, E> {
+    pub(super) fn with_vm<T, E: From<sbx_store::Error>>(
+        self: &Arc<Self>,
+        task: &Task,
+        workspace: &Workspace,
+        work: impl FnOnce(&mut LiveVm) -> Result<T, E>,
+    ) -> Result<T, E> {
         let cell = self.runs.get(workspace.tie.id);
         let mut run = loop {
             task.check()?;
@@ -100,7 +105,8 @@ impl LiveVm<'_> {
 
     /// Refuses what this VM's Firecracker cannot restore here.
     pub fn examine(&self, commit: &Held) -> Result<(VmCommit, Program)> {
-        self.vms.examine(self.task, commit, &self.record.settings, self.force)
+        self.vms
+            .examine(self.task, commit, &self.record.settings, self.force)
     }
 
     /// Gives the workspace a process that runs `commit`, in place of any that it has.
@@ -118,7 +124,14 @@ impl LiveVm<'_> {
         }
         let settings = self.record.own_settings();
         let (vms, workspace) = (self.vms, &self.workspace);
-        let run = Launcher { vms, task: self.task, workspace, settings: &settings, program: &program }.restore(&vm)?;
+        let run = Launcher {
+            vms,
+            task: self.task,
+            workspace,
+            settings: &settings,
+            program: &program,
+        }
+        .restore(&vm)?;
         vms.supervise(workspace, &settings, self.cell, self.run.insert(run))?;
         if (self.record.state, self.record.saved) != (VmState::Running, None) {
             self.log(VmState::Running, None)?;
@@ -148,7 +161,8 @@ impl LiveVm<'_> {
 
     fn log(&mut self, state: VmState, saved: Option<CommitId>) -> Result<()> {
         (self.record.state, self.record.saved) = (state, saved);
-        self.vms.write_record(self.task.actor(), &self.workspace, &self.record)
+        self.vms
+            .write_record(self.task.actor(), &self.workspace, &self.record)
     }
 
     fn take_back(&mut self) {
@@ -167,7 +181,11 @@ impl LiveVm<'_> {
 
     /// Goes on from the safety commit, or from `HEAD` if the work made none.
     fn start_again(&mut self) -> Result<()> {
-        let head = self.workspace.head.commit.and_then(|id| self.vms.store.hold(id).ok());
+        let head = self
+            .workspace
+            .head
+            .commit
+            .and_then(|id| self.vms.store.hold(id).ok());
         let saved = self.saved.take();
         // The failure may have been a cancellation, which must not stop this too.
         let task = Task::new(self.task.actor());
@@ -182,9 +200,15 @@ impl LiveVm<'_> {
             setback: None,
             ..*self
         };
-        match saved.as_ref().or(head.as_ref()).map(|commit| vm.start(commit)) {
+        match saved
+            .as_ref()
+            .or(head.as_ref())
+            .map(|commit| vm.start(commit))
+        {
             Some(Ok(())) => Ok(()),
-            failed => vm.end(VmState::Stopped, saved.map(|commit| commit.id)).and(failed.unwrap_or(Ok(()))),
+            failed => vm
+                .end(VmState::Stopped, saved.map(|commit| commit.id))
+                .and(failed.unwrap_or(Ok(()))),
         }
     }
 }
@@ -207,7 +231,10 @@ impl Capture for LiveVm<'_> {
         let Some(run) = self.run.as_mut().filter(|_| !writer.is_dry()) else {
             // A snapshot that is not kept would cost the next commit a Full.
             return match &goal.parent {
-                Some(head) => Ok(Captured { machine: head.machine.clone(), ..head.tree.clone().into() }),
+                Some(head) => Ok(Captured {
+                    machine: head.machine.clone(),
+                    ..head.tree.clone().into()
+                }),
                 None => storing::captured(writer, goal, &VmParts::default(), None),
             };
         };
@@ -222,9 +249,19 @@ impl Capture for LiveVm<'_> {
     }
 
     fn record(&mut self, transaction: &mut Transaction, _: &str, commit: CommitId) -> Result<()> {
-        let Some(state) = self.ending else { return Ok(()) };
+        let Some(state) = self.ending else {
+            return Ok(());
+        };
         let saved = (state != VmState::Suspended).then_some(commit);
-        transaction.set(&VMS, &self.workspace.key(), &Record { state, saved, ..self.record.clone() })
+        transaction.set(
+            &VMS,
+            &self.workspace.key(),
+            &Record {
+                state,
+                saved,
+                ..self.record.clone()
+            },
+        )
     }
 
     fn stored(&mut self, commit: CommitId) {
@@ -238,7 +275,14 @@ impl Capture for LiveVm<'_> {
 }
 
 impl WorkingCopy for LiveVm<'_> {
-    fn restore(&mut self, _: &Task, _: &dyn Objects, _: Option<&Tree>, to: &Held, _: RestoreOptions) -> Result<bool> {
+    fn restore(
+        &mut self,
+        _: &Task,
+        _: &dyn Objects,
+        _: Option<&Tree>,
+        to: &Held,
+        _: RestoreOptions,
+    ) -> Result<bool> {
         self.pending = None;
         self.start(to).map(|()| true)
     }
