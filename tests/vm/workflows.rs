@@ -182,11 +182,9 @@ fn stop_saves_off_the_branch(lab: &Lab) {
 
 fn commit_every_checkpoints_by_itself(lab: &Lab) {
     let mut guest = lab.boot("--commit-every 200ms");
+    guest.commit();
     guest.work(1);
-    let commits = || {
-        let log = lab.sbx("log main --repo vm --json").run();
-        log.json()["commits"].as_array().map_or(0, Vec::len)
-    };
+    let commits = || guest.sbx("log").json()["commits"].as_array().unwrap().len();
     // One commit may have been under way while the guest worked.
     let enough = commits() + 2;
     wait_until("two checkpoints", || commits() >= enough);
