@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 
-use sbx_proto::{ListOperationsReply, ListOperationsRequest, Operation, Reply};
+use sbx_proto::{ListOperationsReply, ListOperationsRequest, Operation, Reply, WatchRequest};
 
 use crate::context::Context;
 use crate::failure::Result;
@@ -14,6 +14,7 @@ const PAGE: u32 = 1000;
 #[command(after_help = "\
 Examples:
   sbx op log -n 10
+  sbx op watch --repo agent-7
   sbx op log --all --json | jq -r .head    # to check later with `sbx verify --op`")]
 pub struct Args {
     #[command(subcommand)]
@@ -31,10 +32,35 @@ enum Command {
         #[arg(long)]
         all: bool,
     },
+    /// Print operations as they happen: the store's, or with --repo one repo's
+    ///
+    /// With --json, prints one value on each line.
+    Watch {
+        /// Start after the operation with this number [default: the newest]
+        #[arg(long, value_name = "NUMBER")]
+        after: Option<u64>,
+    },
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let Command::Log { max_count, all } = args.command;
+    match args.command {
+        Command::Log { max_count, all } => log(cx, max_count, all),
+        Command::Watch { after } => cx.stream(
+            WatchRequest {
+                repo: cx.repo_flag(),
+                after,
+            },
+            |reply| match &reply.operation {
+                Some(operation) => cx.print(&reply, &operation.hash, |out| {
+                    write_operation(out, operation)
+                }),
+                None => Ok(()),
+            },
+        ),
+    }
+}
+
+fn log(cx: &Context, max_count: Option<u32>, all: bool) -> Result {
     let mut request = ListOperationsRequest {
         scope: cx.scope().filter(|_| !all),
         ..Default::default()

@@ -1,7 +1,9 @@
 //! Starting, sharing the store with commands, and stopping.
 
 use std::io::Read;
+use std::os::unix::net::UnixStream;
 
+use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, Signal, kill_process};
 use sbx_proto::upload_request::Part;
 use sbx_proto::*;
@@ -112,13 +114,38 @@ fn blocked_output_does_not_keep_the_store() {
 }
 
 #[test]
-fn a_server_started_on_demand_leaves_when_nothing_needs_it() {
+fn a_server_started_on_demand_keeps_no_stream_and_leaves_when_unneeded() {
     let env = TestEnv::direct();
-    assert_contains(
-        &env.sbx("serve --on-demand").run().expect(0).stderr,
-        "stopped",
-    );
-    assert!(!env.store().join("sbx.sock").exists());
+    let socket = env.store().join("sbx.sock");
+    env.workspace("first");
+    // Descriptor 7 stands for whatever else a shell or a CI runner leaves open.
+    let watcher = |name| {
+        env.call("bash")
+            .args(["-c", "exec sbx op watch --after 0 7>&1 >$0", name])
+            .spawn()
+    };
+    let watchers = [watcher("one"), watcher("two")];
+    wait_until("the server", || socket.exists());
+    env.workspace("second");
+    wait_until("both to hear of it", || {
+        ["one", "two"]
+            .iter()
+            .all(|name| env.has(name) && env.read(name).contains("[second]"))
+    });
+
+    let holder = socket_peercred(UnixStream::connect(&socket).unwrap())
+        .unwrap()
+        .pid;
+    for entry in std::fs::read_dir(format!("/proc/{}/fd", holder.as_raw_nonzero())).unwrap() {
+        let target = entry.unwrap().path().read_link().unwrap_or_default();
+        assert!(
+            !target.to_string_lossy().starts_with("pipe:"),
+            "it holds {target:?}"
+        );
+    }
+    drop(watchers);
+    wait_until("the server to leave", || !socket.exists());
+    assert_eq!(env.sbx("repo list -q").ok(), "first\nsecond\n");
 }
 
 #[tokio::test(flavor = "multi_thread")]
