@@ -94,9 +94,14 @@ impl Context {
         self.scope.branch.clone()
     }
 
+    /// A path that the user typed, as seen from `-C`.
+    pub fn absolute(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        absolute(self.base.as_deref(), path.as_ref())
+    }
+
     /// A host path as requests take it: absolute, since the server has its own directory.
     pub fn host_path(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
-        absolute(self.base.as_deref(), path.as_ref()).map(bytes)
+        self.absolute(path).map(bytes)
     }
 
     /// The same, and empty for a flag that was not given.

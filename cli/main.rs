@@ -6,6 +6,8 @@ mod failure;
 mod output;
 mod parse;
 mod progress;
+#[cfg(test)]
+mod reference;
 mod text;
 
 use std::process::ExitCode;

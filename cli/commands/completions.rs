@@ -13,6 +13,7 @@ Examples:
   source <(sbx completions bash)
   sbx completions fish > ~/.config/fish/completions/sbx.fish")]
 pub struct Args {
+    /// The shell
     shell: Shell,
 }
 

@@ -24,11 +24,22 @@ pub struct Args {
 enum Command {
     /// Print the value in force, or with no KEY all of them
     #[command(alias = "list")]
-    Get { key: Option<String> },
+    Get {
+        /// The setting
+        key: Option<String>,
+    },
     /// Change a setting
-    Set { key: String, value: String },
+    Set {
+        /// The setting
+        key: String,
+        /// Its value
+        value: String,
+    },
     /// Return a setting to its default
-    Unset { key: String },
+    Unset {
+        /// The setting
+        key: String,
+    },
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {

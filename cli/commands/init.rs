@@ -17,6 +17,7 @@ Examples:
   sbx init
   sbx init /srv/sandbox-7 --repo agent-7")]
 pub struct Args {
+    /// The directory; it is made if need be
     #[arg(default_value = ".")]
     dir: PathBuf,
 }

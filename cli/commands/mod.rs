@@ -16,6 +16,7 @@ mod init;
 mod log;
 mod ls;
 mod maintenance;
+mod man;
 mod merges;
 mod mounts;
 mod op;
@@ -73,6 +74,7 @@ pub enum Command {
     Serve(serve::Args),
     Token(token::Args),
     Completions(completions::Args),
+    Man(man::Args),
 }
 
 pub fn run(cx: &Context, command: Command) -> Result {
@@ -106,5 +108,6 @@ pub fn run(cx: &Context, command: Command) -> Result {
         Command::Serve(args) => serve::run(cx, args),
         Command::Token(args) => token::run(cx, args),
         Command::Completions(args) => completions::run(args),
+        Command::Man(args) => man::run(cx, args),
     }
 }

@@ -24,6 +24,7 @@ enum Command {
     List,
     /// Delete a repo with its branches and tags
     Rm {
+        /// The repo
         name: String,
         /// Go ahead even if it has workspaces; their files stay
         #[arg(short, long)]

@@ -1,6 +1,4 @@
-use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -63,14 +61,10 @@ enum LogFormat {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     start_logging(cx, &args);
-    let absolute = |path| {
-        cx.host_path(path)
-            .map(|path| PathBuf::from(OsString::from_vec(path)))
-    };
     let tls = match (args.tls_cert, args.tls_key) {
         (Some(certificate), Some(key)) => Some(Tls {
-            certificate: absolute(certificate)?,
-            key: absolute(key)?,
+            certificate: cx.absolute(certificate)?,
+            key: cx.absolute(key)?,
         }),
         _ => None,
     };

@@ -39,7 +39,10 @@ enum Command {
     #[command(alias = "ls")]
     List,
     /// Delete a token, and cancel the calls that it has running
-    Revoke { name: String },
+    Revoke {
+        /// The token's name
+        name: String,
+    },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -29,6 +29,7 @@ enum Command {
     ///
     /// For a workspace that was moved, or a directory that has taken the place of one.
     Attach {
+        /// The directory
         #[arg(default_value = ".")]
         dir: PathBuf,
         /// The commit that becomes HEAD [default: the one recorded for DIR, else the branch]
@@ -37,6 +38,7 @@ enum Command {
     },
     /// Save a workspace's unsaved work, then forget the workspace
     Rm {
+        /// The workspace
         #[arg(default_value = ".")]
         dir: PathBuf,
         /// Also remove the files

@@ -31,6 +31,12 @@ struct Token {
     store_dir: PathBuf,
 }
 
+impl Token {
+    fn may_name(&self, path: &Path) -> bool {
+        self.grant.may_name(path) && !path.starts_with(&self.store_dir)
+    }
+}
+
 impl Call {
     /// A call by the store's owner, or by the server on its own behalf.
     pub fn owner(actor: &str) -> Self {
@@ -47,12 +53,17 @@ impl Call {
             let grant = Arc::clone(&grant);
             task = task.seeing_only(move |repo| grant.covers(repo));
         }
+        let token = Token {
+            grant,
+            store_dir: store_dir.to_owned(),
+        };
+        // The store asks this of each directory that it has opened. A lazy workspace's upper lies
+        // among the store's mounts.
+        let (reach, mounts) = (token.clone(), store_dir.join("mounts"));
+        task = task.reaching_only(move |real| reach.may_name(real) || real.starts_with(&mounts));
         Self {
             task,
-            token: Some(Token {
-                grant,
-                store_dir: store_dir.to_owned(),
-            }),
+            token: Some(token),
         }
     }
 
@@ -81,9 +92,7 @@ impl Call {
 
     /// Whether the caller may name this canonical host path.
     pub fn may_name(&self, path: &Path) -> bool {
-        self.token
-            .as_ref()
-            .is_none_or(|token| token.grant.may_name(path) && !path.starts_with(&token.store_dir))
+        self.token.as_ref().is_none_or(|token| token.may_name(path))
     }
 
     /// Turns a request's host path into a canonical one that the caller may name. It need not exist.

@@ -212,6 +212,7 @@ impl From<store::Error> for Error {
             store::Error::Unsettled(path) | store::Error::ChangedMeanwhile(path) => {
                 error.with_reason("FILE_CHANGING").with_detail("path", path)
             }
+            store::Error::OutOfReach(_) => error.with_reason("PATH_DENIED"),
             store::Error::Limit { limit, .. } => error.with_detail("limit", limit),
             _ if source.kind() == store::ErrorKind::NoSpace => error.with_reason("NO_SPACE"),
             _ => error,

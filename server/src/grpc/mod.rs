@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use nix::sys::signal::SigSet;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -52,6 +53,8 @@ pub struct ServeOptions {
 
 /// Serves until SIGTERM or SIGINT.
 pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
+    // The mask is inherited, and `sbx exec` blocks the signals that must stop a server.
+    let _ = SigSet::all().thread_unblock();
     if options.on_demand {
         detach();
     }

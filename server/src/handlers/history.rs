@@ -107,13 +107,10 @@ pub(super) fn resolve(
     request: ResolveRequest,
 ) -> Result<ResolveReply> {
     let context = place::context(service, call, &request.scope)?;
+    let resolved = service.store.resolve(&call.task, &context, &request.rev)?;
     Ok(ResolveReply {
-        id: convert::id(
-            service
-                .store
-                .resolve(&call.task, &context, &request.rev)?
-                .id,
-        ),
+        id: convert::id(resolved.id),
+        repo: resolved.repo,
     })
 }
 

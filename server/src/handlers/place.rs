@@ -5,9 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use sbx_proto as proto;
 use sbx_store::history::{Context, Held, Scope};
 
-use crate::Result;
 use crate::call::Call;
 use crate::service::Service;
+use crate::{Error, Result};
 
 /// Protobuf cannot tell an empty string from none.
 pub(crate) fn given(text: &str) -> Option<&str> {
@@ -30,6 +30,13 @@ pub(crate) fn context(
         return Ok(service.store.context(&call.task, Scope::default())?);
     };
     let dir = call.optional_host_path(&scope.dir)?;
+    // Otherwise a mistyped directory would select the workspace around it.
+    if let Some(dir) = dir
+        .as_ref()
+        .filter(|dir| dir.try_exists().is_ok_and(|exists| !exists))
+    {
+        return Err(Error::not_found(format!("no directory {}", dir.display())));
+    }
     let scope = Scope {
         repo: optional_repo(call, &scope.repo)?,
         branch: given(&scope.branch),
