@@ -50,7 +50,7 @@ pub struct Context {
 
 impl Context {
     pub fn new(args: GlobalArgs) -> Result<Self> {
-        let current = env::current_dir().ok();
+        let current = current_dir();
         let store = match args.store {
             Some(store) => store,
             None => default_store()?,
@@ -215,6 +215,16 @@ fn warn(reply: &mut impl Reply) {
 /// A path or a name, as a request's `bytes` field.
 pub fn bytes(path: impl Into<OsString>) -> Vec<u8> {
     path.into().into_vec()
+}
+
+/// A shell that stood in a workspace while it was mounted again has only `$PWD` to say where it is.
+fn current_dir() -> Option<PathBuf> {
+    let remembered = || {
+        env::var_os("PWD")
+            .map(PathBuf::from)
+            .filter(|dir| dir.is_absolute() && dir.is_dir())
+    };
+    env::current_dir().ok().or_else(remembered)
 }
 
 fn absolute(base: Option<&Path>, path: &Path) -> Result<PathBuf> {

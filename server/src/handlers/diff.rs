@@ -5,7 +5,7 @@ use std::mem;
 use prost::Message;
 use sbx_proto::{self as proto, ChangeKind, DiffDetail, DiffReply, DiffRequest};
 use sbx_store::history::Context;
-use sbx_store::workflows::{Described, Detail, DiffOptions};
+use sbx_store::workflows::{Described, Detail, DiffOptions, WorkingCopy};
 
 use super::convert;
 use super::place::{self, given};
@@ -24,15 +24,17 @@ pub(super) fn diff(
 ) -> Result<()> {
     match service.offer(|area| area.diff(service, call, &request, sink))? {
         Some(()) => Ok(()),
-        None => plain(service, call, &request, sink),
+        None => plain(service, call, &request, sink, None),
     }
 }
 
+/// `copy` stands in for the workspace's own files.
 pub(crate) fn plain(
     service: &Service,
     call: &Call,
     request: &DiffRequest,
     sink: Sink<DiffReply>,
+    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<()> {
     let (store, context) = (
         &service.store,
@@ -52,7 +54,7 @@ pub(crate) fn plain(
                     &context,
                     old.as_ref(),
                     &options,
-                    None,
+                    copy,
                     &mut emit,
                 )
                 .map(drop)
