@@ -96,7 +96,12 @@ def run_suite(suite: str, options: Options, results: Results, scratch: Path) -> 
 
 def publish(results: Results, args: argparse.Namespace) -> None:
     earlier = {row["name"]: row["value"] for row in args.compare["rows"]} if args.compare else {}
-    text = f"{report.machine()}\n\n"
+    caption = report.machine()
+    if args.quick:
+        caption = "A trial on tiny input, whatever the labels say: the figures mean nothing"
+    elif args.scale > 1:
+        caption += f"; the corpus enlarged {args.scale} times"
+    text = f"{caption}\n\n"
     if results.rows:
         text += report.table(results.rows, earlier) + "\n"
     if results.reused_peers:
@@ -110,7 +115,7 @@ def publish(results: Results, args: argparse.Namespace) -> None:
     record = report.as_json(results) | {"input": describe_input(args)}
     (args.out / "results.json").write_text(json.dumps(record, indent=1))
     (args.out / "chart.svg").unlink(missing_ok=True)
-    if svg := chart.draw(results.rows, report.machine()):
+    if svg := chart.draw(results.rows, caption):
         (args.out / "chart.svg").write_text(svg)
     print(f"Saved in {args.out}", file=sys.stderr)
 

@@ -20,7 +20,7 @@ def draw(rows: list[Row], caption: str) -> str | None:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}"'
         f' height="{height}" font-family="sans-serif" font-size="12" fill="{_INK}">',
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(16, 24, "sbx beside the best peer (shorter is better)", 'font-size="16"'),
+        _text(16, 24, "sbx beside its peers (shorter is better)", 'font-size="16"'),
         _text(16, 44, caption, 'opacity="0.7"'),
     ]
     for index, (row, peer) in enumerate(compared):

@@ -90,4 +90,6 @@ class Row:
 
 
 def _show_ratio(ratio: float, target: Target) -> str:
-    return f"{short(1 / ratio)}x faster" if target.as_speedup and ratio else f"{short(ratio)} of it"
+    if not target.as_speedup or not ratio:
+        return f"{short(ratio)} of it"
+    return f"{short(1 / ratio)}x faster" if ratio <= 1 else f"{short(ratio)}x slower"
