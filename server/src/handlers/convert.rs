@@ -84,6 +84,7 @@ pub(crate) fn entry(path: &[u8], entry: &Entry) -> proto::Entry {
         mtime_seconds: meta.mtime.seconds,
         mtime_nanos: meta.mtime.nanos,
         id: Link::of_body(&entry.body)
+            .filter(|_| !sbx_store::ext4::is_guest(&entry.body))
             .map(|link| link.object().0.to_string())
             .unwrap_or_default(),
         xattrs: xattrs.collect(),

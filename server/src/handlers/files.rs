@@ -46,8 +46,8 @@ pub(crate) fn plain_list(
     };
     let commit = place::hold(service, call, &context, &rev)?;
     let mut key = Vec::new();
-    for (path, entry) in service.store.list_files(
-        &commit,
+    for (path, entry) in service.store.view(&call.task).list(
+        &commit.tree,
         &request.path,
         request.recursive,
         after,
@@ -86,10 +86,8 @@ pub(crate) fn plain_read(
 ) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
-    let (objects, content) = (
-        service.store.objects().as_ref(),
-        service.store.content_at(&commit, &request.path)?,
-    );
+    let objects = &service.store.view(&call.task);
+    let content = objects.content(&commit.tree, &request.path)?;
     let size = content.size();
     let end = size.min(
         request
@@ -156,6 +154,11 @@ pub(crate) fn plain_read_tar(
 ) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
+    let view = service.store.view(&call.task);
+    let (tree, path) = match view.is_inside_disk(&commit.tree, &request.path)? {
+        true => (view.extract(&commit.tree, &request.path)?, &[][..]),
+        false => (commit.tree.clone(), &request.path[..]),
+    };
     let mut out = BufWriter::with_capacity(
         PIECE_BYTES,
         TarSink {
@@ -163,14 +166,8 @@ pub(crate) fn plain_read_tar(
             relay: Relay::default(),
         },
     );
-    let written = write_tar(
-        service.store.objects().as_ref(),
-        &call.task,
-        &commit.tree,
-        &request.path,
-        &mut out,
-    )
-    .and_then(|()| out.flush().context("write", "the archive"));
+    let written = write_tar(&view, &call.task, &tree, path, &mut out)
+        .and_then(|()| out.flush().context("write", "the archive"));
     out.into_parts().0.relay.finish(written)
 }
 

@@ -8,13 +8,13 @@ use bstr::BString;
 
 use super::capture::Ingest;
 use super::{Goal, WorkingCopy};
-use crate::content::diff::{self, Change};
+use crate::content::diff::Change;
 use crate::content::patch::{self, MAX_TEXT_BYTES, Patch};
 use crate::content::{PAGE_BYTES, image, path, read};
+use crate::ext4::{Descent, View};
 use crate::history::{Context, Held, Workspace};
 use crate::host::beneath;
 use crate::objects::{Body, Content, Entry, Image, Tree};
-use crate::storage::Objects;
 use crate::{IoContext, Result, Store, Task, parallel};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -105,15 +105,12 @@ impl Store {
         })?;
         drop(guard);
         let from = from.or(goal.parent.as_ref()).map(|commit| &commit.tree);
-        Describer { objects: &ingest.writer, task, options, live: Some(&workspace.dir) }.run(
-            from,
-            &present.tree,
-            emit,
-        )?;
+        Describer { view: &View::new(&ingest.writer, task), options, live: Some(&workspace.dir) }
+            .run(from, &present.tree, emit)?;
         Ok(workspace)
     }
 
-    /// With no `from`, everything in `to` is new.
+    /// With no `from`, everything in `to` is new. The files in changed disks are compared too.
     pub fn diff_commits(
         &self,
         task: &Task,
@@ -122,7 +119,7 @@ impl Store {
         options: &DiffOptions,
         emit: Emit,
     ) -> Result<()> {
-        Describer { objects: self.objects().as_ref(), task, options, live: None }.run(
+        Describer { view: &self.view(task), options, live: None }.run(
             from.map(|commit| &commit.tree),
             &to.tree,
             emit,
@@ -131,8 +128,7 @@ impl Store {
 }
 
 struct Describer<'a> {
-    objects: &'a dyn Objects,
-    task: &'a Task,
+    view: &'a View<'a>,
     options: &'a DiffOptions,
     /// Where the new side's files lie, when they are not all in the store.
     live: Option<&'a Path>,
@@ -149,8 +145,9 @@ fn git_dir(path: &[u8]) -> Option<&[u8]> {
 
 impl Describer<'_> {
     fn run(&self, old: Option<&Tree>, new: &Tree, emit: Emit) -> Result<()> {
+        let descent = if self.live.is_some() { Descent::Never } else { Descent::Always };
         let changes =
-            diff::compare(self.objects, old, new, &self.options.paths, self.options.mtimes)?;
+            self.view.changes((old, new), &self.options.paths, self.options.mtimes, descent)?;
         let is_asked_for =
             |git: &[u8]| self.options.paths.iter().any(|wanted| path::below(git, wanted).is_some());
         let mut described: Vec<Described> = Vec::new();
@@ -165,9 +162,7 @@ impl Describer<'_> {
                 .binary_search_by(|other| other.change.path.as_slice().cmp(git))
                 .or_else(|at| {
                     let side = |tree: Option<&Tree>| {
-                        tree.map_or(Ok(None), |tree| {
-                            crate::content::dir::lookup(self.objects, tree, git)
-                        })
+                        tree.map_or(Ok(None), |tree| self.view.lookup(tree, git))
                     };
                     described.insert(
                         at,
@@ -184,7 +179,7 @@ impl Describer<'_> {
             described[at].summarized += 1;
         }
         for mut described in described {
-            self.task.check()?;
+            self.view.task.check()?;
             if self.options.detail == Detail::Content {
                 self.describe(&mut described)?;
             }
@@ -203,7 +198,7 @@ impl Describer<'_> {
             let [old, new]: [Image; 2] =
                 [old, new].map(|entry| as_image(entry).unwrap_or_default());
             let pages = |bytes: u64| bytes.div_ceil(PAGE_BYTES as u64);
-            let changed = image::changed_ranges(self.objects, old, new)?
+            let changed = image::changed_ranges(self.view, old, new)?
                 .iter()
                 .map(|range| pages(range.end - range.start))
                 .sum();
@@ -241,7 +236,7 @@ impl Describer<'_> {
                     .context("read", root.join(path::as_host(path)))?;
                 Some(bytes)
             }
-            (Body::File(content), _) => read::to_vec(self.objects, *content, MAX_TEXT_BYTES)?,
+            (Body::File(content), _) => read::to_vec(self.view, *content, MAX_TEXT_BYTES)?,
             _ => Some(Vec::new()),
         };
         Ok(bytes.filter(|bytes| patch::is_text(bytes)))

@@ -3,41 +3,57 @@
 use bstr::BString;
 
 use crate::content::{dir, path};
+use crate::ext4::{DiskError, View};
 use crate::history::Held;
-use crate::objects::{Content, DirId, Entry};
+use crate::objects::{Content, DirId, Entry, Tree};
 use crate::storage::Objects;
 use crate::{Error, Result, Store, parallel};
 
 impl Store {
-    /// The entry at a path as a user typed it, from the root.
+    /// The entry at a path as a user typed it, from the root. It does not look into disks.
     pub fn entry_at(&self, commit: &Held, path: &[u8]) -> Result<Entry> {
         let found = dir::lookup(self.objects().as_ref(), &commit.tree, &path::normalize(path)?)?;
         found.ok_or_else(|| Error::not_found("path", path))
     }
+}
+
+impl View<'_> {
+    /// The entry at a path as a user typed it, from the root.
+    pub fn entry(&self, tree: &Tree, path: &[u8]) -> Result<Entry> {
+        self.lookup(tree, &path::normalize(path)?)?.ok_or_else(|| Error::not_found("path", path))
+    }
 
     /// The regular file at `path`.
-    pub fn content_at(&self, commit: &Held, path: &[u8]) -> Result<Content> {
-        self.entry_at(commit, path)?
+    pub fn content(&self, tree: &Tree, path: &[u8]) -> Result<Content> {
+        self.entry(tree, path)?
             .content()
             .ok_or_else(|| Error::invalid("path", path, "it is not a regular file"))
     }
 
-    /// Up to `limit` entries of the directory at `path`, or that one entry if it is none, each with
-    /// its whole path. They come depth first, starting after the path `after`.
-    pub fn list_files(
+    /// Up to `limit` entries of the directory or the disk at `typed`, or that one entry if it is
+    /// neither, each with its whole path. They come depth first, starting after the path `after`.
+    pub fn list(
         &self,
-        commit: &Held,
-        path: &[u8],
+        tree: &Tree,
+        typed: &[u8],
         recursive: bool,
         after: &[u8],
         limit: usize,
     ) -> Result<Vec<(BString, Entry)>> {
-        let (entry, path) = (self.entry_at(commit, path)?, path::normalize(path)?);
+        let (entry, path) = (self.entry(tree, typed)?, path::normalize(typed)?);
+        let entry = match self.enter(&path, &entry) {
+            Err(error)
+                if matches!(error.fault(), Some(DiskError::Unknown))
+                    && !self.is_inside_disk(tree, typed)? =>
+            {
+                entry
+            }
+            root => root?.unwrap_or(entry),
+        };
         let Some(dir) = entry.dir() else {
             return Ok(Vec::from_iter(after.is_empty().then_some((path, entry))));
         };
-        let mut lister =
-            Lister { objects: self.objects().as_ref(), recursive, limit, found: Vec::new() };
+        let mut lister = Lister { objects: self, recursive, limit, found: Vec::new() };
         let after: Vec<_> = path::names(path::below(&path, after).unwrap_or_default()).collect();
         parallel::run(|| lister.list(dir, &path, &after, 0))?;
         Ok(lister.found)

@@ -1,0 +1,153 @@
+//! The files that differ between two versions of a disk.
+
+use std::collections::{BTreeSet, HashSet};
+
+use bstr::BString;
+
+use super::View;
+use super::directory::Directory;
+use super::dirty::Dirty;
+use super::error::check_limit;
+use super::inode::Inode;
+use super::view::Disk;
+use crate::content::diff::{self, Change};
+use crate::content::path;
+use crate::objects::{Entry, Image};
+use crate::{Result, parallel};
+
+/// About a million changes.
+const MAX_CHANGE_BYTES: usize = 512 << 20;
+
+/// An inode, and the directory that it was found in.
+type Side = Option<(Inode, u32)>;
+
+impl View<'_> {
+    /// The changes at or under `inner`, a path in the disk at `at`, in no order.
+    pub(super) fn diff_disk(
+        &self,
+        at: &[u8],
+        images: [Option<Image>; 2],
+        inner: &[u8],
+        mtimes: bool,
+    ) -> Result<Vec<Change>> {
+        let [old, new] = images.map(|image| image.map(|image| self.open(at, image)).transpose());
+        let disks = [old?, new?];
+        let [old, new] =
+            disks.each_ref().map(|disk| disk.as_ref().map_or(Ok(None), |disk| disk.resolve(inner)));
+        let sides = [old?, new?];
+        let mut shortcut = None;
+        if let ([Some(old), Some(new)], [Some((before, _)), Some((after, _))]) = (&disks, &sides)
+            && old.filesystem.superblock.is_laid_out_like(&new.filesystem.superblock)
+            && (before.is_dir() && after.is_dir())
+        {
+            let dirty = Dirty::find(&old.filesystem, &new.filesystem)?;
+            shortcut = Some(Shortcut { trail: dirty.trail(&new.filesystem, after.number)?, dirty });
+        }
+        let mut differ = Differ { disks, shortcut, mtimes, changes: Vec::new(), bytes: 0 };
+        parallel::run(|| differ.compare(path::join(at, inner), sides, 0))?;
+        // That path is the image's own.
+        differ.changes.retain(|change| change.path != at);
+        Ok(differ.changes)
+    }
+}
+
+/// What the changed blocks say. Without it, all that lies under the path is compared.
+struct Shortcut {
+    dirty: Dirty,
+    trail: HashSet<u32>,
+}
+
+struct Differ<'a> {
+    disks: [Option<Disk<'a>>; 2],
+    shortcut: Option<Shortcut>,
+    mtimes: bool,
+    changes: Vec<Change>,
+    bytes: usize,
+}
+
+impl<'a> Differ<'a> {
+    /// Calls `read` for each side that has something.
+    fn both<S, T>(
+        &self,
+        sides: [Option<S>; 2],
+        read: impl Fn(&Disk<'a>, S) -> Result<Option<T>>,
+    ) -> Result<[Option<T>; 2]> {
+        let one = |disk: &Option<Disk<'a>>, side: Option<S>| {
+            disk.as_ref().zip(side).map_or(Ok(None), |(disk, side)| read(disk, side))
+        };
+        let [old, new] = sides;
+        Ok([one(&self.disks[0], old)?, one(&self.disks[1], new)?])
+    }
+
+    fn compare(&mut self, path: BString, sides: [Side; 2], depth: usize) -> Result<()> {
+        path::check_depth(depth)?;
+        let present = sides.each_ref().map(Option::as_ref);
+        let name = path::split(&path).1;
+        let [mut old, new] =
+            self.both(present, |disk, (inode, parent)| disk.entry(name, inode, *parent))?;
+        if let (Some(old), Some(new)) = (&mut old, &new)
+            && old.content().zip(new.content()).is_some()
+            && self.same_content(&sides)?
+        {
+            old.body = new.body.clone();
+        }
+        let mtime = |entry: &Option<Entry>| entry.as_ref().map(|entry| entry.meta.mtime);
+        if !diff::alike(old.as_ref(), new.as_ref()) || (self.mtimes && mtime(&old) != mtime(&new)) {
+            self.push(Change { path: path.clone(), old, new, relinked: false })?;
+        }
+        let dirs = self.both(present, |disk, (inode, parent)| {
+            let read = || disk.filesystem.child_directory(inode.number, *parent);
+            inode.is_dir().then(read).transpose()
+        })?;
+        let numbers = present.map(|side| side.map_or(0, |(inode, _)| inode.number));
+        self.compare_names(&path, dirs.map(Option::unwrap_or_default), numbers, depth)
+    }
+
+    fn compare_names(
+        &mut self,
+        path: &[u8],
+        dirs: [Directory; 2],
+        numbers: [u32; 2],
+        depth: usize,
+    ) -> Result<()> {
+        for name in BTreeSet::from_iter(dirs.iter().flat_map(|dir| &dir.names).map(|it| &it.name)) {
+            let found = [0, 1].map(|side| dirs[side].find(name).map(|it| (it, numbers[side])));
+            if let ([Some((old, _)), Some((new, _))], Some(shortcut)) = (found, &self.shortcut)
+                && old.inode == new.inode
+                && !shortcut.dirty.inodes.contains(&new.inode)
+                && !shortcut.trail.contains(&new.inode)
+            {
+                continue;
+            }
+            let sides = self.both(found, |disk, (name, parent)| {
+                Ok(Some((disk.filesystem.named_inode(name)?, parent)))
+            })?;
+            self.compare(path::join(path, name), sides, depth + 1)?;
+        }
+        Ok(())
+    }
+
+    fn same_content(&self, sides: &[Side; 2]) -> Result<bool> {
+        let ([Some(old), Some(new)], [Some((before, _)), Some((after, _))]) = (&self.disks, sides)
+        else {
+            return Ok(false);
+        };
+        let (old, new) = (&*old.filesystem, &*new.filesystem);
+        if let Some(shortcut) = &self.shortcut
+            && shortcut.dirty.is_untouched([(old, before), (new, after)])?
+        {
+            return Ok(true);
+        }
+        Ok(before.size() == after.size() && old.file(before)?.equals(&new.file(after)?)?)
+    }
+
+    fn push(&mut self, change: Change) -> Result<()> {
+        let entries = change.old.iter().chain(&change.new);
+        let xattrs = entries.clone().flat_map(|entry| &entry.meta.xattrs);
+        let targets = entries.filter(|entry| entry.content().is_none()).map(Entry::size);
+        self.bytes += size_of::<Change>() + change.path.len() + targets.sum::<u64>() as usize;
+        self.bytes += xattrs.map(|xattr| size_of_val(xattr) + xattr.1.len()).sum::<usize>();
+        self.changes.push(change);
+        check_limit(self.bytes, MAX_CHANGE_BYTES, "bytes in a list of changes")
+    }
+}
