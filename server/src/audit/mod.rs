@@ -1,5 +1,8 @@
 //! Finding out which commit did what.
 
+mod bisect;
+mod blame;
+
 use std::sync::Arc;
 
 use sbx_store::Store;
@@ -8,14 +11,15 @@ use crate::Result;
 use crate::area::Area;
 
 rpcs! { "Audit";
+    stream_out Blame(BlameRequest) -> BlameReply, Read, blame::blame;
+    unary Bisect(BisectRequest) -> BisectReply, Read, bisect::bisect;
 }
 
-pub(crate) struct State {}
+pub(crate) struct State;
 
 impl State {
-    /// Runs for every command, so it must be cheap.
     pub fn new(_store: &Arc<Store>) -> Result<Self> {
-        Ok(Self {})
+        Ok(Self)
     }
 }
 

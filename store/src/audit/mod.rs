@@ -1,1 +1,11 @@
-//! What an agent did: searching history, blame and bisect.
+//! Finding out which commit did what.
+
+mod bisect;
+mod blame;
+mod footprint;
+mod summary;
+mod versions;
+
+pub use bisect::{BisectError, Bisection};
+pub use blame::{Blame, Origin};
+pub(crate) use summary::{Summaries, Summary};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use bstr::BString;
 
-use crate::content::diff;
+use crate::audit::{Summaries, Summary};
 use crate::history::{Context, RefKind, SAVED};
 use crate::objects::{Commit, CommitId, Timestamp};
 use crate::storage::{Lookup, key};
@@ -19,7 +19,7 @@ pub struct LogQuery {
     pub saved: bool,
     /// Metadata or annotations that a commit must have.
     pub labels: BTreeMap<String, String>,
-    /// Paths of which it must have changed one.
+    /// Paths of which it must have changed one, against its first parent. They may lead into disks.
     pub paths: Vec<BString>,
     pub since: Option<Timestamp>,
     /// Text that its author must contain.
@@ -51,14 +51,15 @@ impl Store {
             starts =
                 page.split(',').map(member).collect::<Option<_>>().ok_or_else(|| bad_page(page))?;
         }
+        let mut summaries = Summaries::new(self, task, query.has_filters());
         let mut seen = HashSet::new();
         let mut frontier = BTreeMap::new();
         let mut page = LogPage { repo, ..LogPage::default() };
         loop {
             for id in starts.drain(..).filter(|id| seen.insert(*id)) {
-                let commit = self.read_commit(id)?;
-                if query.since.is_none_or(|since| commit.time >= since) {
-                    frontier.insert((commit.time, commit.generation, id), commit);
+                let summary = summaries.take(id)?;
+                if query.since.is_none_or(|since| summary.time >= since) {
+                    frontier.insert((summary.time, summary.generation, id), summary);
                 }
             }
             if page.commits.len() >= query.limit && !frontier.is_empty() {
@@ -67,12 +68,10 @@ impl Store {
                 );
                 return Ok(page);
             }
-            let Some(((_, _, id), commit)) = frontier.pop_last() else { return Ok(page) };
+            let Some(((_, _, id), summary)) = frontier.pop_last() else { return Ok(page) };
             task.check()?;
-            starts.extend(&commit.parents);
-            if self.log_selects(&page.repo, id, &commit, query)? {
-                page.commits.push((id, commit));
-            }
+            starts.extend(&summary.parents);
+            page.commits.extend(self.log_select(task, &page.repo, id, &summary, query)?);
         }
     }
 
@@ -114,47 +113,52 @@ impl Store {
                 page.next = Some(hex::encode(&key[prefix.len()..]));
                 break;
             }
-            let commit = self.read_commit(id)?;
-            if query.since.is_none_or(|since| commit.time >= since)
-                && self.log_selects(repo, id, &commit, query)?
-            {
-                page.commits.push((id, commit));
+            let summary = Summary::of(self.read_commit(id)?);
+            if query.since.is_none_or(|since| summary.time >= since) {
+                page.commits.extend(self.log_select(task, repo, id, &summary, query)?);
             }
         }
         Ok(page)
     }
 
-    fn log_selects(
+    /// The commit, if it passes the filters. It is read only once its summary cannot rule it out.
+    fn log_select(
         &self,
+        task: &Task,
         repo: &str,
         id: CommitId,
-        commit: &Commit,
+        summary: &Summary,
         query: &LogQuery,
-    ) -> Result<bool> {
-        if query.author.as_ref().is_some_and(|author| !commit.author.contains(author)) {
-            return Ok(false);
+    ) -> Result<Option<(CommitId, Commit)>> {
+        if query.author.as_ref().is_some_and(|author| !summary.author.contains(author)) {
+            return Ok(None);
         }
         if !query.labels.is_empty() {
             let notes = self.annotations(repo, id)?;
-            if !query
-                .labels
-                .iter()
-                .all(|(key, value)| notes.get(key).or(commit.metadata.get(key)) == Some(value))
-            {
-                return Ok(false);
+            for (key, value) in &query.labels {
+                let has_label = match notes.get(key) {
+                    Some(note) => note == value,
+                    None => {
+                        summary.may_have_label(key, value)
+                            && self.read_commit(id)?.metadata.get(key) == Some(value)
+                    }
+                };
+                if !has_label {
+                    return Ok(None);
+                }
             }
         }
-        if query.paths.is_empty() {
-            return Ok(true);
+        let mut is_selected = query.paths.is_empty();
+        for path in &query.paths {
+            is_selected = is_selected || self.changed_path(task, id, summary, path)?;
         }
-        let parent = commit.parents.first().map(|parent| self.read_commit(*parent)).transpose()?;
-        Ok(!diff::trees(
-            self.objects().as_ref(),
-            parent.as_ref().map(|parent| &parent.tree),
-            &commit.tree,
-            &query.paths,
-        )?
-        .is_empty())
+        is_selected.then(|| Ok((id, self.read_commit(id)?))).transpose()
+    }
+}
+
+impl LogQuery {
+    fn has_filters(&self) -> bool {
+        self.author.is_some() || !self.labels.is_empty() || !self.paths.is_empty()
     }
 }
 

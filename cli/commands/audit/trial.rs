@@ -1,0 +1,199 @@
+//! Running a command on one commit after another, in a workspace that is removed afterwards.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, DirBuilder};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{env, fmt, io};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use sbx_proto::{BisectReply, CheckoutRequest, RemoveWorkspaceRequest, RollbackRequest, Scope};
+use sbx_server::Error;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{self, SignalKind};
+
+use crate::context::{Context, bytes};
+use crate::failure::{Failure, Result};
+use crate::text::short;
+
+const SKIP_CODE: i32 = 125;
+const STOP_SIGNALS: [Signal; 3] = [Signal::INT, Signal::TERM, Signal::HUP];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Good,
+    Bad,
+    Skipped,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Good => "good",
+            Self::Bad => "bad",
+            Self::Skipped => "skipped",
+        })
+    }
+}
+
+pub struct Scratch<'a> {
+    cx: &'a Context,
+    command: &'a [OsString],
+    repo: String,
+    /// Private, and around the workspace, whose own mode comes from the commit.
+    holder: PathBuf,
+    subdir: PathBuf,
+    is_checked_out: bool,
+    runtime: Runtime,
+    /// Caught from the start, so that an interruption still removes the workspace.
+    stops: [unix::Signal; 3],
+}
+
+impl<'a> Scratch<'a> {
+    pub fn new(cx: &'a Context, start: &BisectReply, command: &'a [OsString]) -> Result<Self> {
+        let listen = || -> io::Result<_> {
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?;
+            let entered = runtime.enter();
+            let [int, term, hup] =
+                STOP_SIGNALS.map(|signal| unix::signal(SignalKind::from_raw(signal.as_raw())));
+            drop(entered);
+            Ok((runtime, [int?, term?, hup?]))
+        };
+        let (runtime, stops) =
+            listen().map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
+        let nanos = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .subsec_nanos();
+        let holder = env::temp_dir().join(format!("sbx-bisect-{}-{nanos}", std::process::id()));
+        let holder = (DirBuilder::new().mode(0o700).create(&holder))
+            .and_then(|()| holder.canonicalize())
+            .map_err(|error| {
+                Error::failed(format!("cannot create {}: {error}", holder.display()))
+                    .with_hint("name another directory in TMPDIR")
+            })?;
+        Ok(Self {
+            cx,
+            command,
+            repo: start.repo.clone(),
+            holder,
+            subdir: OsStr::from_bytes(&start.subdir).into(),
+            is_checked_out: false,
+            runtime,
+            stops,
+        })
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.holder.join("work")
+    }
+
+    pub fn test(&mut self, id: &str) -> Result<Verdict> {
+        self.check_out(id)?;
+        let dir = self.dir().join(&self.subdir);
+        if !dir.is_dir() {
+            return Ok(Verdict::Skipped);
+        }
+        let run = supervise(self.command, &dir, id, &mut self.stops);
+        match self.runtime.block_on(run) {
+            Ok(Ending::Exited(status)) if status.success() => Ok(Verdict::Good),
+            Ok(Ending::Exited(status)) if status.code() == Some(SKIP_CODE) => Ok(Verdict::Skipped),
+            Ok(Ending::Exited(_)) => Ok(Verdict::Bad),
+            Ok(Ending::Stopped(signal)) => Err(Failure::Exit(128 + signal.as_raw() as u8)),
+            Err(error) => {
+                let program = self.command[0].display();
+                Err(
+                    Error::failed(format!("cannot run {program} at {}: {error}", short(id)))
+                        .with_hint("give an absolute path for a program that not every commit has")
+                        .into(),
+                )
+            }
+        }
+    }
+
+    /// Rewrites only what differs, which includes all that the last run left behind.
+    fn check_out(&mut self, id: &str) -> Result {
+        let (rev, dir) = (id.to_owned(), bytes(self.dir()));
+        let scope = Scope {
+            repo: self.repo.clone(),
+            ..Scope::default()
+        };
+        if std::mem::replace(&mut self.is_checked_out, true) {
+            let scope = Some(Scope { dir, ..scope });
+            let (exact, discard) = (true, true);
+            self.cx.call(RollbackRequest {
+                scope,
+                rev,
+                exact,
+                discard,
+                ..Default::default()
+            })?;
+        } else {
+            self.cx.call(CheckoutRequest {
+                scope: Some(scope),
+                rev,
+                to: dir,
+                ..Default::default()
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        if self.dir().exists() {
+            let dir = bytes(self.dir());
+            let request = RemoveWorkspaceRequest {
+                dir,
+                delete: true,
+                discard: true,
+                with_branch: false,
+            };
+            if let Err(failure) = self.cx.call(request) {
+                failure.report(self.cx.json);
+            }
+        }
+        let _ = fs::remove_dir_all(&self.holder);
+    }
+}
+
+enum Ending {
+    Exited(ExitStatus),
+    Stopped(Signal),
+}
+
+async fn supervise(
+    command: &[OsString],
+    dir: &Path,
+    id: &str,
+    [int, term, hup]: &mut [unix::Signal; 3],
+) -> io::Result<Ending> {
+    let mut child = tokio::process::Command::new(&command[0])
+        .args(&command[1..])
+        .current_dir(dir)
+        .env("PWD", dir)
+        .env("SBX_COMMIT", id)
+        .stdin(Stdio::null())
+        .stdout(io::stderr())
+        .process_group(0)
+        .spawn()?;
+    let group = child.id().and_then(|id| Pid::from_raw(id as i32));
+    let ending = tokio::select! {
+        biased;
+        _ = int.recv() => Ending::Stopped(Signal::INT),
+        _ = term.recv() => Ending::Stopped(Signal::TERM),
+        _ = hup.recv() => Ending::Stopped(Signal::HUP),
+        status = child.wait() => Ending::Exited(status?),
+    };
+    // Whatever it left running would write into the next commit's files.
+    if let Some(group) = group {
+        let _ = kill_process_group(group, Signal::KILL);
+    }
+    child.wait().await.map(|_| ending)
+}
