@@ -169,7 +169,7 @@ impl Store {
     }
 
     /// Fails unless every object of `base` is in the store.
-    pub(super) fn check_base(&self, base: &Held) -> Result<()> {
+    pub fn check_base(&self, base: &Held) -> Result<()> {
         if self.is_reusable(base)? {
             return Ok(());
         }

@@ -113,13 +113,21 @@ impl Store {
         self.check_new_workspaces(task, &repo, &forks)?;
         let commit = self.fork_point(task, context, revision, copy)?;
         let workspaces = self.copy_out(task, "fork", &repo, &commit, &forks)?;
-        if let Some(source) = context.workspace.as_ref().filter(|_| !workspaces.is_empty())
+        if !workspaces.is_empty() {
+            self.warn_of_links_back(task, context, &commit)?;
+        }
+        Ok(Forked { commit, forks, workspaces })
+    }
+
+    /// Warns once if forks of `commit` would use files of the context's workspace, as a virtualenv does.
+    pub fn warn_of_links_back(&self, task: &Task, context: &Context, commit: &Held) -> Result<()> {
+        if let Some(source) = context.workspace.as_ref()
             && let Some(found) =
                 parallel::run(|| self.find_link_into(commit.tree.root, b"", source.path_key()))?
         {
             task.warn(format!("{found:?}, and perhaps others, points back into {}, so the forks use the original's files there", source.dir.display()));
         }
-        Ok(Forked { commit, forks, workspaces })
+        Ok(())
     }
 
     /// The commit that forks start from. Unsaved work becomes one that the source does not move to.
