@@ -29,6 +29,9 @@ pub struct Store {
 impl Store {
     /// One record, under the empty key.
     pub(crate) const VALIDITY: Table<Validity> = Table::new("validity");
+    /// One record: the packs that a collection has set out to remove. It outlives a kill, since
+    /// their deltas may have lost their bases by then.
+    pub(crate) const CONDEMNED: Table<Vec<PackId>> = Table::new("condemned");
 
     /// Opens the store's layers, making it if need be.
     pub(crate) fn load(path: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
@@ -40,7 +43,10 @@ impl Store {
             let objects =
                 Arc::new(ObjectStore::new(Packs::new(Arc::clone(&layout), Arc::clone(&index))));
             let records = Records::open(Arc::clone(&objects))?;
-            objects.packs.catch_up(PackId(records.end().pack)).map(|()| (records, objects))
+            objects.packs.catch_up(PackId(records.end().pack))?;
+            records.guard_index()?;
+            objects.writers.condemned.write().extend(records.get(&Self::CONDEMNED, b"")?.unwrap_or_default());
+            Ok((records, objects))
         };
         let (records, objects) = match catch_up() {
             Err(Error::Index(_) | Error::DamagedRecord { .. }) => {

@@ -1,24 +1,53 @@
 //! Space, retention and integrity.
 
+mod evacuate;
+mod gc;
+mod graph;
+mod mark;
+mod policy;
+mod prune;
+mod purge;
+mod quota;
+mod repack;
+mod repair;
+mod roots;
+mod sweep;
+mod usage;
 mod verify;
 
+pub use gc::{Collected, GcOptions};
+pub use policy::{Housekeeper, Policy};
+pub use prune::{PruneOptions, Pruned};
+pub use purge::{Found, PurgeOptions, Purged};
+pub(crate) use quota::charge;
+pub use repair::Repaired;
+pub use usage::{BranchUsage, RepoUsage, Share, Totals, Usage};
 pub use verify::{Damage, Verified};
 
 use crate::history::Setting;
-use crate::storage::{Added, Transaction};
-use crate::{Result, Store};
+use crate::{Result, Store, Task, parallel};
 
-pub(crate) const SETTINGS: &[Setting] = &[];
+pub(crate) const SETTINGS: &[Setting] = &[
+    policy::KEEP_LAST,
+    policy::KEEP_WITHIN,
+    policy::KEEP_HOURLY,
+    policy::KEEP_DAILY,
+    policy::MEMORY_ONLY,
+    policy::GC_INTERVAL,
+    quota::QUOTA,
+];
 
 /// The tables whose keys start with a repo's name and a zero byte.
-pub(crate) const REPO_TABLES: &[&str] = &[];
+pub(crate) const REPO_TABLES: &[&str] = &[prune::RELEASED.name, quota::CHARGED.name];
 
-/// Runs in the operation that gives `repo` a commit on a branch, and may refuse it.
-pub(crate) fn charge(
-    _store: &Store,
-    _transaction: &mut Transaction,
-    _repo: &str,
-    _added: Added,
-) -> Result<()> {
-    Ok(())
+/// Commits or objects in one operation, which keeps each small enough for a nearly full disk.
+const OPERATION_ITEMS: usize = 2000;
+
+impl Store {
+    /// Runs `work` while no other maintenance does. Commits and reads go on.
+    fn maintain<T: Send>(&self, task: &Task, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        task.begin("waiting for other maintenance", 0);
+        let _guard = self.locks.take(task, b"maintenance".into())?;
+        parallel::run(work)
+    }
 }

@@ -8,11 +8,15 @@ use rayon::prelude::*;
 
 use crate::content::walk::Link;
 use crate::content::{dir, path};
-use crate::history::COMMITS;
 use crate::objects::{CommitId, DirId, ObjectId};
+use crate::storage::frame::{self, ShortId};
 use crate::storage::log::{self, Position};
-use crate::storage::{Lookup, ObjectStore};
-use crate::{ErrorKind, Result, Store, Task, parallel};
+use crate::storage::packs::{Location, PackId};
+use crate::storage::{Local, ObjectStore};
+use crate::{ErrorKind, Result, Store, Task};
+
+/// Keeps a report small enough for one message.
+const MAX_DAMAGE: usize = 5000;
 
 #[derive(Debug, Default)]
 pub struct Verified {
@@ -34,10 +38,18 @@ pub struct Damage {
 }
 
 impl Verified {
-    fn note<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+    fn add(&mut self, task: &Task, damage: Damage) {
+        if self.damage.len() < MAX_DAMAGE {
+            self.damage.push(damage);
+        } else {
+            task.warn(format!("only the first {MAX_DAMAGE} problems are listed"));
+        }
+    }
+
+    fn note<T>(&mut self, task: &Task, result: Result<T>) -> Result<Option<T>> {
         match result {
             Err(error) if error.kind() == ErrorKind::Damaged => {
-                self.damage.push(Damage { problem: error.to_string(), ..Damage::default() });
+                self.add(task, Damage { problem: error.to_string(), ..Damage::default() });
                 Ok(None)
             }
             result => result.map(Some),
@@ -48,114 +60,137 @@ impl Verified {
 impl Store {
     /// Damage is in the report, not an error. `operation_hash` must still be in the log.
     pub fn verify(&self, task: &Task, operation_hash: Option<&str>) -> Result<Verified> {
-        let mut report = Verified::default();
-        let mut found = operation_hash.is_none();
-        let replayed = log::replay(self.layout(), Position::START, |_, logged, _| {
-            found |= operation_hash
-                .is_some_and(|hash| logged.hash.to_string().eq_ignore_ascii_case(hash));
-            Ok(())
+        self.maintain(task, || {
+            let mut report = Verified::default();
+            self.verify_log(task, operation_hash, &mut report)?;
+            self.verify_data(task, &mut report).map(|()| report)
+        })
+    }
+
+    fn verify_log(&self, task: &Task, hash: Option<&str>, report: &mut Verified) -> Result<()> {
+        let (known, mut found) = (self.records().end(), hash.is_none());
+        let mut is_same_log = true;
+        let replayed = log::replay(self.layout(), Position::START, |_, logged, end| {
+            found |= hash.is_some_and(|hash| logged.hash.to_string().eq_ignore_ascii_case(hash));
+            is_same_log &= end.number != known.number || end.hash == known.hash;
+            report.operations = end.number;
+            task.check()
         });
-        report.operations = report.note(replayed)?.map_or(0, |end| end.number);
-        if !found {
-            report.damage.push(Damage {
-                problem: "the log has no operation with that hash".into(),
-                ..Damage::default()
-            });
-        }
-        self.objects().forget_frames();
-        parallel::run(|| {
-            let bad = self.verify_packs(task, &mut report)?;
-            self.verify_commits(
-                task,
-                Checker { objects: self.objects(), bad, known: Mutex::default() },
-                &mut report,
-            )
-        })?;
-        Ok(report)
-    }
-
-    fn verify_packs(&self, task: &Task, report: &mut Verified) -> Result<HashSet<ObjectId>> {
-        let (objects, mut bad) = (self.objects(), HashSet::new());
-        task.begin("verifying", 0);
-        for pack in objects.packs.list()? {
-            let (listing, damage) = objects.packs.scan(pack)?;
-            report.note(damage.map_or(Ok(()), Err))?;
-            let check = |at| {
-                let frame = objects.packs.read_frame(at)?;
-                frame
-                    .slots
-                    .iter()
-                    .try_for_each(|slot| objects.restore(slot, frame.stored(slot)).map(drop))?;
-                task.advance(at.len as u64, 0)
-            };
-            let results: Vec<_> = listing.par_iter().map(|(at, _)| check(*at)).collect();
-            for ((at, slots), result) in listing.iter().zip(results) {
-                if report.note(result)?.is_none() {
-                    bad.extend(
-                        slots
-                            .iter()
-                            .filter(|slot| objects.get_local(slot.id, slot.kind).is_err())
-                            .map(|slot| slot.id),
-                    );
-                }
-                report.objects += slots.len() as u64;
-                report.bytes += at.len as u64;
-            }
-            report.packs += 1;
-        }
-        Ok(bad)
-    }
-
-    fn verify_commits(&self, task: &Task, checker: Checker, report: &mut Verified) -> Result<()> {
-        for (key, _) in self.records().list(&COMMITS, b"")? {
-            task.check()?;
-            let Some((id, repo)) = crate::history::split_member_key(&key) else { continue };
-            report.commits += 1;
-            let mut paths = Vec::new();
-            match self.read_commit(id) {
-                Ok(commit) if Link::roots(&commit.tree).all(|root| checker.is_whole(root)) => {
-                    continue;
-                }
-                Ok(commit) => checker.broken_paths(commit.tree.root, b"", &mut paths),
-                Err(_) => paths.push(BString::default()),
-            }
-            report.damage.extend(paths.into_iter().map(|path| Damage {
-                problem: "its data is damaged or missing".into(),
-                repo: Some(repo.clone()),
-                commit: Some(id),
-                path: Some(path),
-            }));
+        report.note(task, replayed.and_then(|end| log::check_end(self.layout(), end, known.number)))?;
+        let problems = [
+            (found, "the log has no operation with that hash"),
+            (is_same_log, "the log is not the one that the index was made from"),
+        ];
+        for (_, problem) in problems.into_iter().filter(|(holds, _)| !holds) {
+            report.add(task, Damage { problem: problem.into(), ..Damage::default() });
         }
         Ok(())
+    }
+
+    pub(super) fn verify_data(&self, task: &Task, report: &mut Verified) -> Result<()> {
+        let objects = self.objects().as_ref();
+        objects.forget_frames();
+        objects.packs.close_files();
+        let mut checker = Checker {
+            objects,
+            newest: objects.packs.newest(),
+            frames: HashMap::new(),
+            bad: HashSet::new(),
+            known: Mutex::default(),
+        };
+        let mut packs = objects.packs.list()?;
+        packs.retain(|pack| *pack <= checker.newest);
+        task.begin("verifying", packs.iter().filter_map(|pack| objects.packs.size(*pack).ok()).sum());
+        packs.into_iter().try_for_each(|pack| checker.read_pack(task, pack, report))?;
+        task.begin("checking commits", 0);
+        self.for_each_member(|id, repo, _| {
+            task.advance(0, 1)?;
+            report.commits += 1;
+            let mut paths = Vec::new();
+            match self.contents(id) {
+                Ok(None) if self.read_commit(id).is_ok() => {}
+                Ok(Some(commit)) if Link::roots(&commit.tree).all(|root| checker.is_whole(root)) => {}
+                Ok(Some(commit)) => checker.broken_paths(commit.tree.root, b"", &mut paths),
+                _ => paths.push(BString::default()),
+            }
+            for path in paths {
+                let problem = "its data is damaged or missing".into();
+                report.add(task, Damage { problem, repo: Some(repo.into()), commit: Some(id), path: Some(path) });
+            }
+            Ok(())
+        })
     }
 }
 
 struct Checker<'a> {
     objects: &'a ObjectStore,
+    /// Later packs came during the check.
+    newest: PackId,
+    /// The offsets of the frames whose tables were read.
+    frames: HashMap<PackId, Vec<u64>>,
     bad: HashSet<ObjectId>,
-    known: Mutex<HashMap<ObjectId, bool>>,
+    known: Mutex<HashMap<ShortId, bool>>,
 }
 
 impl Checker<'_> {
+    fn read_pack(&mut self, task: &Task, pack: PackId, report: &mut Verified) -> Result<()> {
+        let objects = self.objects;
+        let (listing, damage) = objects.packs.scan(pack)?;
+        report.note(task, damage.map_or(Ok(()), Err))?;
+        // An interrupted collection may have removed the bases of dead deltas.
+        let is_condemned = objects.writers.condemned.read().contains(&pack);
+        let check = |at: Location| {
+            task.advance(at.len as u64, 0)?;
+            let frame = objects.packs.read_frame(at)?;
+            let restore = |slot| objects.restore(slot, frame.stored(slot)).map(drop);
+            Ok(frame.slots.iter().try_for_each(restore))
+        };
+        let results: Vec<Result<Result<()>>> = listing.par_iter().map(|(at, _)| check(*at)).collect();
+        for ((at, slots), result) in listing.iter().zip(results) {
+            if !matches!(result, Ok(Ok(()))) {
+                report.note(task, result.and_then(|restored| if is_condemned { Ok(()) } else { restored }))?;
+                let unreadable = slots.iter().filter(|slot| objects.get_local(slot.id, slot.kind).is_err());
+                self.bad.extend(unreadable.map(|slot| slot.id));
+            }
+            report.objects += slots.len() as u64;
+            report.bytes += at.len as u64;
+        }
+        report.packs += 1;
+        self.frames.insert(pack, listing.iter().map(|(at, _)| at.offset).collect());
+        Ok(())
+    }
+
+    fn is_stored(&self, id: ObjectId) -> bool {
+        let was_read = |at: Location| {
+            let offsets = self.frames.get(&at.pack);
+            offsets.is_some_and(|offsets| offsets.binary_search(&at.offset).is_ok()) && !self.bad.contains(&id)
+        };
+        let placement = self.objects.packs.locate(frame::short(id)).ok().flatten();
+        placement.is_some_and(|found| found.frame.pack > self.newest || was_read(found.frame))
+    }
+
     fn is_whole(&self, link: Link) -> bool {
         let (id, _) = link.object();
-        if matches!(link, Link::Chunk(_)) {
-            return !self.bad.contains(&id) && self.objects.contains(id).unwrap_or(false);
-        }
-        if let Some(known) = self.known.lock().get(&id) {
+        let is_chunk = matches!(link, Link::Chunk(_));
+        if !is_chunk && let Some(known) = self.known.lock().get(&frame::short(id)) {
             return *known;
         }
-        let whole = link
-            .children(self.objects)
-            .is_ok_and(|children| children.into_par_iter().all(|child| self.is_whole(child)));
-        self.known.lock().insert(id, whole);
-        whole
+        if !self.is_stored(id) {
+            return self.objects.is_elsewhere(id).unwrap_or(false);
+        }
+        is_chunk || {
+            let children = link.children(&Local(self.objects));
+            let whole = children.is_ok_and(|children| children.into_par_iter().all(|child| self.is_whole(child)));
+            self.known.lock().insert(frame::short(id), whole);
+            whole
+        }
     }
 
     fn broken_paths(&self, dir: DirId, at: &[u8], out: &mut Vec<BString>) {
         let before = out.len();
-        for entry in dir::load(self.objects, dir).unwrap_or_default() {
+        for entry in dir::load(&Local(self.objects), dir).unwrap_or_default() {
             match entry.dir() {
+                _ if out.len() > MAX_DAMAGE => return,
                 _ if Link::of_body(&entry.body).is_none_or(|link| self.is_whole(link)) => {}
                 Some(inner) => self.broken_paths(inner, &path::join(at, &entry.name), out),
                 None => out.push(path::join(at, &entry.name)),

@@ -1,7 +1,7 @@
 //! A frame: a table of objects, then their bytes compressed together. A pack is a run of frames.
 
 use std::cell::RefCell;
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -75,8 +75,12 @@ pub(crate) fn parse_table(frame: &[u8]) -> Decoded<Vec<Slot>> {
     let prefix = Prefix::parse(frame)?;
     let head = Decoder(frame).take(prefix.head_len())?;
     ensure(crc32c::crc32c(&head[8..]) == prefix.head_crc, "a frame's table fails its checksum")?;
-    let mut input = Decoder(&head[PREFIX_LEN..]);
-    let mut slots = Vec::with_capacity(prefix.table_len / 34);
+    parse_slots(&head[PREFIX_LEN..])
+}
+
+fn parse_slots(table: &[u8]) -> Decoded<Vec<Slot>> {
+    let mut input = Decoder(table);
+    let mut slots = Vec::with_capacity(table.len() / 34);
     let mut end = 0;
     while !input.is_empty() {
         let id = input.id()?;
@@ -99,20 +103,45 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
+    /// The compressed payload, if it passes its checksum.
+    pub fn check(frame: &[u8]) -> Decoded<&[u8]> {
+        let prefix = Prefix::parse(frame)?;
+        let compressed = &Decoder(frame).take(prefix.frame_len())?[prefix.head_len()..];
+        ensure(crc32c::crc32c(compressed) == prefix.payload_crc, "a frame fails its checksum")?;
+        Ok(compressed)
+    }
+
     pub fn decode(frame: &[u8]) -> Decoded<Self> {
         thread_local! {
             static CONTEXT: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
         }
-        let prefix = Prefix::parse(frame)?;
-        let slots = parse_table(frame)?;
-        let compressed = &Decoder(frame).take(prefix.frame_len())?[prefix.head_len()..];
-        ensure(crc32c::crc32c(compressed) == prefix.payload_crc, "a frame fails its checksum")?;
+        let (slots, compressed) = (parse_table(frame)?, Self::check(frame)?);
         let len = slots.last().map_or(0, |slot| slot.span.end);
         let mut payload = Vec::with_capacity(len);
         let done =
             CONTEXT.with_borrow_mut(|zstd| zstd.decompress_to_buffer(compressed, &mut payload));
         ensure(done.is_ok_and(|done| done == len), "a frame does not decompress")?;
         Ok(Self { slots, payload: payload.into() })
+    }
+
+    /// What can still be made of a damaged frame. Whole objects are checked; deltas are not.
+    pub fn salvage(frame: &[u8]) -> Option<Self> {
+        let prefix = Prefix::parse(&[&MAGIC, frame.get(MAGIC.len()..PREFIX_LEN)?].concat()).ok()?;
+        let mut slots = parse_slots(frame.get(PREFIX_LEN..prefix.head_len())?).ok()?;
+        let compressed = frame.get(prefix.head_len()..prefix.frame_len().min(frame.len()))?;
+        let mut payload = Vec::new();
+        let mut blocks = zstd::Decoder::with_buffer(compressed).ok()?.take(slots.last()?.span.end as u64);
+        // The blocks before the one that fails are good.
+        let _ = blocks.read_to_end(&mut payload);
+        let is_intact = crc32c::crc32c(compressed) == prefix.payload_crc;
+        slots.retain_mut(|slot| match payload.get(slot.span.clone()) {
+            Some(bytes) if slot.base.is_none() => {
+                let listed = std::mem::replace(&mut slot.id, slot.kind.id_of(bytes));
+                is_intact || listed == slot.id
+            }
+            delta => delta.is_some(),
+        });
+        Some(Self { slots, payload: payload.into() })
     }
 
     /// The stored bytes: the object, or its delta.

@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard};
 use rocksdb::{DB, Direction, IteratorMode, WriteBatch};
 
 use crate::{Error, IoContext, Result};
@@ -22,20 +23,71 @@ const DAMAGE_MARK: &str = "DAMAGED";
 /// Keys to set, or with `None` to delete, all at once.
 pub(crate) type Batch = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 
+/// The values of the one-byte keys, which say how much of the packs and the log is covered.
+pub(crate) type Cursors = BTreeMap<u8, Vec<u8>>;
+/// Fills an empty index up to the cursors.
+type Refill = Box<dyn Fn(&Arc<Index>, &Cursors) -> Result<()> + Send + Sync>;
+
 pub(crate) struct Index {
     path: PathBuf,
     state: RwLock<State>,
     /// Counts the batches in the tail, and lets one writer in at a time.
     batches: Mutex<usize>,
-    before_writing: Box<dyn Fn() -> Result<()> + Send + Sync>,
+    before_writing: Arc<dyn Fn() -> Result<()> + Send + Sync>,
+    refill: OnceLock<Refill>,
 }
 
 #[derive(Default)]
 struct State {
     /// Absent until the first fold.
-    db: Option<DB>,
+    db: Option<Arc<DB>>,
     writable: bool,
     tail: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    /// Kept apart, so that they are known when RocksDB fails.
+    cursors: Cursors,
+    rebuilds: u64,
+    /// Why the last rebuild failed, after which no answer would be true.
+    broken: Option<String>,
+}
+
+impl State {
+    fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, rocksdb::Error> {
+        match (self.tail.get(key), &self.db) {
+            (Some(value), _) => Ok(value.clone()),
+            (None, Some(db)) => db.get(key),
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn list(&self, prefix: &[u8], start: &[u8], limit: usize) -> Result<Entries, rocksdb::Error> {
+        let start = start.max(prefix);
+        let tail = self.tail.range::<[u8], _>((Bound::Included(start), Bound::Unbounded));
+        let tail = tail.take_while(|(key, _)| key.starts_with(prefix));
+        let mut found: Vec<_> = tail
+            .filter_map(|(key, value)| Some((key.clone(), value.clone()?)))
+            .take(limit)
+            .collect();
+        let enough = found.len().saturating_add(limit);
+        let from = IteratorMode::From(start, Direction::Forward);
+        for item in self.db.iter().flat_map(|db| db.iterator(from)) {
+            let (key, value) = item?;
+            if !key.starts_with(prefix) || found.len() == enough {
+                break;
+            }
+            if !self.tail.contains_key(&*key) {
+                found.push((key.into(), value.into()));
+            }
+        }
+        found.sort();
+        found.truncate(limit);
+        Ok(found)
+    }
+}
+
+type Entries = Vec<(Vec<u8>, Vec<u8>)>;
+
+fn is_damage(error: &rocksdb::Error) -> bool {
+    error.kind() == rocksdb::ErrorKind::Corruption || error.as_ref().contains("No such file")
 }
 
 fn options() -> rocksdb::Options {
@@ -72,70 +124,98 @@ impl Index {
         let usable = path.join("CURRENT").exists() && !path.join(DAMAGE_MARK).exists();
         let db = usable.then(|| DB::open_for_read_only(&options(), path, false).ok()).flatten();
         let is_empty = db.is_none();
-        let state = RwLock::new(State { db, ..State::default() });
-        let index = Self {
-            path: path.into(),
-            state,
-            batches: Mutex::new(0),
-            before_writing: Box::new(before_writing),
-        };
+        let index = Self::new(path, db, Arc::new(before_writing));
         if is_empty {
             index.clear()?;
         }
         Ok(index)
     }
 
+    fn new(
+        path: &Path,
+        db: Option<DB>,
+        before_writing: Arc<dyn Fn() -> Result<()> + Send + Sync>,
+    ) -> Self {
+        let state = RwLock::new(State { db: db.map(Arc::new), ..State::default() });
+        let (batches, refill) = Default::default();
+        Self { path: path.into(), state, batches, before_writing, refill }
+    }
+
     pub fn clear(&self) -> Result<()> {
         let mut batches = self.batches.lock();
         *batches = 0;
         *self.state.write() = State::default();
-        match fs::remove_dir_all(&self.path) {
+        Self::remove(&self.path)
+    }
+
+    /// Removes an index that is not open.
+    pub fn remove(path: &Path) -> Result<()> {
+        // First, so that what a kill leaves is not taken for an index.
+        let _ = fs::remove_file(path.join("CURRENT"));
+        match fs::remove_dir_all(path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-            result => result.context("remove", &self.path),
+            result => result.context("remove", path),
         }
+    }
+
+    /// From now on, damage that a read meets is mended with `refill` and the read goes on.
+    pub fn mend_with(&self, cursors: &[&[u8; 1]], refill: Refill) -> Result<()> {
+        for key in cursors {
+            let value = self.get(*key)?;
+            self.state.write().cursors.extend(value.map(|value| (key[0], value)));
+        }
+        self.refill.get_or_init(|| refill);
+        Ok(())
+    }
+
+    /// Derives everything afresh. Readers and writers wait.
+    pub fn rebuild(&self) -> Result<()> {
+        self.rebuild_locked(&mut self.state.write())
+    }
+
+    fn rebuild_locked(&self, state: &mut State) -> Result<()> {
+        let Some(refill) = self.refill.get() else { return Ok(()) };
+        let (cursors, rebuilds) = (std::mem::take(&mut state.cursors), state.rebuilds + 1);
+        // A compaction may still have it open.
+        while state.db.as_ref().is_some_and(|db| Arc::strong_count(db) > 1) {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        *state = State::default();
+        let fresh = Arc::new(Self::new(&self.path, None, Arc::clone(&self.before_writing)));
+        let filled = Self::remove(&self.path).and_then(|()| refill(&fresh, &cursors));
+        *state = State { rebuilds, ..std::mem::take(&mut fresh.state.write()) };
+        if let Err(error) = &filled {
+            (state.cursors, state.broken) = (cursors, Some(error.to_string()));
+        }
+        filled
+    }
+
+    fn read<T>(&self, read: impl Fn(&State) -> Result<T, rocksdb::Error>) -> Result<T> {
+        let attempt = |state: &State| match &state.broken {
+            Some(reason) => Err(Error::Index(reason.clone())),
+            None => Ok(read(state)),
+        };
+        let state = self.state.read_recursive();
+        let rebuilds = match attempt(&state)? {
+            Err(error) if is_damage(&error) && self.refill.get().is_some() => state.rebuilds,
+            result => return result.map_err(|error| self.failure(error)),
+        };
+        drop(state);
+        let mut state = self.state.write();
+        if state.rebuilds == rebuilds {
+            tracing::warn!("rebuilding the damaged index");
+            self.rebuild_locked(&mut state)?;
+        }
+        attempt(&state)?.map_err(|error| self.failure(error))
     }
 
     pub fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        let state = self.state.read_recursive();
-        match (state.tail.get(key), &state.db) {
-            (Some(value), _) => Ok(value.clone()),
-            (None, Some(db)) => db.get(key).map_err(|error| self.failure(error)),
-            (None, None) => Ok(None),
-        }
+        self.read(|state| state.get(key))
     }
 
     /// Up to `limit` entries under `prefix`, in order, from the key `start` on.
-    pub fn list(
-        &self,
-        prefix: &[u8],
-        start: &[u8],
-        limit: usize,
-    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
-        let start = start.max(prefix);
-        let state = self.state.read_recursive();
-        let tail = state.tail.range::<[u8], _>((Bound::Included(start), Bound::Unbounded));
-        let tail = tail.take_while(|(key, _)| key.starts_with(prefix));
-        let mut found: Vec<_> = tail
-            .filter_map(|(key, value)| Some((key.clone(), value.clone()?)))
-            .take(limit)
-            .collect();
-        let enough = found.len().saturating_add(limit);
-        for item in state
-            .db
-            .iter()
-            .flat_map(|db| db.iterator(IteratorMode::From(start, Direction::Forward)))
-        {
-            let (key, value) = item.map_err(|error| self.failure(error))?;
-            if !key.starts_with(prefix) || found.len() == enough {
-                break;
-            }
-            if !state.tail.contains_key(&*key) {
-                found.push((key.into(), value.into()));
-            }
-        }
-        found.sort();
-        found.truncate(limit);
-        Ok(found)
+    pub fn list(&self, prefix: &[u8], start: &[u8], limit: usize) -> Result<Entries> {
+        self.read(|state| state.list(prefix, start, limit))
     }
 
     /// Cannot fail: what RocksDB will not take, on a full disk say, stays in the tail.
@@ -144,6 +224,11 @@ impl Index {
         *batches += 1;
         let tail_len = {
             let mut state = self.state.write();
+            for (key, value) in &batch {
+                if let ([key], Some(value)) = (key.as_slice(), value) {
+                    state.cursors.insert(*key, value.clone());
+                }
+            }
             state.tail.extend(batch);
             state.tail.len()
         };
@@ -155,19 +240,51 @@ impl Index {
         }
     }
 
-    /// Makes every change so far durable, for those that no replay would bring back.
+    /// Makes sure that no later start sees an older state, for changes that no replay brings back.
     pub fn sync(&self) -> Result<()> {
         let mut batches = self.batches.lock();
+        if self.state.read().db.is_none() || self.is_abandoned() {
+            return Ok(());
+        }
         *batches = 0;
         self.fold()?;
-        self.state.read().db.iter().try_for_each(DB::flush).map_err(|error| self.failure(error))
+        self.state.read().db.iter().try_for_each(|db| db.flush()).map_err(|error| self.failure(error))
+    }
+
+    /// As good as a sync and needs no space, but the next start has to rebuild.
+    pub fn abandon(&self) -> Result<()> {
+        if !self.path.exists() {
+            return Ok(());
+        }
+        let mark = self.path.join(DAMAGE_MARK);
+        fs::write(&mark, "").and_then(|()| fs::File::open(&self.path)?.sync_all()).context("create", mark)
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.path.join(DAMAGE_MARK).exists()
+    }
+
+    /// Gives back the space of deleted and replaced entries.
+    pub fn compact(&self) {
+        // A plain read lock would keep a waiting writer, and with it every commit, out.
+        let db = self.state.read().db.clone();
+        db.iter().for_each(|db| db.compact_range::<&[u8], &[u8]>(None, None));
     }
 
     fn fold(&self) -> Result<()> {
-        if !self.state.read().writable {
-            self.reopen_for_writing()?;
+        // Lets readers in, but no rebuild.
+        let mut state = self.state.upgradable_read();
+        if let Some(reason) = &state.broken {
+            return Err(Error::Index(reason.clone()));
         }
-        let state = self.state.read();
+        if !state.writable {
+            (self.before_writing)()?;
+            state.with_upgraded(|state| {
+                let db = DB::open(&options(), &self.path).map_err(|error| self.failure(error))?;
+                (state.db, state.writable) = (Some(Arc::new(db)), true);
+                Ok::<_, Error>(())
+            })?;
+        }
         let mut batch = WriteBatch::default();
         for (key, value) in &state.tail {
             match value {
@@ -176,25 +293,15 @@ impl Index {
             }
         }
         let written = state.db.as_ref().map_or(Ok(()), |db| db.write_without_wal(batch));
-        drop(state);
         written.map_err(|error| self.failure(error))?;
-        let folded = std::mem::take(&mut self.state.write().tail);
+        let folded = std::mem::take(&mut RwLockUpgradableReadGuard::upgrade(state).tail);
         drop(folded);
         Ok(())
     }
 
-    fn reopen_for_writing(&self) -> Result<()> {
-        (self.before_writing)()?;
-        let mut state = self.state.write();
-        state.db = Some(DB::open(&options(), &self.path).map_err(|error| self.failure(error))?);
-        state.writable = true;
-        Ok(())
-    }
-
     fn failure(&self, error: rocksdb::Error) -> Error {
-        if error.kind() == rocksdb::ErrorKind::Corruption || error.as_ref().contains("No such file")
-        {
-            let _ = fs::write(self.path.join(DAMAGE_MARK), "");
+        if is_damage(&error) {
+            let _ = self.abandon();
         }
         Error::Index(error.into_string())
     }
@@ -202,7 +309,7 @@ impl Index {
 
 impl Drop for Index {
     fn drop(&mut self) {
-        if !self.state.get_mut().writable {
+        if !self.state.get_mut().writable || self.is_abandoned() {
             return;
         }
         // Whatever fails here is replayed at the next start. Waiting for compaction keeps a run of

@@ -12,6 +12,9 @@ use crate::{Error, IoContext, Result};
 
 const VERSION: u32 = 1;
 const FOLDERS: [&str; 4] = ["packs", "log", "tmp", "cache"];
+/// Space set aside, so that a collection can start on a full disk.
+const RESERVE: &str = "reserve";
+const RESERVE_BYTES: u64 = 2 << 20;
 
 /// An open store directory. Holding it is holding the store's lock.
 pub(crate) struct Layout {
@@ -24,15 +27,7 @@ pub(crate) struct Layout {
 impl Layout {
     pub fn open(root: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(root).context("create", root)?;
-        let root = root.canonicalize().context("open", root)?;
-        // The kernel drops the lock with its holder, so none is ever stale.
-        let lock = File::open(&root).context("open", &root)?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => return Err(Error::Busy(root)),
-            Err(TryLockError::Error(error)) => return Err(error).context("lock", root),
-        }
-        let layout = Self { root, disk, temporaries: AtomicU64::new(0), _lock: lock };
+        let layout = Self::lock(root, disk)?;
         let format = layout.root.join("format");
         match fs::read(&format) {
             Ok(text) => layout.check_format(&String::from_utf8_lossy(&text))?,
@@ -40,7 +35,81 @@ impl Layout {
             Err(error) => return Err(error).context("read", format),
         }
         layout.clear_temporaries()?;
+        layout.restore_reserve();
         Ok(layout)
+    }
+
+    fn lock(root: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
+        let root = root.canonicalize().context("open", root)?;
+        // The kernel drops the lock with its holder, so none is ever stale.
+        let lock = File::open(&root).context("open", &root)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { root, disk, temporaries: AtomicU64::new(0), _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(Error::Busy(root)),
+            Err(TryLockError::Error(error)) => Err(error).context("lock", root),
+        }
+    }
+
+    /// Opens a store whose folders or format file may be lost, and puts them back.
+    pub fn open_mending(root: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
+        let layout = Self::lock(root, disk)?;
+        let text = fs::read(layout.root.join("format")).unwrap_or_default();
+        let checked = layout.check_format(&String::from_utf8_lossy(&text));
+        let has = |folder, suffix| layout.numbered(folder, suffix).is_ok_and(|found| !found.is_empty());
+        match checked {
+            Err(Error::NewerFormat { .. }) => return checked.map(|()| layout),
+            Err(_) if !has("log", ".log") => return Err(Error::NotAStore(layout.root)),
+            _ => {}
+        }
+        layout.clear_temporaries()?;
+        layout.write_format().map(|()| layout)
+    }
+
+    /// The bytes that can still be written on the store's filesystem.
+    pub fn free_bytes(&self) -> u64 {
+        rustix::fs::statvfs(&self.root).map_or(u64::MAX, |stat| stat.f_bavail.saturating_mul(stat.f_frsize))
+    }
+
+    /// Frees somewhat more than `bytes` of the reserve, or all that is left of it.
+    pub fn release_reserve(&self, bytes: u64) {
+        if let Ok(file) = File::options().write(true).open(self.root.join(RESERVE))
+            && let Ok(stat) = file.metadata()
+        {
+            // Some filesystems hand out freed blocks only once that is on disk.
+            let len = stat.len().saturating_sub(bytes.saturating_add(64 << 10));
+            let _ = file.set_len(len).and_then(|()| file.sync_all());
+        }
+    }
+
+    /// Takes the reserve again, if there is room to spare.
+    pub fn restore_reserve(&self) {
+        let path = self.root.join(RESERVE);
+        if !path.metadata().is_ok_and(|stat| stat.len() == RESERVE_BYTES)
+            && self.free_bytes() >= 2 * RESERVE_BYTES
+            && let Ok(file) = File::create(path)
+        {
+            let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES);
+        }
+    }
+
+    /// Puts `bytes` in the store's file `name`, durably and all at once.
+    pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let write = || {
+            let temporary = self.temporary();
+            let file = self.disk.open(&temporary)?;
+            self.disk.write(&file, &temporary, 0, bytes)?;
+            self.disk.sync(&file, &temporary)?;
+            self.disk.rename(&temporary, &self.root.join(name))?;
+            self.disk.sync_dir(&self.root)
+        };
+        write().context("create", self.root.join(name))
+    }
+
+    fn write_format(&self) -> Result<()> {
+        for folder in FOLDERS.map(|folder| self.root.join(folder)) {
+            fs::create_dir_all(&folder).context("create", &folder)?;
+        }
+        self.replace("format", format!("sbx store {VERSION}\n").as_bytes())
     }
 
     /// A fresh path for a file that the next start removes.
@@ -83,6 +152,10 @@ impl Layout {
 
     fn initialise(&self) -> Result<()> {
         let root = &self.root;
+        if self.numbered("log", ".log").is_ok_and(|segments| !segments.is_empty()) {
+            let path = root.join("format");
+            return Err(Error::DamagedFile { path, offset: 0, reason: "it is missing" });
+        }
         for entry in fs::read_dir(root).context("list", root)? {
             let entry = entry.context("list", root)?;
             let name = entry.file_name();
@@ -96,18 +169,7 @@ impl Layout {
             return Err(Error::NotAStore(root.clone()));
         }
         rustix::fs::chmod(root, rustix::fs::Mode::RWXU).context("protect", root)?;
-        for folder in FOLDERS {
-            fs::create_dir_all(root.join(folder)).context("create", root.join(folder))?;
-        }
-        let write = || {
-            let temporary = self.temporary();
-            let file = self.disk.open(&temporary)?;
-            self.disk.write(&file, &temporary, 0, format!("sbx store {VERSION}\n").as_bytes())?;
-            self.disk.sync(&file, &temporary)?;
-            self.disk.rename(&temporary, &root.join("format"))?;
-            self.disk.sync_dir(root)
-        };
-        write().context("create", root.join("format"))?;
+        self.write_format()?;
         // A parent that we may not read was not made by us, and is durable already.
         for parent in root.ancestors().skip(1).take(3).filter_map(|dir| File::open(dir).ok()) {
             let _ = parent.sync_all();

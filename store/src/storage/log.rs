@@ -13,12 +13,12 @@ use super::{Logged, Operation, OperationHash};
 use crate::objects::codec::{Decoded, Decoder, Malformed, ensure};
 use crate::{Error, IoContext, Result};
 
-const SEGMENT_BYTES: u64 = 8 << 20;
+pub(super) const SEGMENT_BYTES: u64 = 8 << 20;
 const MAX_PAYLOAD_BYTES: usize = 256 << 20;
 /// A record starts and ends with this, so no sector of a whole one is likely to be all zeros.
-const MARK: u8 = 0xb5;
-const HEAD_LEN: usize = 9;
-const TAIL_LEN: usize = 33;
+pub(super) const MARK: u8 = 0xb5;
+pub(super) const HEAD_LEN: usize = 9;
+pub(super) const TAIL_LEN: usize = 33;
 const SECTOR: u64 = 512;
 
 /// Where a record starts.
@@ -46,20 +46,41 @@ impl Position {
         pack: 0,
     };
 
-    fn after(at: Address, len: usize, logged: &Logged) -> Self {
+    pub(super) fn after(at: Address, len: usize, logged: &Logged) -> Self {
         let Operation { number, pack, .. } = logged.operation;
         let next = Address { offset: at.offset + len as u64, ..at };
         Self { next, number, hash: logged.hash, pack }
     }
 }
 
-fn chain(previous: OperationHash, payload: &[u8]) -> OperationHash {
+pub(super) fn chain(previous: OperationHash, payload: &[u8]) -> OperationHash {
     let mut hasher = blake3::Hasher::new_keyed(b"sbx operation log...............");
     OperationHash(*hasher.update(&previous.0).update(payload).finalize().as_bytes())
 }
 
+pub(super) fn segment_name(segment: u64) -> String {
+    format!("{segment:012}.log")
+}
+
 pub(crate) fn segment_path(layout: &Layout, segment: u64) -> PathBuf {
-    layout.root.join(format!("log/{segment:012}.log"))
+    layout.root.join("log").join(segment_name(segment))
+}
+
+/// The record for `payload` after the hash `previous`, and its own hash.
+pub(crate) fn record(previous: OperationHash, payload: &[u8]) -> (Vec<u8>, OperationHash) {
+    let hash = chain(previous, payload);
+    let len = (payload.len() as u32).to_le_bytes();
+    let check = crc32c::crc32c(&len).to_le_bytes();
+    ([&[MARK][..], &len, &check, payload, &hash.0, &[MARK]].concat(), hash)
+}
+
+/// Fails if a replay that stopped at `end` lacks operations that are known to have been logged.
+pub(crate) fn check_end(layout: &Layout, end: Position, known: u64) -> Result<()> {
+    if end.number >= known {
+        return Ok(());
+    }
+    let Address { segment, offset } = end.next;
+    Err(Error::DamagedFile { path: segment_path(layout, segment), offset, reason: "the log is cut short" })
 }
 
 /// The whole record's length, from its head.
@@ -202,11 +223,7 @@ impl Appender {
         if payload.len() > MAX_PAYLOAD_BYTES {
             return Err(Error::limit("the size in bytes of one operation", MAX_PAYLOAD_BYTES));
         }
-        let hash = chain(self.end.hash, &payload);
-        let len = (payload.len() as u32).to_le_bytes();
-        let record =
-            [&[MARK][..], &len, &crc32c::crc32c(&len).to_le_bytes(), &payload, &hash.0, &[MARK]]
-                .concat();
+        let (record, hash) = record(self.end.hash, &payload);
         let mut at = self.end.next;
         if at.offset >= SEGMENT_BYTES {
             self.sync()?;

@@ -6,6 +6,7 @@ pub(crate) mod frame;
 pub(crate) mod index;
 pub(crate) mod layout;
 pub(crate) mod log;
+pub(crate) mod log_salvage;
 mod object_store;
 mod operation;
 pub(crate) mod packs;

@@ -16,12 +16,13 @@ use crate::objects::codec::{Decoded, Decoder, Encode, Malformed};
 use crate::{Error, ErrorKind, IoContext, Result};
 
 /// The index's key for the highest pack that it covers.
-const NEWEST_KEY: &[u8] = b"P";
+pub(super) const NEWEST_KEY: &[u8; 1] = b"P";
 const OPEN_PACKS: usize = 256;
 /// One read of this size brings most tables.
 const TABLE_GUESS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(serde::Serialize, serde::Deserialize)]
 pub(crate) struct PackId(pub u64);
 
 /// Where a frame is.
@@ -95,6 +96,60 @@ impl Packs {
         }
     }
 
+    /// Indexes every pack up to the one that `cursor`, a value of [`NEWEST_KEY`], names.
+    pub(super) fn refill(&self, cursor: &[u8]) -> Result<()> {
+        let newest = PackId(Decoder(cursor).number().unwrap_or(0));
+        for pack in self.list()?.into_iter().take_while(|pack| *pack <= newest) {
+            match self.scan(pack) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                scanned => self.index.apply(self.entries(pack, &scanned?.0)?),
+            }
+        }
+        self.index.apply(vec![(NEWEST_KEY.into(), Some(cursor.into()))]);
+        Ok(())
+    }
+
+    /// Deletes the index entries that point into these frames.
+    pub fn unindex(&self, frames: &[(Location, Vec<Slot>)]) -> Result<()> {
+        // No pack is published between a look-up and its deletion.
+        let _newest = self.newest.lock();
+        let mut batch = Batch::new();
+        for (frame, slots) in frames {
+            for slot in slots {
+                if self.is_indexed_at(slot, *frame)? {
+                    batch.push((object_key(frame::short(slot.id)).into(), None));
+                }
+            }
+        }
+        self.index.apply(batch);
+        Ok(())
+    }
+
+    /// Whether this is the copy that readers get.
+    pub fn is_indexed_at(&self, slot: &Slot, frame: Location) -> Result<bool> {
+        Ok(self.locate(frame::short(slot.id))?.is_some_and(|found| found.frame == frame))
+    }
+
+    /// Cuts a condemned pack at a frame's start; at zero, removes it. The caller syncs the folder.
+    pub fn cut(&self, pack: PackId, len: u64) -> Result<()> {
+        let (disk, path) = (&self.layout.disk, self.path(pack));
+        let truncate = |file: File| {
+            disk.truncate(&file, &path, len).and_then(|()| disk.sync(&file, &path))
+        };
+        let done = if len == 0 { disk.remove(&path) } else { disk.open(&path).and_then(truncate) };
+        self.files.remove(&pack);
+        done.context("remove", &path)
+    }
+
+    /// Makes later reads open their pack again.
+    pub fn close_files(&self) {
+        self.files.clear();
+    }
+
+    pub fn size(&self, pack: PackId) -> Result<u64> {
+        Ok(self.file(pack).and_then(|file| file.metadata()).context("open", self.path(pack))?.len())
+    }
+
     pub fn newest(&self) -> PackId {
         *self.newest.lock()
     }
@@ -143,11 +198,7 @@ impl Packs {
 
     /// Lists a pack from its own tables, stepping over damage, of which it returns the first.
     pub fn scan(&self, pack: PackId) -> Result<(Listing, Option<Error>)> {
-        let size = self
-            .file(pack)
-            .and_then(|file| file.metadata())
-            .context("open", self.path(pack))?
-            .len();
+        let size = self.size(pack)?;
         let (mut listing, mut first_damage, mut offset) = (Vec::new(), None, 0);
         while offset < size {
             match self.frame_at(pack, offset, size) {
@@ -233,7 +284,7 @@ impl Packs {
         self.files.get_or_insert_with(&pack, || File::open(self.path(pack)).map(Arc::new))
     }
 
-    fn damage(&self, at: Location, Malformed(reason): Malformed) -> Error {
+    pub fn damage(&self, at: Location, Malformed(reason): Malformed) -> Error {
         Error::DamagedFile { path: self.path(at.pack), offset: at.offset, reason }
     }
 }

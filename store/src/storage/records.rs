@@ -10,15 +10,19 @@ use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::index::{Batch, Index};
+use super::index::{Batch, Cursors, Index};
 use super::layout::Layout;
 use super::log::{self, Address, Appender, Position};
+use super::log_salvage::{self, Salvaged};
+use super::packs::{NEWEST_KEY, Packs};
 use super::{Intent, Logged, ObjectStore, Operation, OperationHash, RecordChange};
 use crate::objects::Timestamp;
-use crate::{Error, Result, Task};
+use crate::{Error, ErrorKind, Result, Task};
 
 /// The index's key for the last operation that it covers.
-const POSITION_KEY: &[u8] = b"L";
+const POSITION_KEY: &[u8; 1] = b"L";
+/// The commands that lead to free space, and so may use the reserve on a full disk.
+const FREEING: [&str; 8] = ["gc", "prune", "purge", "repair", "branch", "tag", "repo rm", "workspace rm"];
 /// The one table whose past values can be looked up by time.
 pub(crate) const TRACKED_TABLE: &str = "ref";
 
@@ -132,6 +136,39 @@ impl Records {
         })
     }
 
+    /// Lets the index, which has caught up, rebuild itself from the packs and the log.
+    pub(crate) fn guard_index(&self) -> Result<()> {
+        let layout = Arc::clone(&self.layout);
+        let refill = move |index: &Arc<Index>, cursors: &Cursors| {
+            let covered = cursors.get(&POSITION_KEY[0]).map(|bytes| decode("log", bytes));
+            let covered: Position = covered.transpose()?.unwrap_or(Position::START);
+            let mut previous = Position::START;
+            log::replay(&layout, previous, |at, logged, end| {
+                // An append that is under way may yet fail.
+                if end.number <= covered.number {
+                    index.apply(index_entries(at, logged, previous.hash, end)?);
+                    previous = end;
+                }
+                Ok(())
+            })?;
+            log::check_end(&layout, previous, covered.number)?;
+            let packs = Packs::new(Arc::clone(&layout), Arc::clone(index));
+            cursors.get(&NEWEST_KEY[0]).map_or(Ok(()), |cursor| packs.refill(cursor))
+        };
+        self.index.mend_with(&[POSITION_KEY, NEWEST_KEY], Box::new(refill))
+    }
+
+    /// Rewrites the log if it is damaged, and derives the index afresh.
+    pub(crate) fn mend(&self) -> Result<Option<Salvaged>> {
+        let mut appender = self.appender.lock();
+        let salvaged = log_salvage::mend(&self.layout, appender.end.number, || self.index.abandon())?;
+        if let Some(salvaged) = &salvaged {
+            *appender = Appender::new(Arc::clone(&self.layout), salvaged.end);
+            *self.end.lock() = salvaged.end;
+        }
+        self.index.rebuild().map(|()| salvaged)
+    }
+
     pub(crate) fn end(&self) -> Position {
         *self.end.lock()
     }
@@ -199,8 +236,15 @@ impl Records {
         }
         task.check()?;
         let (actor, pack) = (task.actor().to_owned(), self.objects.packs.newest().0);
-        let (at, logged) =
-            appender.append(Operation { number, time, actor, intent, pack, changes })?;
+        let operation = Operation { number, time, actor, intent, pack, changes };
+        let spare = FREEING.contains(&operation.intent.command.as_str()).then(|| operation.clone());
+        let (at, logged) = match (appender.append(operation), spare) {
+            (Err(error), Some(operation)) if error.kind() == ErrorKind::NoSpace => {
+                self.layout.release_reserve(encode(&operation)?.len() as u64);
+                appender.append(operation)?
+            }
+            (appended, _) => appended?,
+        };
         self.index.apply(index_entries(at, &logged, before.hash, appender.end)?);
         *self.end.lock() = appender.end;
         self.appended.notify_all();
@@ -283,6 +327,12 @@ impl Transaction<'_> {
 
     pub(crate) fn set_raw(&mut self, table: &str, key: &[u8], value: Option<Vec<u8>>) {
         self.writes.insert((table.to_owned(), key.to_vec()), value);
+    }
+
+    /// The keys of `table` that it has given a value.
+    pub(crate) fn written<V>(&self, table: &Table<V>) -> impl Iterator<Item = &[u8]> {
+        let writes = self.writes.iter().filter(|((of, _), value)| of == table.name && value.is_some());
+        writes.map(|((_, key), _)| key.as_slice())
     }
 
     /// Whether any record differs from what it was.

@@ -1,0 +1,150 @@
+//! Writing objects into new packs, and retiring the packs that they came from.
+
+use std::collections::HashSet;
+
+use crate::content::PAGE_BYTES;
+use crate::objects::{Kind, ObjectId};
+use crate::storage::frame::{self, FrameBuilder, ShortId, Slot};
+use crate::storage::packs::{Draft, Listing, PackId, Packs};
+use crate::storage::{Intent, Lookup, Shelf};
+use crate::{IoContext, Result, Store, Task};
+
+const PACK_BYTES: u64 = 64 << 20;
+const PACK_OBJECTS: usize = 1 << 17;
+
+/// The shelf that the chunks of a frame came from.
+pub(super) fn chunk_shelf(slots: &[Slot]) -> Shelf {
+    let is_page = |slot: &Slot| slot.base.is_some() || slot.span.len() == PAGE_BYTES;
+    if slots.iter().all(is_page) { Shelf::Pages } else { Shelf::Files }
+}
+
+/// Keeps objects in the order in which it is given them.
+pub(super) struct Repacker<'a> {
+    packs: &'a Packs,
+    draft: Option<Draft>,
+    /// One for each shelf, and one for commits, so that walking history reads nothing else.
+    open: [FrameBuilder; 4],
+    pub written_packs: u64,
+    pub written_bytes: u64,
+}
+
+impl<'a> Repacker<'a> {
+    pub fn new(packs: &'a Packs) -> Self {
+        Self { packs, draft: None, open: Default::default(), written_packs: 0, written_bytes: 0 }
+    }
+
+    pub fn push(&mut self, chunks: Shelf, (id, kind): (ObjectId, Kind), base: Option<ShortId>, stored: &[u8]) -> Result<()> {
+        let shelf = if kind == Kind::Chunk { chunks } else { Shelf::Structure };
+        let at = if kind == Kind::Commit { self.open.len() - 1 } else { shelf as usize };
+        self.open[at].push(id, kind, base, stored);
+        if self.open[at].is_full(shelf.frame_bytes()) { self.seal(at) } else { Ok(()) }
+    }
+
+    /// Whether a frame is large enough to be worth keeping as it is.
+    pub fn is_well_filled(slots: &[Slot]) -> bool {
+        let is_data = slots.iter().all(|slot| slot.kind == Kind::Chunk);
+        let shelf = if is_data { chunk_shelf(slots) } else { Shelf::Structure };
+        slots.len() >= frame::MAX_OBJECTS / 2
+            || slots.last().is_some_and(|last| last.span.end >= shelf.frame_bytes() / 2)
+    }
+
+    /// Adds an encoded frame.
+    pub fn append(&mut self, frame: &[u8], slots: Vec<Slot>) -> Result<()> {
+        let mut draft = self.draft.take().map_or_else(|| Draft::create(&self.packs.layout), Ok)?;
+        draft.append(frame, slots)?;
+        self.draft = Some(draft);
+        Ok(())
+    }
+
+    fn seal(&mut self, at: usize) -> Result<()> {
+        let (frame, slots) = self.open[at].seal().context("compress for", &self.packs.layout.root)?;
+        self.append(&frame, slots)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.draft.as_ref().is_some_and(|draft| draft.len >= PACK_BYTES || draft.objects >= PACK_OBJECTS)
+    }
+
+    /// Makes all that was added durable, and the copy that readers get.
+    pub fn publish(&mut self) -> Result<()> {
+        for at in 0..self.open.len() {
+            if !self.open[at].is_empty() {
+                self.seal(at)?;
+            }
+        }
+        if let Some(draft) = self.draft.take() {
+            self.written_packs += 1;
+            self.written_bytes += draft.len;
+            self.packs.publish(draft)?;
+        }
+        Ok(())
+    }
+}
+
+/// The end of a condemned pack, from which all that is wanted has been copied.
+pub(super) struct Vacated {
+    pub pack: PackId,
+    /// Where that begins; zero for the whole pack.
+    pub from: u64,
+    pub frames: Listing,
+}
+
+impl Store {
+    /// The packs that an earlier run condemned and did not remove.
+    pub(super) fn condemned(&self) -> Result<HashSet<PackId>> {
+        let logged = self.records().get(&Self::CONDEMNED, b"")?.unwrap_or_default().into_iter();
+        Ok(logged.filter(|pack| self.objects().packs.path(*pack).exists()).collect())
+    }
+
+    /// Returns once no writer relies on `packs`, or on those condemned before, and none will.
+    pub(super) fn condemn(&self, task: &Task, command: &str, packs: &HashSet<PackId>) -> Result<()> {
+        let writers = &self.objects().writers;
+        let mut all = self.condemned()?;
+        all.extend(packs);
+        writers.condemned.write().extend(&all);
+        let intent = Intent::new(command, None, format!("rewrite {} pack(s)", all.len()));
+        self.records().transact(task, intent, |transaction| {
+            let mut validity = self.validity()?;
+            validity.sweep += 1;
+            transaction.set(&Self::VALIDITY, b"", &validity)?;
+            let mut sorted = Vec::from_iter(all.iter().copied());
+            sorted.sort_unstable();
+            transaction.set(&Self::CONDEMNED, b"", &sorted)
+        })?;
+        task.begin("waiting for commits", 0);
+        writers.wait_for_current();
+        // Packs that earlier runs removed stayed in the set for the writers of their time.
+        *writers.condemned.write() = all;
+        Ok(())
+    }
+
+    pub(super) fn retire(&self, vacated: &[Vacated]) -> Result<()> {
+        let packs = &self.objects().packs;
+        if vacated.is_empty() {
+            return Ok(());
+        }
+        vacated.iter().try_for_each(|part| packs.unindex(&part.frames))?;
+        packs.index.sync().or_else(|_| packs.index.abandon())?;
+        let removed = vacated.iter().try_for_each(|part| packs.cut(part.pack, part.from));
+        self.objects().forget_frames();
+        let folder = self.path().join("packs");
+        removed.and_then(|()| self.layout().disk.sync_dir(&folder).context("sync", &folder))
+    }
+
+    /// Takes the packs that are gone off the record.
+    pub(super) fn finish_retiring(&self, task: &Task, command: &str) -> Result<()> {
+        let index = &self.objects().packs.index;
+        if index.is_abandoned() {
+            index.rebuild()?;
+        }
+        // A killed run may have removed packs and not synced that.
+        let folder = self.path().join("packs");
+        self.layout().disk.sync_dir(&folder).context("sync", &folder)?;
+        let mut left = Vec::from_iter(self.condemned()?);
+        left.sort_unstable();
+        self.records().transact(task, Intent::new(command, None, "removed packs"), |transaction| {
+            transaction.remove(&Self::CONDEMNED, b"");
+            if left.is_empty() { Ok(()) } else { transaction.set(&Self::CONDEMNED, b"", &left) }
+        })
+    }
+}
