@@ -27,14 +27,32 @@ pub struct Args {
     dry_run: bool,
 }
 
-pub fn run(cx: &Context, Args { now, evict, dry_run }: Args) -> Result {
-    let reply = cx.call(GcRequest { now, dry_run, evict })?;
+pub fn run(
+    cx: &Context,
+    Args {
+        now,
+        evict,
+        dry_run,
+    }: Args,
+) -> Result {
+    let reply = cx.call(GcRequest {
+        now,
+        dry_run,
+        evict,
+    })?;
     cx.print(&reply, &reply.freed_bytes.to_string(), |out| {
         let (freed, packs) = (size(reply.freed_bytes), count(reply.removed_packs, "pack"));
         let commits = count(reply.dropped_commits, "unreachable commit");
         match dry_run {
-            true => writeln!(out, "Would free about {freed}: drop {commits} and rewrite {packs}"),
-            false => writeln!(out, "Freed {freed}: dropped {commits} and rewrote {packs} as {}", reply.written_packs),
+            true => writeln!(
+                out,
+                "Would free about {freed}: drop {commits} and rewrite {packs}"
+            ),
+            false => writeln!(
+                out,
+                "Freed {freed}: dropped {commits} and rewrote {packs} as {}",
+                reply.written_packs
+            ),
         }
     })
 }

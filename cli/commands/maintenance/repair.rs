@@ -22,34 +22,58 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = match cx.call(RepairRequest { recover: args.recover }) {
+    let reply = match cx.call(RepairRequest {
+        recover: args.recover,
+    }) {
         Err(Failure::Error(error)) if error.kind() == ErrorKind::Damaged => {
             // If the store is in use, it did open, and the first error is the one to tell.
             let lost = cx.client.mend_store().map_err(|_| Failure::from(error))?;
             let reply = cx.call(RepairRequest { recover: true })?;
-            RepairReply { lost_operations: reply.lost_operations + lost, ..reply }
+            RepairReply {
+                lost_operations: reply.lost_operations + lost,
+                ..reply
+            }
         }
         reply => reply?,
     };
     cx.print(&reply, "", |out| {
         writeln!(out, "Rebuilt the index")?;
         if reply.rewrote_log || reply.lost_operations > 0 {
-            writeln!(out, "Rewrote the log, and lost {}", count(reply.lost_operations, "operation"))?;
+            writeln!(
+                out,
+                "Rewrote the log, and lost {}",
+                count(reply.lost_operations, "operation")
+            )?;
         }
         let done = [
             ("Salvaged", reply.rewritten_packs, "damaged pack", ""),
             ("Fetched", reply.fetched_objects, "object", " from remotes"),
-            ("Recovered", reply.recovered.len() as u64, "commit", " onto branches named recovered/ID"),
+            (
+                "Recovered",
+                reply.recovered.len() as u64,
+                "commit",
+                " onto branches named recovered/ID",
+            ),
         ];
         for (verb, number, noun, rest) in done.into_iter().filter(|(_, number, ..)| *number > 0) {
             writeln!(out, "{verb} {}{rest}", count(number, noun))?;
         }
         for damage in &reply.damage {
-            writeln!(out, "lost: {} {}:{}", Text(&damage.repo), short(&damage.commit), Text(&damage.path))?;
+            writeln!(
+                out,
+                "lost: {} {}:{}",
+                Text(&damage.repo),
+                short(&damage.commit),
+                Text(&damage.path)
+            )?;
         }
         match reply.lost_objects {
             0 => writeln!(out, "No data is lost"),
-            lost => writeln!(out, "Lost {}; committing the same data again heals these commits", count(lost, "object")),
+            lost => writeln!(
+                out,
+                "Lost {}; committing the same data again heals these commits",
+                count(lost, "object")
+            ),
         }
     })
 }

@@ -16,7 +16,10 @@ use crate::service::Service;
 const MAX_LISTED: usize = 10_000;
 
 fn listed(ids: &[CommitId]) -> Vec<String> {
-    ids.iter().take(MAX_LISTED).map(CommitId::to_string).collect()
+    ids.iter()
+        .take(MAX_LISTED)
+        .map(CommitId::to_string)
+        .collect()
 }
 
 pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Result<PruneReply> {
@@ -24,12 +27,17 @@ pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Re
     let options = PruneOptions {
         policy: Policy {
             keep_last: request.keep_last,
-            keep_within: given(&request.keep_within).map(parse_duration).transpose()?,
+            keep_within: given(&request.keep_within)
+                .map(parse_duration)
+                .transpose()?,
             keep_hourly: request.keep_hourly,
             keep_daily: request.keep_daily,
             memory_only: request.memory_only,
         },
-        branch: request.scope.map(|scope| scope.branch).filter(|branch| !branch.is_empty()),
+        branch: request
+            .scope
+            .map(|scope| scope.branch)
+            .filter(|branch| !branch.is_empty()),
         dry_run: request.dry_run,
     };
     let repo = context.repo()?;
@@ -45,8 +53,19 @@ pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Re
 }
 
 pub(super) fn gc(service: &Service, call: &Call, request: GcRequest) -> Result<GcReply> {
-    let GcRequest { now, dry_run, evict } = request;
-    let collected = service.store.gc(&call.task, GcOptions { now, evict, dry_run })?;
+    let GcRequest {
+        now,
+        dry_run,
+        evict,
+    } = request;
+    let collected = service.store.gc(
+        &call.task,
+        GcOptions {
+            now,
+            evict,
+            dry_run,
+        },
+    )?;
     Ok(GcReply {
         dropped_commits: collected.commits,
         freed_bytes: collected.freed_bytes,
@@ -58,27 +77,52 @@ pub(super) fn gc(service: &Service, call: &Call, request: GcRequest) -> Result<G
 }
 
 pub(super) fn purge(service: &Service, call: &Call, request: PurgeRequest) -> Result<PurgeReply> {
-    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
-    let resolved = given(&request.rev).map(|rev| store.resolve(&call.task, &context, rev)).transpose()?;
+    let (store, context) = (
+        &service.store,
+        place::context(service, call, &request.scope)?,
+    );
+    let resolved = given(&request.rev)
+        .map(|rev| store.resolve(&call.task, &context, rev))
+        .transpose()?;
     let (repo, path) = match &resolved {
         Some(resolved) => (resolved.repo.as_str(), request.path.as_slice().into()),
         None => (context.repo()?, context.tree_path(&request.path)?),
     };
-    let options = PurgeOptions { commit: resolved.as_ref().map(|resolved| resolved.id), dry_run: !request.confirm };
+    let options = PurgeOptions {
+        commit: resolved.as_ref().map(|resolved| resolved.id),
+        dry_run: !request.confirm,
+    };
     let purged = store.purge(&call.task, repo, &path, &options)?;
-    let describe = |Found { repo, path, commits }| PurgedPath { repo, path: path.into(), commits };
+    let describe = |Found {
+                        repo,
+                        path,
+                        commits,
+                    }| PurgedPath {
+        repo,
+        path: path.into(),
+        commits,
+    };
     Ok(PurgeReply {
         purged: request.confirm,
         versions: purged.versions,
         commits: listed(&purged.commits),
         commit_count: purged.commits.len() as u64,
-        paths: purged.found.into_iter().take(MAX_LISTED).map(describe).collect(),
+        paths: purged
+            .found
+            .into_iter()
+            .take(MAX_LISTED)
+            .map(describe)
+            .collect(),
         out_of_reach: purged.out_of_reach,
         warnings: Vec::new(),
     })
 }
 
-pub(super) fn repair(service: &Service, call: &Call, request: RepairRequest) -> Result<RepairReply> {
+pub(super) fn repair(
+    service: &Service,
+    call: &Call,
+    request: RepairRequest,
+) -> Result<RepairReply> {
     let repaired = service.store.repair(&call.task, request.recover)?;
     Ok(RepairReply {
         rewrote_log: repaired.rewrote_log,

@@ -6,8 +6,14 @@ use crate::call::Call;
 use crate::handlers::place::optional_repo;
 use crate::service::Service;
 
-pub(super) fn disk_usage(service: &Service, call: &Call, request: proto::DiskUsageRequest) -> Result<proto::DiskUsageReply> {
-    let usage = service.store.usage(&call.task, optional_repo(call, &request.repo)?)?;
+pub(super) fn disk_usage(
+    service: &Service,
+    call: &Call,
+    request: proto::DiskUsageRequest,
+) -> Result<proto::DiskUsageReply> {
+    let usage = service
+        .store
+        .usage(&call.task, optional_repo(call, &request.repo)?)?;
     Ok(proto::DiskUsageReply {
         repos: usage.repos.into_iter().map(repo).collect(),
         totals: usage.totals.map(totals),
@@ -15,7 +21,14 @@ pub(super) fn disk_usage(service: &Service, call: &Call, request: proto::DiskUsa
     })
 }
 
-fn repo(RepoUsage { name, quota, share, branches }: RepoUsage) -> proto::RepoUsage {
+fn repo(
+    RepoUsage {
+        name,
+        quota,
+        share,
+        branches,
+    }: RepoUsage,
+) -> proto::RepoUsage {
     proto::RepoUsage {
         name,
         commits: share.commits,
@@ -28,7 +41,13 @@ fn repo(RepoUsage { name, quota, share, branches }: RepoUsage) -> proto::RepoUsa
     }
 }
 
-fn branch(BranchUsage { name, tip_bytes, share }: BranchUsage) -> proto::BranchUsage {
+fn branch(
+    BranchUsage {
+        name,
+        tip_bytes,
+        share,
+    }: BranchUsage,
+) -> proto::BranchUsage {
     proto::BranchUsage {
         name,
         commits: share.commits,

@@ -45,7 +45,11 @@ impl Store {
             let records = Records::open(Arc::clone(&objects))?;
             objects.packs.catch_up(PackId(records.end().pack))?;
             records.guard_index()?;
-            objects.writers.condemned.write().extend(records.get(&Self::CONDEMNED, b"")?.unwrap_or_default());
+            objects
+                .writers
+                .condemned
+                .write()
+                .extend(records.get(&Self::CONDEMNED, b"")?.unwrap_or_default());
             Ok((records, objects))
         };
         let (records, objects) = match catch_up() {

@@ -2,9 +2,9 @@
 
 use super::repack::{Repacker, Vacated, chunk_shelf};
 use super::sweep::{self, Plan};
+use crate::storage::Shelf;
 use crate::storage::frame::{self, Frame, ShortId, Slot};
 use crate::storage::packs::{Location, PackId};
-use crate::storage::Shelf;
 use crate::{Result, Store, Task};
 
 /// Bounds the tables that are held until their packs are removed.

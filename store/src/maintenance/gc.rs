@@ -85,15 +85,19 @@ impl Store {
     ) -> Result<Collected> {
         let packs = &self.objects().packs;
         let purged = self.pending_purge()?;
-        let (thorough, is_tight) = (options.now || options.evict || purged.is_some(), self.is_tight());
+        let (thorough, is_tight) =
+            (options.now || options.evict || purged.is_some(), self.is_tight());
         let mut marks = Marks::new(self, task, purged.unwrap_or_default(), options.evict);
         marks.update(except)?;
         let surveyed = sweep::survey(packs, task, &marks)?;
         let mut condemned = sweep::choose(&surveyed, thorough, !is_tight);
         condemned.extend(self.condemned()?);
-        let mut order: Vec<_> = surveyed.iter().filter(|found| condemned.contains(&found.pack)).collect();
+        let mut order: Vec<_> =
+            surveyed.iter().filter(|found| condemned.contains(&found.pack)).collect();
         // Packs that need no copying go first. The rest keep their order, unless space is short.
-        order.sort_by_key(|found| Reverse(if is_tight { found.dead_share() } else { found.dead_share() / 1000 }));
+        order.sort_by_key(|found| {
+            Reverse(if is_tight { found.dead_share() } else { found.dead_share() / 1000 })
+        });
         let bytes = order.iter().map(|found| found.bytes).sum::<u64>();
         let mut collected = Collected {
             removed_packs: order.len() as u64,
@@ -112,7 +116,8 @@ impl Store {
             order.iter().try_for_each(|found| evacuation.empty(found.pack))?;
             evacuation.flush()?;
             let written = &evacuation.output;
-            (collected.written_packs, collected.written_bytes) = (written.written_packs, written.written_bytes);
+            (collected.written_packs, collected.written_bytes) =
+                (written.written_packs, written.written_bytes);
             collected.freed_bytes = bytes.saturating_sub(written.written_bytes);
         }
         self.finish_retiring(task, command)?;

@@ -88,7 +88,10 @@ impl Store {
 }
 
 /// What `link` names, each with the bytes of file that it stands for. `None` is all zeros.
-pub(super) fn sized_children(objects: &dyn Objects, link: Link) -> Result<Vec<(Option<Link>, u64)>> {
+pub(super) fn sized_children(
+    objects: &dyn Objects,
+    link: Link,
+) -> Result<Vec<(Option<Link>, u64)>> {
     let of_body = |body: &Body| match body {
         Body::File(content) => (Link::of_body(body), content.size()),
         _ => (Link::of_body(body), 0),
@@ -96,7 +99,9 @@ pub(super) fn sized_children(objects: &dyn Objects, link: Link) -> Result<Vec<(O
     Ok(match link {
         Link::Dir(id) => match dir::load_part(objects, id)? {
             Part::Entries(entries) => entries.iter().map(|entry| of_body(&entry.body)).collect(),
-            Part::Children(_, parts) => parts.iter().map(|(_, id)| (Some(Link::Dir(*id)), 0)).collect(),
+            Part::Children(_, parts) => {
+                parts.iter().map(|(_, id)| (Some(Link::Dir(*id)), 0)).collect()
+            }
         },
         Link::FileNode { id, len } => {
             let spans = blob::load_node(objects, id, len)?.into_iter();

@@ -22,8 +22,11 @@ pub(super) const KEEP_LAST: Setting = count("keep-last");
 pub(super) const KEEP_WITHIN: Setting = duration("keep-within", "");
 pub(super) const KEEP_HOURLY: Setting = count("keep-hourly");
 pub(super) const KEEP_DAILY: Setting = count("keep-daily");
-pub(super) const MEMORY_ONLY: Setting =
-    Setting { key: "prune-memory-only", default: "false", check: |value| parse_switch(value).map(drop) };
+pub(super) const MEMORY_ONLY: Setting = Setting {
+    key: "prune-memory-only",
+    default: "false",
+    check: |value| parse_switch(value).map(drop),
+};
 /// Of the store alone. Zero is never.
 pub(super) const GC_INTERVAL: Setting = duration("gc-interval", "1h");
 
@@ -89,7 +92,11 @@ impl Tally {
 impl Store {
     /// The repo's policy, from its settings and the store's.
     pub fn policy(&self, repo: &str) -> Result<Policy> {
-        let value = |setting| Ok::<_, Error>(Some(self.setting(Some(repo), setting)?).filter(|value| !value.is_empty()));
+        let value = |setting| {
+            Ok::<_, Error>(
+                Some(self.setting(Some(repo), setting)?).filter(|value| !value.is_empty()),
+            )
+        };
         let count = |setting| value(setting)?.as_deref().map(parse_count).transpose();
         Ok(Policy {
             keep_last: count(&KEEP_LAST)?,
@@ -138,7 +145,8 @@ impl Housekeeper {
         for repo in store.repos(task)? {
             let policy = store.policy(&repo)?;
             if policy.has_rules() {
-                match store.prune(task, &repo, &PruneOptions { policy, ..PruneOptions::default() }) {
+                match store.prune(task, &repo, &PruneOptions { policy, ..PruneOptions::default() })
+                {
                     Ok(pruned) => is_due |= new_packs > 0 || !pruned.thinned.is_empty(),
                     Err(error) => outcome = Err(error),
                 }

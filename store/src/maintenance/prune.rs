@@ -45,7 +45,8 @@ impl History {
     fn new(steps: Vec<Step>) -> Self {
         let (mut nodes, mut graph) = (HashMap::new(), Graph::default());
         for step in &steps {
-            let node = graph.add(step.parents.iter().filter_map(|parent| nodes.get(parent).copied()));
+            let node =
+                graph.add(step.parents.iter().filter_map(|parent| nodes.get(parent).copied()));
             nodes.insert(step.id, node);
         }
         Self { steps, nodes, graph }
@@ -53,7 +54,8 @@ impl History {
 
     /// For each node, a bit for each of up to 64 `tips` that leads to it.
     fn reach(&self, tips: &[CommitId]) -> Vec<u64> {
-        let seeds = (0..).zip(tips).filter_map(|(bit, tip)| Some((*self.nodes.get(tip)?, 1 << bit)));
+        let seeds =
+            (0..).zip(tips).filter_map(|(bit, tip)| Some((*self.nodes.get(tip)?, 1 << bit)));
         self.graph.spread(seeds, |a, b| a | b)
     }
 
@@ -61,7 +63,10 @@ impl History {
     fn meeting_points(&self, tips: &[CommitId]) -> Vec<bool> {
         let mut counts = vec![0; self.steps.len()];
         for tips in tips.chunks(64) {
-            counts.iter_mut().zip(self.reach(tips)).for_each(|(count, mask)| *count += mask.count_ones());
+            counts
+                .iter_mut()
+                .zip(self.reach(tips))
+                .for_each(|(count, mask)| *count += mask.count_ones());
         }
         let mut above = vec![0; counts.len()];
         for (node, count) in counts.iter().enumerate() {
@@ -83,12 +88,14 @@ impl Store {
             policy.memory_only |= options.policy.memory_only;
         }
         if !policy.has_rules() {
-            let reason = "give a rule such as --keep-last 10, or set one with `sbx config set keep-last 10`";
+            let reason =
+                "give a rule such as --keep-last 10, or set one with `sbx config set keep-last 10`";
             return Err(Error::invalid("policy for repo", repo, reason));
         }
         self.maintain(task, || {
             task.begin("tracing history", 0);
-            let (candidates, total) = self.unkept(task, repo, &policy, options.branch.as_deref())?;
+            let (candidates, total) =
+                self.unkept(task, repo, &policy, options.branch.as_deref())?;
             let mut pruned = Pruned::default();
             for batch in candidates.chunks(OPERATION_ITEMS) {
                 self.thin(task, repo, batch, policy.memory_only, options.dry_run, &mut pruned)?;
@@ -98,13 +105,23 @@ impl Store {
     }
 
     /// The commits that no rule keeps, newest first, and how many have contents in all.
-    fn unkept(&self, task: &Task, repo: &str, policy: &Policy, only: Option<&str>) -> Result<(Vec<CommitId>, u64)> {
+    fn unkept(
+        &self,
+        task: &Task,
+        repo: &str,
+        policy: &Policy,
+        only: Option<&str>,
+    ) -> Result<(Vec<CommitId>, u64)> {
         let branches = self.refs(repo, RefKind::Branch, "", "", usize::MAX)?;
         if let Some(only) = only.filter(|only| branches.iter().all(|(name, _)| name != only)) {
             return Err(Error::not_found("branch", only));
         }
         let mut tips: Vec<_> = branches.iter().map(|(_, tip)| *tip).collect();
-        tips.extend(self.workspaces(task, Some(repo))?.into_iter().flat_map(|found| roots::of_head(found.head)));
+        tips.extend(
+            self.workspaces(task, Some(repo))?
+                .into_iter()
+                .flat_map(|found| roots::of_head(found.head)),
+        );
         let tags = self.refs(repo, RefKind::Tag, "", "", usize::MAX)?.into_iter().map(|(_, id)| id);
         let history = History::new(self.ancestry(task, tags.chain(tips.clone()).collect())?);
         let steps = &history.steps;
@@ -137,14 +154,23 @@ impl Store {
         Ok((newest_first.into_iter().map(|node| steps[node].id).collect(), total))
     }
 
-    fn thin(&self, task: &Task, repo: &str, ids: &[CommitId], memory_only: bool, dry_run: bool, pruned: &mut Pruned) -> Result<()> {
+    fn thin(
+        &self,
+        task: &Task,
+        repo: &str,
+        ids: &[CommitId],
+        memory_only: bool,
+        dry_run: bool,
+        pruned: &mut Pruned,
+    ) -> Result<()> {
         let objects = self.objects();
         let writer = if dry_run { Writer::dry(objects, task) } else { Writer::new(objects, task) };
         let released = |repo: &str, id: CommitId| key(&[repo.as_bytes(), id.as_bytes()]);
         // How far the other repos let a commit be thinned: `None` for not at all.
         let allowed = |id: CommitId| {
             let mut allowed = Some(memory_only);
-            for other in Self::repos_with(self.records(), id)?.iter().filter(|other| *other != repo) {
+            for other in Self::repos_with(self.records(), id)?.iter().filter(|other| *other != repo)
+            {
                 let theirs = self.records().get(&RELEASED, &released(other, id))?;
                 allowed = allowed.zip(theirs).map(|(ours, theirs)| ours || theirs);
             }
@@ -174,7 +200,8 @@ impl Store {
                     transaction.set(&RELEASED, &released(repo, *id), &memory_only)?;
                 }
             }
-            transaction.intent.description = format!("{what} {} commit(s)", pruned.thinned.len() - before);
+            transaction.intent.description =
+                format!("{what} {} commit(s)", pruned.thinned.len() - before);
             Ok(())
         })
     }

@@ -62,7 +62,9 @@ impl Search<'_> {
         let mut next = vec![entry.body];
         while let Some(body) = next.pop() {
             match body {
-                Body::File(content) if Link::of_body(&body).is_some() => drop(self.secrets.insert(content)),
+                Body::File(content) if Link::of_body(&body).is_some() => {
+                    drop(self.secrets.insert(content))
+                }
                 Body::Dir(id) if seen.insert(id) => {
                     next.extend(dir::load(self.objects, id)?.into_iter().map(|entry| entry.body));
                 }
@@ -84,7 +86,11 @@ impl Search<'_> {
                 Body::File(content) if self.secrets.contains(&content) => paths.push(entry.name),
                 Body::File(Content::Image(_)) => self.has_images = true,
                 Body::Dir(inner) => {
-                    paths.extend(self.paths(inner, depth + 1)?.iter().map(|below| path::join(&entry.name, below)));
+                    paths.extend(
+                        self.paths(inner, depth + 1)?
+                            .iter()
+                            .map(|below| path::join(&entry.name, below)),
+                    );
                 }
                 _ => {}
             }
@@ -95,11 +101,21 @@ impl Search<'_> {
 
 impl Store {
     /// Removes whatever `path` has held in `repo`, under any name and from every repo.
-    pub fn purge(&self, task: &Task, repo: &str, path: &[u8], options: &PurgeOptions) -> Result<Purged> {
+    pub fn purge(
+        &self,
+        task: &Task,
+        repo: &str,
+        path: &[u8],
+        options: &PurgeOptions,
+    ) -> Result<Purged> {
         self.repo(task, repo)?;
         let path = path::normalize(path)?;
         if path.is_empty() {
-            return Err(Error::invalid("path", "/", "name a file or a directory, not the whole tree"));
+            return Err(Error::invalid(
+                "path",
+                "/",
+                "name a file or a directory, not the whole tree",
+            ));
         }
         self.maintain(task, || {
             task.begin("searching", 0);
@@ -142,7 +158,12 @@ impl Store {
         })
     }
 
-    fn find_secrets<'a>(&'a self, task: &'a Task, ids: impl Iterator<Item = CommitId>, path: &[u8]) -> Result<Search<'a>> {
+    fn find_secrets<'a>(
+        &'a self,
+        task: &'a Task,
+        ids: impl Iterator<Item = CommitId>,
+        path: &[u8],
+    ) -> Result<Search<'a>> {
         let objects = self.objects().as_ref();
         let (secrets, known) = Default::default();
         let mut search = Search { objects, task, secrets, known, has_images: false };
@@ -150,7 +171,8 @@ impl Store {
         for id in ids {
             task.check()?;
             let mut add = |objects: &dyn Objects, tree| {
-                dir::lookup(objects, &tree, path)?.map_or(Ok(()), |entry| search.add(entry, &mut seen))
+                dir::lookup(objects, &tree, path)?
+                    .map_or(Ok(()), |entry| search.add(entry, &mut seen))
             };
             self.contents(id)?.map_or(Ok(()), |commit| add(objects, commit.tree))?;
             // What a commit has lost may be on disk until the next collection.
@@ -173,18 +195,30 @@ impl Store {
             let paths = purged.found.iter().filter(|found| found.repo == workspace.tie.repo);
             let mut files = paths.map(|found| workspace.dir.join(path::as_host(&found.path)));
             if let Some(file) = files.find(|file| file.symlink_metadata().is_ok()) {
-                notes.push(format!("{} is in a workspace, and the next commit there stores it again", file.display()));
+                notes.push(format!(
+                    "{} is in a workspace, and the next commit there stores it again",
+                    file.display()
+                ));
             }
         }
         if has_images {
             notes.push("VM images in this store: a guest's memory or disk may hold a copy".into());
         }
-        notes.push("remotes, exports and backups made so far, and blocks that the filesystem has freed".into());
+        notes.push(
+            "remotes, exports and backups made so far, and blocks that the filesystem has freed"
+                .into(),
+        );
         Ok(())
     }
 
     /// Returns how many of the chunks are still stored.
-    fn erase(&self, task: &Task, intent: Intent, secrets: &HashSet<Content>, touched: &[(CommitId, Arc<[BString]>)]) -> Result<u64> {
+    fn erase(
+        &self,
+        task: &Task,
+        intent: Intent,
+        secrets: &HashSet<Content>,
+        touched: &[(CommitId, Arc<[BString]>)],
+    ) -> Result<u64> {
         let objects = self.objects();
         let chunks = Mutex::new(self.pending_purge()?.unwrap_or_default());
         let roots = secrets.iter().filter_map(|content| Link::of_body(&Body::File(*content)));
@@ -206,23 +240,33 @@ impl Store {
             writer.flush()?;
             self.records().transact(task, intent.clone(), |transaction| {
                 self.advance_epoch(transaction)?;
-                thinnings.iter().try_for_each(|(id, thinning)| Self::set_thinning(transaction, *id, Some(thinning)))
+                thinnings.iter().try_for_each(|(id, thinning)| {
+                    Self::set_thinning(transaction, *id, Some(thinning))
+                })
             })?;
         }
         self.sweep(task, "purge", GcOptions::default(), &HashSet::new())?;
-        chunks.into_iter().try_fold(0, |left, id| Ok(left + u64::from(objects.packs.locate(id)?.is_some())))
+        chunks
+            .into_iter()
+            .try_fold(0, |left, id| Ok(left + u64::from(objects.packs.locate(id)?.is_some())))
     }
 
     pub(super) fn pending_purge(&self) -> Result<Option<HashSet<ShortId>>> {
         let path = self.path().join(PENDING);
         match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            bytes => Ok(Some(bytes.context("read", &path)?.as_chunks().0.iter().copied().collect())),
+            bytes => {
+                Ok(Some(bytes.context("read", &path)?.as_chunks().0.iter().copied().collect()))
+            }
         }
     }
 
     pub(super) fn finish_purge(&self) -> Result<()> {
         let path = self.path().join(PENDING);
-        if path.exists() { self.layout().disk.remove(&path).context("remove", &path) } else { Ok(()) }
+        if path.exists() {
+            self.layout().disk.remove(&path).context("remove", &path)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -15,7 +15,8 @@ use crate::objects::CommitId;
 use crate::storage::{Added, Local, Lookup, Table, Transaction, key};
 use crate::{Error, ErrorKind, Fault, Result, Store};
 
-pub(super) const QUOTA: Setting = Setting { key: "quota", default: "", check: |value| parse_size(value).map(drop) };
+pub(super) const QUOTA: Setting =
+    Setting { key: "quota", default: "", check: |value| parse_size(value).map(drop) };
 /// By repo: its use when last measured, plus an upper bound for each commit since.
 pub(super) const CHARGED: Table<u64> = Table::new("charged");
 
@@ -47,7 +48,10 @@ impl Fault for OverQuota {
     }
 
     fn hint(&self) -> Option<String> {
-        Some("make room with `sbx prune` and `sbx gc`, or raise it with `sbx config set quota SIZE`".into())
+        Some(
+            "make room with `sbx prune` and `sbx gc`, or raise it with `sbx config set quota SIZE`"
+                .into(),
+        )
     }
 }
 
@@ -63,7 +67,12 @@ struct Refusal {
 }
 
 /// Runs in the operation that gives `repo` a commit on a branch, and may refuse it.
-pub(crate) fn charge(store: &Store, transaction: &mut Transaction, repo: &str, _: Added) -> Result<()> {
+pub(crate) fn charge(
+    store: &Store,
+    transaction: &mut Transaction,
+    repo: &str,
+    _: Added,
+) -> Result<()> {
     let key = key(&[repo.as_bytes(), b""]);
     let Some(quota) = store.quota(repo)? else {
         transaction.remove(&CHARGED, &key);
@@ -71,7 +80,9 @@ pub(crate) fn charge(store: &Store, transaction: &mut Transaction, repo: &str, _
     };
     let new = transaction.written(&COMMITS).filter_map(split_member_key).map(|(id, _)| id);
     let new: Vec<_> = new.collect();
-    let growth = new.iter().try_fold(0u64, |sum, id| Ok::<_, Error>(sum.saturating_add(store.growth(*id)?)))?;
+    let growth = new
+        .iter()
+        .try_fold(0u64, |sum, id| Ok::<_, Error>(sum.saturating_add(store.growth(*id)?)))?;
     let bound = transaction.get(&CHARGED, &key)?.map(|used| used.saturating_add(growth));
     if let Some(bound) = bound.filter(|bound| *bound <= quota || growth == 0) {
         return transaction.set(&CHARGED, &key, &bound);
@@ -100,7 +111,10 @@ pub(crate) fn charge(store: &Store, transaction: &mut Transaction, repo: &str, _
         return transaction.set(&CHARGED, &key, &needed);
     }
     let trusted_until = Instant::now() + 10 * started.elapsed();
-    refusals.0.lock().insert(repo.into(), Refusal { used, trusted_until, operation: transaction.number - 1 });
+    refusals
+        .0
+        .lock()
+        .insert(repo.into(), Refusal { used, trusted_until, operation: transaction.number - 1 });
     refuse(used, needed)
 }
 
@@ -132,11 +146,17 @@ impl Store {
     fn spans(&self, link: Link) -> Result<Vec<Span>> {
         match sized_children(&Local(self.objects()), link) {
             Err(Error::MissingObject(_)) => Ok(Vec::new()),
-            children => Ok(children?.into_iter().filter_map(|(link, len)| Some((link?, len))).collect()),
+            children => {
+                Ok(children?.into_iter().filter_map(|(link, len)| Some((link?, len))).collect())
+            }
         }
     }
 
-    fn distinct_bytes(&self, mut next: Vec<Span>, seen: &mut HashSet<crate::storage::frame::ShortId>) -> Result<u64> {
+    fn distinct_bytes(
+        &self,
+        mut next: Vec<Span>,
+        seen: &mut HashSet<crate::storage::frame::ShortId>,
+    ) -> Result<u64> {
         let mut bytes = 0u64;
         while let Some((link, len)) = next.pop() {
             match link {

@@ -33,7 +33,13 @@ impl<'a> Repacker<'a> {
         Self { packs, draft: None, open: Default::default(), written_packs: 0, written_bytes: 0 }
     }
 
-    pub fn push(&mut self, chunks: Shelf, (id, kind): (ObjectId, Kind), base: Option<ShortId>, stored: &[u8]) -> Result<()> {
+    pub fn push(
+        &mut self,
+        chunks: Shelf,
+        (id, kind): (ObjectId, Kind),
+        base: Option<ShortId>,
+        stored: &[u8],
+    ) -> Result<()> {
         let shelf = if kind == Kind::Chunk { chunks } else { Shelf::Structure };
         let at = if kind == Kind::Commit { self.open.len() - 1 } else { shelf as usize };
         self.open[at].push(id, kind, base, stored);
@@ -57,12 +63,15 @@ impl<'a> Repacker<'a> {
     }
 
     fn seal(&mut self, at: usize) -> Result<()> {
-        let (frame, slots) = self.open[at].seal().context("compress for", &self.packs.layout.root)?;
+        let (frame, slots) =
+            self.open[at].seal().context("compress for", &self.packs.layout.root)?;
         self.append(&frame, slots)
     }
 
     pub fn is_full(&self) -> bool {
-        self.draft.as_ref().is_some_and(|draft| draft.len >= PACK_BYTES || draft.objects >= PACK_OBJECTS)
+        self.draft
+            .as_ref()
+            .is_some_and(|draft| draft.len >= PACK_BYTES || draft.objects >= PACK_OBJECTS)
     }
 
     /// Makes all that was added durable, and the copy that readers get.
@@ -97,7 +106,12 @@ impl Store {
     }
 
     /// Returns once no writer relies on `packs`, or on those condemned before, and none will.
-    pub(super) fn condemn(&self, task: &Task, command: &str, packs: &HashSet<PackId>) -> Result<()> {
+    pub(super) fn condemn(
+        &self,
+        task: &Task,
+        command: &str,
+        packs: &HashSet<PackId>,
+    ) -> Result<()> {
         let writers = &self.objects().writers;
         let mut all = self.condemned()?;
         all.extend(packs);

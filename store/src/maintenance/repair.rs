@@ -16,7 +16,9 @@ use crate::storage::frame::{self, Frame, Slot};
 use crate::storage::index::Index;
 use crate::storage::layout::Layout;
 use crate::storage::packs::{Location, PackId};
-use crate::storage::{Added, HostDisk, Intent, Lookup, Objects, Shelf, Table, Transaction, Writer, log_salvage};
+use crate::storage::{
+    Added, HostDisk, Intent, Lookup, Objects, Shelf, Table, Transaction, Writer, log_salvage,
+};
 use crate::{ErrorKind, Result, Store, Task};
 
 /// By id: objects that commits need and that a repair could not bring back.
@@ -104,7 +106,8 @@ impl Store {
         task.begin("checking packs", 0);
         let is_good = |frame: &Frame, slot: &Slot| match slot.base {
             Some(_) if !check_deltas => Ok(true),
-            _ => unless_damaged(objects.restore(slot, frame.stored(slot))).map(|found| found.is_some()),
+            _ => unless_damaged(objects.restore(slot, frame.stored(slot)))
+                .map(|found| found.is_some()),
         };
         let is_whole = |(at, slots): &(Location, Vec<Slot>)| -> Result<bool> {
             task.advance(at.len as u64, 0)?;
@@ -188,11 +191,15 @@ impl Store {
         }
         // Stat caches may name objects that were dropped although no commit needed them.
         match lost.is_empty() {
-            true => self.records().transact(task, Intent::new("repair", None, "nothing is lost"), |transaction| {
-                let mut validity = self.validity()?;
-                validity.sweep += 1;
-                transaction.set(&Self::VALIDITY, b"", &validity)
-            }),
+            true => self.records().transact(
+                task,
+                Intent::new("repair", None, "nothing is lost"),
+                |transaction| {
+                    let mut validity = self.validity()?;
+                    validity.sweep += 1;
+                    transaction.set(&Self::VALIDITY, b"", &validity)
+                },
+            ),
             false => Ok(()),
         }
     }
@@ -208,26 +215,36 @@ impl Store {
         }
         let intent = Intent::new("repair", None, "move refs off lost commits");
         self.records().transact(task, intent, |transaction| {
-            for (key, id) in transaction.list(&REFS, b"")?.into_iter().filter(|(_, id)| stranded.contains(id)) {
-                let earlier = self.earlier_commit(task, REFS.name, &key, |old| REFS.decode(old).map(Some))?;
+            for (key, id) in
+                transaction.list(&REFS, b"")?.into_iter().filter(|(_, id)| stranded.contains(id))
+            {
+                let earlier =
+                    self.earlier_commit(task, REFS.name, &key, |old| REFS.decode(old).map(Some))?;
                 transaction.remove(&REFS, &key);
                 earlier.map_or(Ok(()), |earlier| transaction.set(&REFS, &key, &earlier))?;
                 if let Some((repo, kind, name)) = split_ref_key(&key) {
-                    let now = earlier.map_or("deleted".into(), |earlier| format!("back at {}", earlier.short()));
-                    task.warn(format!("commit {} is lost, so {} {name:?} of repo {repo:?} is {now}", id.short(), kind.noun()));
+                    let now = earlier
+                        .map_or("deleted".into(), |earlier| format!("back at {}", earlier.short()));
+                    task.warn(format!(
+                        "commit {} is lost, so {} {name:?} of repo {repo:?} is {now}",
+                        id.short(),
+                        kind.noun()
+                    ));
                 }
             }
             for (key, mut head) in transaction.list(&HEADS, b"")? {
                 head.merging.take_if(|id| stranded.contains(id));
                 if head.commit.is_some_and(|id| stranded.contains(&id)) {
-                    head.commit = self.earlier_commit(task, HEADS.name, &key, |old| Ok(HEADS.decode(old)?.commit))?;
+                    head.commit = self.earlier_commit(task, HEADS.name, &key, |old| {
+                        Ok(HEADS.decode(old)?.commit)
+                    })?;
                 }
                 transaction.set(&HEADS, &key, &head)?;
             }
             // One that is another's parent stays on record as lost.
             self.for_each_member(|id, _, _| {
                 let parents = unless_damaged(self.read_commit(id))?.map(|commit| commit.parents);
-                parents.iter().flatten().for_each(|parent| drop(stranded.remove(parent)));
+                stranded.retain(|id| !parents.iter().flatten().any(|parent| parent == id));
                 Ok(())
             })?;
             Self::forget_commits(transaction, &stranded)
@@ -244,7 +261,10 @@ impl Store {
     ) -> Result<Option<CommitId>> {
         for logged in self.operations(task, None, u64::MAX) {
             let changes = logged?.operation.changes.into_iter();
-            for old in changes.filter(|change| change.table == table && change.key == key).filter_map(|change| change.old) {
+            for old in changes
+                .filter(|change| change.table == table && change.key == key)
+                .filter_map(|change| change.old)
+            {
                 if let Some(id) = decode(&old)?.filter(|id| self.hold(*id).is_ok()) {
                     return Ok(Some(id));
                 }
@@ -260,8 +280,14 @@ impl Store {
         for pack in packs.list()? {
             for slot in packs.scan(pack)?.0.iter().flat_map(|(_, slots)| slots) {
                 let id = CommitId(slot.id);
-                if slot.kind == Kind::Commit && !self.is_thinned(id)? && Self::repos_with(self.records(), id)?.is_empty() {
-                    orphans.extend(unless_damaged(self.read_commit(id))?.map(|commit| (commit.generation, id, commit.parents)));
+                if slot.kind == Kind::Commit
+                    && !self.is_thinned(id)?
+                    && Self::repos_with(self.records(), id)?.is_empty()
+                {
+                    orphans.extend(
+                        unless_damaged(self.read_commit(id))?
+                            .map(|commit| (commit.generation, id, commit.parents)),
+                    );
                 }
             }
         }
@@ -282,15 +308,26 @@ impl Store {
             let mut recovered = Vec::new();
             for (_, id, parents) in orphans {
                 if Self::repos_with(transaction, id)?.is_empty() {
-                    let repos = parents.first().map(|parent| Self::repos_with(transaction, *parent)).transpose()?;
+                    let repos = parents
+                        .first()
+                        .map(|parent| Self::repos_with(transaction, *parent))
+                        .transpose()?;
                     let repo = repos.and_then(|repos| repos.into_iter().next());
-                    Self::enrol(transaction, repo.as_deref().unwrap_or("recovered"), id, Role::Normal, 0, Added::default())?;
+                    Self::enrol(
+                        transaction,
+                        repo.as_deref().unwrap_or("recovered"),
+                        id,
+                        Role::Normal,
+                        0,
+                        Added::default(),
+                    )?;
                     recovered.push((repo.unwrap_or("recovered".into()), id));
                 }
             }
             // Each gets a branch, unless another of them leads to it.
             let parents = recovered.iter().map(|(_, id)| Ok(self.read_commit(*id)?.parents));
-            let parents: HashSet<_> = parents.collect::<Result<Vec<_>>>()?.concat().into_iter().collect();
+            let parents: HashSet<_> =
+                parents.collect::<Result<Vec<_>>>()?.concat().into_iter().collect();
             for (repo, id) in recovered.iter().filter(|(_, id)| !parents.contains(id)) {
                 let name = format!("recovered/{}", id.short());
                 self.set_ref(transaction, repo, crate::history::RefKind::Branch, &name, *id)?;

@@ -121,7 +121,9 @@ impl Store {
         ids.extend(records.list(&REFS, b"")?.into_iter().map(|(_, id)| id));
         for (_, head) in records.list(&HEADS, b"")? {
             // An unfinished merge is a draft commit, whose parents are the two sides.
-            if let Some(draft) = head.merging && !self.is_lost(draft.0)? {
+            if let Some(draft) = head.merging
+                && !self.is_lost(draft.0)?
+            {
                 ids.extend(self.read_commit(draft)?.parents);
             }
             ids.extend(of_head(head));
@@ -132,7 +134,12 @@ impl Store {
     }
 
     /// Takes the commits that nothing leads to out of their repos, and returns them.
-    pub(super) fn drop_unreachable(&self, task: &Task, now: bool, dry_run: bool) -> Result<HashSet<CommitId>> {
+    pub(super) fn drop_unreachable(
+        &self,
+        task: &Task,
+        now: bool,
+        dry_run: bool,
+    ) -> Result<HashSet<CommitId>> {
         task.begin("tracing history", 0);
         let (windows, seen) = (Windows::new(self)?, self.records().newest());
         let mut reach = Reach { store: self, task, reached: HashSet::new(), seen, is_cut: false };
@@ -177,7 +184,10 @@ impl Store {
         Ok(dropped)
     }
 
-    pub(super) fn forget_commits(transaction: &mut Transaction, ids: &HashSet<CommitId>) -> Result<()> {
+    pub(super) fn forget_commits(
+        transaction: &mut Transaction,
+        ids: &HashSet<CommitId>,
+    ) -> Result<()> {
         for id in ids {
             for (member, _) in transaction.list(&COMMITS, id.as_bytes())? {
                 let in_repo = key(&[&member[id.as_bytes().len()..], id.as_bytes()]);

@@ -135,7 +135,9 @@ impl<'a> Plan<'a> {
         let mut plan = Self { packs, marks, needed: Shards::default(), heirs: HashMap::new() };
         let known: HashMap<_, _> = surveyed.iter().map(|found| (found.pack, found)).collect();
         let is_condemned = |id: ShortId| {
-            packs.locate(id).map(|found| found.is_some_and(|found| condemned.contains(&found.frame.pack)))
+            packs
+                .locate(id)
+                .map(|found| found.is_some_and(|found| condemned.contains(&found.frame.pack)))
         };
         // Writers rely on any object that a surviving pack lists, so each must stay readable.
         packs.list()?.par_iter().filter(|pack| !condemned.contains(pack)).try_for_each(|pack| {
@@ -152,7 +154,9 @@ impl<'a> Plan<'a> {
             }
             Ok::<_, crate::Error>(())
         })?;
-        for found in surveyed.iter().filter(|found| found.has_deltas && condemned.contains(&found.pack)) {
+        for found in
+            surveyed.iter().filter(|found| found.has_deltas && condemned.contains(&found.pack))
+        {
             for (frame, slots) in list(packs, found.pack)? {
                 for slot in &slots {
                     let Some(base) = slot.base else { continue };

@@ -8,8 +8,8 @@ use std::path::Path;
 use super::graph::{Graph, bits, sized_children};
 use super::mark::brief;
 use super::{roots, sweep};
-use crate::content::walk::Link;
 use crate::content::path;
+use crate::content::walk::Link;
 use crate::history::RefKind;
 use crate::objects::{CommitId, Kind};
 use crate::storage::Local;
@@ -140,11 +140,17 @@ impl Census<'_> {
             _ if kind == Kind::Chunk => weight.data = len,
             children => {
                 for (child, len) in children? {
-                    let node = child.map(|child| self.add_link(child, len, depth + 1)).transpose()?;
+                    let node =
+                        child.map(|child| self.add_link(child, len, depth + 1)).transpose()?;
                     let below = node.map(|node| self.weights[node as usize]).unwrap_or_default();
                     let is_dir = below.kind == Some(Kind::Dir);
-                    weight.logical = weight.logical.saturating_add(if is_dir { below.logical } else { len });
-                    weight.data = weight.data.saturating_add(if is_dir { below.data } else { below.data.min(len) });
+                    weight.logical =
+                        weight.logical.saturating_add(if is_dir { below.logical } else { len });
+                    weight.data = weight.data.saturating_add(if is_dir {
+                        below.data
+                    } else {
+                        below.data.min(len)
+                    });
                     targets.extend(node);
                 }
             }
@@ -174,11 +180,13 @@ impl Census<'_> {
         for pack in &all {
             for (frame, slots) in packs.scan(*pack)?.0 {
                 for slot in &slots {
-                    if let (Some(base), Some(&delta)) = (slot.base, self.nodes.get(&brief(&slot.id.0)))
+                    if let (Some(base), Some(&delta)) =
+                        (slot.base, self.nodes.get(&brief(&slot.id.0)))
                         && packs.is_indexed_at(slot, frame)?
                     {
                         let known = self.nodes.get(&brief(&base)).copied();
-                        let base = known.unwrap_or_else(|| self.add(&base, Vec::new(), Weight::default()));
+                        let base =
+                            known.unwrap_or_else(|| self.add(&base, Vec::new(), Weight::default()));
                         self.bases.push((delta, base));
                     }
                 }
@@ -216,16 +224,22 @@ impl Census<'_> {
             let starts = (0..).zip(group).flat_map(|(bit, ids)| seeds(self, ids, 1u64 << bit));
             let own = self.graph.spread(starts, |a, b| a | b);
             let mut with_bases = own.clone();
-            self.bases.iter().for_each(|&(delta, base)| with_bases[base as usize] |= own[delta as usize]);
+            self.bases
+                .iter()
+                .for_each(|&(delta, base)| with_bases[base as usize] |= own[delta as usize]);
             for ((weight, own), with_bases) in self.weights.iter().zip(own).zip(with_bases) {
-                bits(with_bases).for_each(|bit| shares[bit].stored_bytes += u64::from(weight.stored));
+                bits(with_bases)
+                    .for_each(|bit| shares[bit].stored_bytes += u64::from(weight.stored));
                 for share in bits(own) {
                     let share = &mut shares[share];
                     match weight.kind {
-                        Some(Kind::Chunk) => share.unique_bytes = share.unique_bytes.saturating_add(weight.data),
+                        Some(Kind::Chunk) => {
+                            share.unique_bytes = share.unique_bytes.saturating_add(weight.data)
+                        }
                         Some(Kind::Commit) => {
                             share.commits += 1;
-                            share.logical_bytes = share.logical_bytes.saturating_add(weight.logical);
+                            share.logical_bytes =
+                                share.logical_bytes.saturating_add(weight.logical);
                         }
                         _ => {}
                     }
@@ -233,7 +247,8 @@ impl Census<'_> {
             }
         }
         let starts = (0..).zip(owners).flat_map(|(at, ids)| seeds(self, ids, Owner::Only(at)));
-        let mut keepers = self.graph.spread(starts.chain(seeds(self, others, Owner::Several)), Owner::join);
+        let mut keepers =
+            self.graph.spread(starts.chain(seeds(self, others, Owner::Several)), Owner::join);
         for &(delta, base) in &self.bases {
             keepers[base as usize] = keepers[base as usize].join(keepers[delta as usize]);
         }
@@ -250,15 +265,21 @@ impl Census<'_> {
             let of_kind = self.weights.iter().filter(|weight| weight.kind == Some(kind));
             of_kind.map(part).fold(0, u64::saturating_add)
         };
-        let (data, unique) = (sum(Kind::Commit, |weight| weight.data), sum(Kind::Chunk, |weight| weight.data));
+        let (data, unique) =
+            (sum(Kind::Commit, |weight| weight.data), sum(Kind::Chunk, |weight| weight.data));
         let local = sum(Kind::Chunk, |weight| if weight.stored > 0 { weight.data } else { 0 });
         totals.logical_bytes = sum(Kind::Commit, |weight| weight.logical);
         totals.saved_by_zeros = totals.logical_bytes.saturating_sub(data);
         totals.saved_by_dedup = data.saturating_sub(unique);
         totals.saved_by_compression = local.saturating_sub(totals.data_bytes);
         let root = self.store.path();
-        (totals.log_bytes, totals.index_bytes) = (allocated(&root.join("log")), allocated(&root.join("index")));
-        let named = totals.data_bytes + totals.structure_bytes + totals.garbage_bytes + totals.log_bytes + totals.index_bytes;
+        (totals.log_bytes, totals.index_bytes) =
+            (allocated(&root.join("log")), allocated(&root.join("index")));
+        let named = totals.data_bytes
+            + totals.structure_bytes
+            + totals.garbage_bytes
+            + totals.log_bytes
+            + totals.index_bytes;
         totals.disk_bytes = allocated(root);
         totals.other_bytes = totals.disk_bytes.saturating_sub(named);
         totals
@@ -270,12 +291,18 @@ fn allocated(root: &Path) -> u64 {
     let device = root.metadata().map(|stat| stat.dev()).ok();
     let (mut next, mut bytes) = (vec![root.to_owned()], 0);
     while let Some(path) = next.pop() {
-        let Some(stat) = path.symlink_metadata().ok().filter(|stat| !stat.is_dir() || Some(stat.dev()) == device) else {
+        let Some(stat) = path
+            .symlink_metadata()
+            .ok()
+            .filter(|stat| !stat.is_dir() || Some(stat.dev()) == device)
+        else {
             continue;
         };
         bytes += stat.blocks() * 512;
         if stat.is_dir() {
-            next.extend(fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
+            next.extend(
+                fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()),
+            );
         }
     }
     bytes
@@ -295,7 +322,9 @@ impl Store {
         let (mut branches, mut others) = (Vec::new(), Vec::new());
         for repo in &names {
             branches.push(self.refs(repo, RefKind::Branch, "", "", usize::MAX)?);
-            others.extend(self.refs(repo, RefKind::Tag, "", "", usize::MAX)?.into_iter().map(|(_, id)| id));
+            others.extend(
+                self.refs(repo, RefKind::Tag, "", "", usize::MAX)?.into_iter().map(|(_, id)| id),
+            );
         }
         for workspace in self.workspaces(task, None)? {
             others.extend(workspace.tie.overlay.map(|overlay| overlay.base));
@@ -320,9 +349,12 @@ impl Store {
         let tips: Vec<_> = branches.iter().flatten().map(|(_, tip)| vec![*tip]).collect();
         let mut branch_shares = census.shares(&tips, &others)?.into_iter();
         let mut repos = Vec::new();
-        for ((name, share), branches) in names.into_iter().zip(census.shares(&members, &[])?).zip(branches) {
+        for ((name, share), branches) in
+            names.into_iter().zip(census.shares(&members, &[])?).zip(branches)
+        {
             let describe = |((name, tip), share)| {
-                let tip_bytes = census.node(tip).map_or(0, |node| census.weights[node as usize].logical);
+                let tip_bytes =
+                    census.node(tip).map_or(0, |node| census.weights[node as usize].logical);
                 BranchUsage { name, tip_bytes, share }
             };
             let branches = branches.into_iter().zip(branch_shares.by_ref()).map(describe).collect();

@@ -76,7 +76,10 @@ impl Store {
             report.operations = end.number;
             task.check()
         });
-        report.note(task, replayed.and_then(|end| log::check_end(self.layout(), end, known.number)))?;
+        report.note(
+            task,
+            replayed.and_then(|end| log::check_end(self.layout(), end, known.number)),
+        )?;
         let problems = [
             (found, "the log has no operation with that hash"),
             (is_same_log, "the log is not the one that the index was made from"),
@@ -100,7 +103,10 @@ impl Store {
         };
         let mut packs = objects.packs.list()?;
         packs.retain(|pack| *pack <= checker.newest);
-        task.begin("verifying", packs.iter().filter_map(|pack| objects.packs.size(*pack).ok()).sum());
+        task.begin(
+            "verifying",
+            packs.iter().filter_map(|pack| objects.packs.size(*pack).ok()).sum(),
+        );
         packs.into_iter().try_for_each(|pack| checker.read_pack(task, pack, report))?;
         task.begin("checking commits", 0);
         self.for_each_member(|id, repo, _| {
@@ -109,13 +115,17 @@ impl Store {
             let mut paths = Vec::new();
             match self.contents(id) {
                 Ok(None) if self.read_commit(id).is_ok() => {}
-                Ok(Some(commit)) if Link::roots(&commit.tree).all(|root| checker.is_whole(root)) => {}
+                Ok(Some(commit))
+                    if Link::roots(&commit.tree).all(|root| checker.is_whole(root)) => {}
                 Ok(Some(commit)) => checker.broken_paths(commit.tree.root, b"", &mut paths),
                 _ => paths.push(BString::default()),
             }
             for path in paths {
                 let problem = "its data is damaged or missing".into();
-                report.add(task, Damage { problem, repo: Some(repo.into()), commit: Some(id), path: Some(path) });
+                report.add(
+                    task,
+                    Damage { problem, repo: Some(repo.into()), commit: Some(id), path: Some(path) },
+                );
             }
             Ok(())
         })
@@ -145,11 +155,16 @@ impl Checker<'_> {
             let restore = |slot| objects.restore(slot, frame.stored(slot)).map(drop);
             Ok(frame.slots.iter().try_for_each(restore))
         };
-        let results: Vec<Result<Result<()>>> = listing.par_iter().map(|(at, _)| check(*at)).collect();
+        let results: Vec<Result<Result<()>>> =
+            listing.par_iter().map(|(at, _)| check(*at)).collect();
         for ((at, slots), result) in listing.iter().zip(results) {
             if !matches!(result, Ok(Ok(()))) {
-                report.note(task, result.and_then(|restored| if is_condemned { Ok(()) } else { restored }))?;
-                let unreadable = slots.iter().filter(|slot| objects.get_local(slot.id, slot.kind).is_err());
+                report.note(
+                    task,
+                    result.and_then(|restored| if is_condemned { Ok(()) } else { restored }),
+                )?;
+                let unreadable =
+                    slots.iter().filter(|slot| objects.get_local(slot.id, slot.kind).is_err());
                 self.bad.extend(unreadable.map(|slot| slot.id));
             }
             report.objects += slots.len() as u64;
@@ -163,7 +178,8 @@ impl Checker<'_> {
     fn is_stored(&self, id: ObjectId) -> bool {
         let was_read = |at: Location| {
             let offsets = self.frames.get(&at.pack);
-            offsets.is_some_and(|offsets| offsets.binary_search(&at.offset).is_ok()) && !self.bad.contains(&id)
+            offsets.is_some_and(|offsets| offsets.binary_search(&at.offset).is_ok())
+                && !self.bad.contains(&id)
         };
         let placement = self.objects.packs.locate(frame::short(id)).ok().flatten();
         placement.is_some_and(|found| found.frame.pack > self.newest || was_read(found.frame))
@@ -180,7 +196,8 @@ impl Checker<'_> {
         }
         is_chunk || {
             let children = link.children(&Local(self.objects));
-            let whole = children.is_ok_and(|children| children.into_par_iter().all(|child| self.is_whole(child)));
+            let whole = children
+                .is_ok_and(|children| children.into_par_iter().all(|child| self.is_whole(child)));
             self.known.lock().insert(frame::short(id), whole);
             whole
         }

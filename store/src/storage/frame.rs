@@ -130,7 +130,8 @@ impl Frame {
         let mut slots = parse_slots(frame.get(PREFIX_LEN..prefix.head_len())?).ok()?;
         let compressed = frame.get(prefix.head_len()..prefix.frame_len().min(frame.len()))?;
         let mut payload = Vec::new();
-        let mut blocks = zstd::Decoder::with_buffer(compressed).ok()?.take(slots.last()?.span.end as u64);
+        let mut blocks =
+            zstd::Decoder::with_buffer(compressed).ok()?.take(slots.last()?.span.end as u64);
         // The blocks before the one that fails are good.
         let _ = blocks.read_to_end(&mut payload);
         let is_intact = crc32c::crc32c(compressed) == prefix.payload_crc;

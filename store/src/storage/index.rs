@@ -248,7 +248,12 @@ impl Index {
         }
         *batches = 0;
         self.fold()?;
-        self.state.read().db.iter().try_for_each(|db| db.flush()).map_err(|error| self.failure(error))
+        self.state
+            .read()
+            .db
+            .iter()
+            .try_for_each(|db| db.flush())
+            .map_err(|error| self.failure(error))
     }
 
     /// As good as a sync and needs no space, but the next start has to rebuild.
@@ -257,7 +262,9 @@ impl Index {
             return Ok(());
         }
         let mark = self.path.join(DAMAGE_MARK);
-        fs::write(&mark, "").and_then(|()| fs::File::open(&self.path)?.sync_all()).context("create", mark)
+        fs::write(&mark, "")
+            .and_then(|()| fs::File::open(&self.path)?.sync_all())
+            .context("create", mark)
     }
 
     pub fn is_abandoned(&self) -> bool {

@@ -55,7 +55,8 @@ impl Layout {
         let layout = Self::lock(root, disk)?;
         let text = fs::read(layout.root.join("format")).unwrap_or_default();
         let checked = layout.check_format(&String::from_utf8_lossy(&text));
-        let has = |folder, suffix| layout.numbered(folder, suffix).is_ok_and(|found| !found.is_empty());
+        let has =
+            |folder, suffix| layout.numbered(folder, suffix).is_ok_and(|found| !found.is_empty());
         match checked {
             Err(Error::NewerFormat { .. }) => return checked.map(|()| layout),
             Err(_) if !has("log", ".log") => return Err(Error::NotAStore(layout.root)),
@@ -67,7 +68,8 @@ impl Layout {
 
     /// The bytes that can still be written on the store's filesystem.
     pub fn free_bytes(&self) -> u64 {
-        rustix::fs::statvfs(&self.root).map_or(u64::MAX, |stat| stat.f_bavail.saturating_mul(stat.f_frsize))
+        rustix::fs::statvfs(&self.root)
+            .map_or(u64::MAX, |stat| stat.f_bavail.saturating_mul(stat.f_frsize))
     }
 
     /// Frees somewhat more than `bytes` of the reserve, or all that is left of it.
@@ -88,7 +90,8 @@ impl Layout {
             && self.free_bytes() >= 2 * RESERVE_BYTES
             && let Ok(file) = File::create(path)
         {
-            let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES);
+            let _ =
+                rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES);
         }
     }
 

@@ -80,7 +80,11 @@ pub(crate) fn check_end(layout: &Layout, end: Position, known: u64) -> Result<()
         return Ok(());
     }
     let Address { segment, offset } = end.next;
-    Err(Error::DamagedFile { path: segment_path(layout, segment), offset, reason: "the log is cut short" })
+    Err(Error::DamagedFile {
+        path: segment_path(layout, segment),
+        offset,
+        reason: "the log is cut short",
+    })
 }
 
 /// The whole record's length, from its head.

@@ -74,7 +74,11 @@ fn swap(layout: &Layout, new: &Path) -> Result<()> {
 }
 
 /// The first record in `bytes` that can be had, and where it ends. `number` should come next.
-pub(crate) fn next_record(bytes: &[u8], previous: OperationHash, number: u64) -> Option<(Logged, usize)> {
+pub(crate) fn next_record(
+    bytes: &[u8],
+    previous: OperationHash,
+    number: u64,
+) -> Option<(Logged, usize)> {
     let parse = |bytes: &[u8]| log::parse(bytes, Some(previous)).ok();
     let corrected = || parse(&log::record(previous, &correct(bytes, previous)?).0);
     // The first record after a gap has no hash before it to be checked against.
@@ -153,7 +157,8 @@ impl NewLog<'_> {
         let (disk, path) =
             (&self.layout.disk, self.folder.join(log::segment_name(self.end.next.segment)));
         let bytes = std::mem::take(&mut self.segment);
-        let write = |file| disk.write(&file, &path, 0, &bytes).and_then(|()| disk.sync(&file, &path));
+        let write =
+            |file| disk.write(&file, &path, 0, &bytes).and_then(|()| disk.sync(&file, &path));
         disk.open(&path).and_then(write).context("write", &path)
     }
 }

@@ -21,8 +21,19 @@ const OPEN_PACKS: usize = 256;
 /// One read of this size brings most tables.
 const TABLE_GUESS: usize = 1024;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub(crate) struct PackId(pub u64);
 
 /// Where a frame is.
@@ -133,9 +144,8 @@ impl Packs {
     /// Cuts a condemned pack at a frame's start; at zero, removes it. The caller syncs the folder.
     pub fn cut(&self, pack: PackId, len: u64) -> Result<()> {
         let (disk, path) = (&self.layout.disk, self.path(pack));
-        let truncate = |file: File| {
-            disk.truncate(&file, &path, len).and_then(|()| disk.sync(&file, &path))
-        };
+        let truncate =
+            |file: File| disk.truncate(&file, &path, len).and_then(|()| disk.sync(&file, &path));
         let done = if len == 0 { disk.remove(&path) } else { disk.open(&path).and_then(truncate) };
         self.files.remove(&pack);
         done.context("remove", &path)

@@ -22,7 +22,8 @@ use crate::{Error, ErrorKind, Result, Task};
 /// The index's key for the last operation that it covers.
 const POSITION_KEY: &[u8; 1] = b"L";
 /// The commands that lead to free space, and so may use the reserve on a full disk.
-const FREEING: [&str; 8] = ["gc", "prune", "purge", "repair", "branch", "tag", "repo rm", "workspace rm"];
+const FREEING: [&str; 8] =
+    ["gc", "prune", "purge", "repair", "branch", "tag", "repo rm", "workspace rm"];
 /// The one table whose past values can be looked up by time.
 pub(crate) const TRACKED_TABLE: &str = "ref";
 
@@ -161,7 +162,8 @@ impl Records {
     /// Rewrites the log if it is damaged, and derives the index afresh.
     pub(crate) fn mend(&self) -> Result<Option<Salvaged>> {
         let mut appender = self.appender.lock();
-        let salvaged = log_salvage::mend(&self.layout, appender.end.number, || self.index.abandon())?;
+        let salvaged =
+            log_salvage::mend(&self.layout, appender.end.number, || self.index.abandon())?;
         if let Some(salvaged) = &salvaged {
             *appender = Appender::new(Arc::clone(&self.layout), salvaged.end);
             *self.end.lock() = salvaged.end;
@@ -331,7 +333,8 @@ impl Transaction<'_> {
 
     /// The keys of `table` that it has given a value.
     pub(crate) fn written<V>(&self, table: &Table<V>) -> impl Iterator<Item = &[u8]> {
-        let writes = self.writes.iter().filter(|((of, _), value)| of == table.name && value.is_some());
+        let writes =
+            self.writes.iter().filter(|((of, _), value)| of == table.name && value.is_some());
         writes.map(|((_, key), _)| key.as_slice())
     }
 
