@@ -14,6 +14,9 @@ use crate::{Error, Result, parallel};
 /// Narrow, because dirty pages are scattered and each one rewrites a node.
 pub(crate) const FANOUT: usize = 32;
 
+/// So few that they may all lie in one thread's usual share, and are shared out more finely.
+const FEW_PAGES: u64 = 4096;
+
 /// A page's id at level 0, a node's above; `None` for all zeros.
 pub(crate) type Children = [Option<ObjectId>; FANOUT];
 
@@ -41,7 +44,7 @@ pub(crate) fn load_node(objects: &dyn Objects, node: Option<ObjectId>) -> Result
 /// Stores all of `source`; holes are zeros. `like` is an earlier version that is whole in the store.
 pub fn write(writer: &Writer, source: &dyn Source, like: Option<Image>) -> Result<Image> {
     let like = like.filter(|like| root_level(like.len) == root_level(source.size()));
-    Builder { writer, source, holes_keep_old: false }.build(like.and_then(|like| like.root))
+    build(writer, source, false, like.and_then(|like| like.root))
 }
 
 /// Stores `parent` with the extents of `changes` laid over it, and reads nothing else.
@@ -50,7 +53,7 @@ pub fn write_over(writer: &Writer, changes: &dyn Source, parent: Image) -> Resul
         let reason = format!("its parent has {} bytes", parent.len);
         return Err(Error::invalid("size of a diff", changes.size().to_string(), reason));
     }
-    Builder { writer, source: changes, holes_keep_old: true }.build(parent.root)
+    build(writer, changes, true, parent.root)
 }
 
 /// The byte ranges, in whole pages and in order, in which two images differ.
@@ -97,16 +100,24 @@ struct Builder<'a> {
     writer: &'a Writer<'a>,
     source: &'a dyn Source,
     holes_keep_old: bool,
+    data_pages: u64,
+}
+
+fn build(
+    writer: &Writer,
+    source: &dyn Source,
+    holes_keep_old: bool,
+    old: Option<NodeId>,
+) -> Result<Image> {
+    let (len, runs) = (source.size(), data_pages(source)?);
+    let data_pages = runs.iter().map(|run| run.end - run.start).sum();
+    let builder = Builder { writer, source, holes_keep_old, data_pages };
+    let old = old.map(|root| root.0);
+    let root = parallel::run(|| builder.node(root_level(len), 0, old, &runs, &mut Vec::new()))?;
+    Ok(Image { len, root: root.map(NodeId) })
 }
 
 impl Builder<'_> {
-    fn build(&self, old: Option<NodeId>) -> Result<Image> {
-        let (len, runs) = (self.source.size(), data_pages(self.source)?);
-        let old = old.map(|root| root.0);
-        let root = parallel::run(|| self.node(root_level(len), 0, old, &runs, &mut Vec::new()))?;
-        Ok(Image { len, root: root.map(NodeId) })
-    }
-
     /// The node that starts at page `first`. `runs` are the pages with data.
     fn node(
         &self,
@@ -129,7 +140,9 @@ impl Builder<'_> {
         let children = match level {
             0 => self.pages(first, &before, runs, buffer)?,
             // One thread takes 4 MiB in order, which keeps neighbours in one frame.
-            1 => (0..FANOUT).map(|at| child(at, buffer)).collect::<Result<_>>()?,
+            1 if self.data_pages > FEW_PAGES => {
+                (0..FANOUT).map(|at| child(at, buffer)).collect::<Result<_>>()?
+            }
             _ => (0..FANOUT)
                 .into_par_iter()
                 .with_max_len(1)
