@@ -233,7 +233,7 @@ impl Committing<'_> {
         // follow whatever the branch has moved to meanwhile.
         let branch_key =
             ref_key(repo, RefKind::Branch, first.branch.as_deref().unwrap_or_default());
-        let _guard = store.locks.take(task, branch_key)?;
+        let guard = store.locks.take(task, branch_key)?;
         if let Some(answer) = self.earlier_answer(store.records())? {
             return Ok(answer);
         }
@@ -278,8 +278,10 @@ impl Committing<'_> {
             self.log(transaction, &to, &committed)?;
             source.record(transaction, repo, committed.id).map(|()| committed)
         })?;
+        drop(guard);
         if !committed.replayed {
             source.stored(committed.id);
+            store.summarize_history(task, committed.id);
         }
         Ok(committed)
     }
