@@ -1,0 +1,70 @@
+//! A VM's memory, device state, disks and record, which only ever move together.
+
+use bstr::BString;
+
+use super::graft::Grafter;
+use super::tree::Merger;
+use super::{Conflict, ConflictKind, Resolution, Three, Version, agreed, try_each};
+use crate::content::{dir, path};
+use crate::objects::Tree;
+use crate::storage::Objects;
+use crate::workflows::{Captured, DISKS, MEMORY, VMSTATE, VmParts};
+use crate::{Error, Result};
+
+pub(super) const PARTS: [&str; 3] = [MEMORY, VMSTATE, DISKS];
+
+/// What tells one instant of a machine from another.
+#[derive(PartialEq)]
+pub(super) struct Machine(VmParts);
+
+impl Machine {
+    pub fn of(objects: &dyn Objects, tree: &Tree) -> Result<Self> {
+        Ok(Self(VmParts { files: None, ..VmParts::of(objects, tree)? }))
+    }
+
+    /// Ordinary files that happen to have these names are not images, so they are no machine.
+    pub fn exists(&self) -> bool {
+        self.0.memory.is_some() || !self.0.disks.is_empty()
+    }
+}
+
+pub(super) fn is_part(path: &[u8]) -> bool {
+    PARTS.iter().any(|part| path::below(part.as_bytes(), path).is_some())
+}
+
+impl Merger<'_> {
+    /// Gives all three trees the machine of one side, and returns that side's record.
+    pub(super) fn machine(&mut self, sides: Three<&Captured>, trees: &mut Three<Tree>) -> Result<Option<String>> {
+        let machines = try_each(sides, |side| Ok((Machine::of(self.writer, &side.tree)?, &side.machine)))?;
+        if !machines.iter().any(|(machine, record)| machine.exists() || record.is_some()) {
+            return Ok(None);
+        }
+        let winner = match agreed(machines.each_ref()) {
+            Some(machine) => sides[if *machine == machines[1] { 1 } else { 2 }],
+            None => self.pick_machine(sides)?,
+        };
+        for tree in trees {
+            let mut grafter = Grafter::new(self.writer, tree)?;
+            PARTS.iter().try_for_each(|part| grafter.copy(part.as_bytes(), &winner.tree))?;
+            *tree = grafter.finish()?;
+        }
+        Ok(winner.machine.clone())
+    }
+
+    fn pick_machine<'s>(&mut self, sides: Three<&'s Captured>) -> Result<&'s Captured> {
+        let versions = try_each(sides, |side| {
+            let mut parts = PARTS.iter().map(|part| dir::find(self.writer, side.tree.root, part.as_bytes()));
+            let first = parts.find_map(Result::transpose).transpose()?;
+            Ok(first.map(|entry| Version { path: entry.name.clone(), entry }))
+        })?;
+        let conflict = Conflict::new(MEMORY.as_bytes(), ConflictKind::Machine, versions);
+        let resolution = self.choose(&PARTS.map(BString::from));
+        self.record(conflict, resolution.is_some());
+        match resolution {
+            None => Ok(sides[1]),
+            Some(Resolution::Base) => Ok(sides[0]),
+            Some(Resolution::Side(side)) => Ok(sides[side as usize]),
+            Some(_) => Err(Error::invalid("resolution", MEMORY, "a machine comes whole from one side")),
+        }
+    }
+}
