@@ -106,8 +106,9 @@ impl Store {
     /// Copies `paths` of `source` into the empty or absent `dir`, each under its last name.
     pub fn restore_to(&self, task: &Task, source: &Held, paths: &[BString], dir: &Path) -> Result<Restored> {
         let writer = Writer::new(self.objects(), task);
+        let paths = paths.iter().map(|path| path::normalize(path)).collect::<Result<Vec<_>>>()?;
         let mut entries = Vec::new();
-        for path in paths {
+        for path in &paths {
             let entry = self.entry_to_restore(&writer, source, path)?;
             match entry.dir().filter(|_| path.is_empty()) {
                 Some(root) => entries.extend(dir::load(&writer, root)?),

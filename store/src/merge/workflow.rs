@@ -135,7 +135,7 @@ impl Store {
         copy: Option<&mut dyn WorkingCopy>,
     ) -> Result<Merged> {
         let author = options.author.as_deref();
-        Description { message: &options.message, author, metadata: &options.metadata }.check()?;
+        Description { message: &options.message, author, metadata: &options.metadata, time: None }.check()?;
         Chooser::new(&options.choices)?;
         let locked = context.workspace.as_ref().map(|_| self.lock_workspace(task, context)).transpose()?;
         let workspace = locked.as_ref().map(|(_, workspace)| workspace);
@@ -283,7 +283,7 @@ impl Job<'_> {
                 pending.attach(&mut metadata)?;
             }
             let second = (has_conflicts || self.is_whole_merge()).then_some(self.other);
-            let description = Description { message: &self.message()?, author: options.author.as_deref(), metadata: &metadata };
+            let description = Description { message: &self.message()?, author: options.author.as_deref(), metadata: &metadata, time: None };
             let written = ingest.write_commit(&result, [ours.id].into_iter().chain(second).collect(), description)?;
             let commit = store.hold(written.id)?;
             planner.check(&commit)?;

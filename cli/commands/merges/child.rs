@@ -1,0 +1,105 @@
+//! Running a command as if it had been started in our place.
+
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use nix::errno::Errno;
+use nix::libc::SI_KERNEL;
+use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
+use nix::sys::signal::{self, SigSet, SigmaskHow, Signal};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::{Pid, getpid, getsid};
+use rustix::process::{WaitId, WaitIdOptions, waitid};
+
+const PASSED_ON: [Signal; 7] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+];
+
+#[derive(Clone, Copy)]
+enum Stage {
+    /// A signal ends this process.
+    Alone,
+    Running(Pid),
+    /// The signal that ended the command may reach us late, and must not cost its commit.
+    JustEnded,
+}
+
+/// Takes this process's signals, to pass them on.
+pub struct Supervisor {
+    stage: Arc<Mutex<Stage>>,
+    original_mask: SigSet,
+}
+
+impl Supervisor {
+    /// Call it before any thread exists, since each inherits the mask.
+    pub fn start() -> nix::Result<Self> {
+        let signals = SigSet::from_iter(PASSED_ON);
+        let original_mask = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let (incoming, stage) = (SignalFd::new(&signals)?, Arc::new(Mutex::new(Stage::Alone)));
+        let shared = Arc::clone(&stage);
+        std::thread::spawn(move || {
+            while let Ok(Some(info)) = incoming.read_signal() {
+                let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
+                let mut stage = shared.lock().unwrap_or_else(PoisonError::into_inner);
+                match *stage {
+                    Stage::Alone => std::process::exit(128 + signal as i32),
+                    Stage::JustEnded => *stage = Stage::Alone,
+                    Stage::Running(_) if info.ssi_code == SI_KERNEL && reached_group(signal) => {}
+                    Stage::Running(child) => drop(signal::kill(child, signal)),
+                }
+            }
+        });
+        Ok(Self { stage, original_mask })
+    }
+
+    /// Returns the exit code as a shell gives it: 128 + N for signal N.
+    pub fn run(&self, command: &[OsString]) -> nix::Result<u8> {
+        let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|_| Errno::EINVAL);
+        let arguments = command.iter().map(|word| c_string(word.clone().into_vec()));
+        let arguments = arguments.collect::<nix::Result<Vec<_>>>()?;
+        let variables = std::env::vars_os().map(|(name, value)| c_string([name.into_vec(), value.into_vec()].join(&b'=')));
+        let variables = variables.collect::<nix::Result<Vec<_>>>()?;
+        let mut attributes = PosixSpawnAttr::init()?;
+        attributes.set_flags(PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF)?;
+        attributes.set_sigmask(&self.original_mask)?;
+        // Rust programs ignore it.
+        attributes.set_sigdefault(&SigSet::from(Signal::SIGPIPE))?;
+
+        let stage = || self.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut starting = stage();
+        let (program, actions) = (arguments.first().ok_or(Errno::ENOENT)?, PosixSpawnFileActions::init()?);
+        let child = match posix_spawnp(program, &actions, &attributes, &arguments, &variables) {
+            // As `execvp` has it, a script without `#!` is for the shell.
+            Err(Errno::ENOEXEC) => {
+                let shell = [c"/bin/sh", c"-c", c"exec \"$0\" \"$@\""].map(CString::from);
+                posix_spawnp(&shell[0], &actions, &attributes, &[&shell[..], &arguments].concat(), &variables)?
+            }
+            spawned => spawned?,
+        };
+        *starting = Stage::Running(child);
+        drop(starting);
+
+        // It is never reaped here, so its id cannot pass to another process while signals go to it.
+        let pid = rustix::process::Pid::from_raw(child.as_raw()).ok_or(Errno::ECHILD)?;
+        let status = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+        *stage() = Stage::JustEnded;
+        let status = status.ok().flatten().ok_or(Errno::ECHILD)?;
+        let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+        Ok(code.ok_or(Errno::ECHILD)? as u8)
+    }
+}
+
+/// A terminal signals its whole foreground group, but hangs up on a session's leader alone.
+fn reached_group(signal: Signal) -> bool {
+    match signal {
+        Signal::SIGHUP => getsid(None) != Ok(getpid()),
+        other => other != Signal::SIGALRM,
+    }
+}

@@ -1,0 +1,104 @@
+//! What the tools take. The comments on fields are what an agent reads.
+
+use std::collections::BTreeMap;
+
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+
+/// A misspelt argument must not be taken for a default, least of all in a rollback.
+macro_rules! arguments {
+    ($($name:ident { $($fields:tt)* })*) => {$(
+        #[derive(Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            /// Act in this fork, such as "try/2", instead of the main workspace.
+            pub fork: Option<String>,
+            $($fields)*
+        }
+    )*};
+}
+
+arguments! {
+    Place {}
+    Commit {
+        /// What was done.
+        #[serde(default)]
+        pub message: String,
+        /// Pairs that `log` can search for.
+        #[serde(default)]
+        pub metadata: BTreeMap<String, String>,
+    }
+    Log {
+        /// Where to start; HEAD by default.
+        pub rev: Option<String>,
+        /// How many commits: 20 by default, and at most 100.
+        pub limit: Option<u32>,
+        /// Only commits that changed one of these.
+        #[serde(default)]
+        pub paths: Vec<String>,
+        /// Only commits whose metadata has all of these pairs.
+        #[serde(default)]
+        pub r#where: BTreeMap<String, String>,
+        /// The `next_page_token` of the previous result.
+        pub page_token: Option<String>,
+    }
+    Diff {
+        /// A revision; HEAD by default.
+        pub old: Option<String>,
+        /// A revision; the workspace by default.
+        pub new: Option<String>,
+        /// Only these files and directories.
+        #[serde(default)]
+        pub paths: Vec<String>,
+        /// Leave out the patch.
+        #[serde(default)]
+        pub names_only: bool,
+    }
+    Fork {
+        /// The forks are called NAME/1, NAME/2 and so on. By default one that is free.
+        pub name: Option<String>,
+        /// How many: 1 by default, and at most 64.
+        pub count: Option<u32>,
+        /// Start from this revision instead of the workspace as it is.
+        pub rev: Option<String>,
+    }
+    Merge {
+        /// What to merge, such as "try/2".
+        pub rev: Option<String>,
+        /// Ends a merge that stopped at conflicts; give it instead of `rev`.
+        pub action: Option<Ending>,
+        /// Settles every conflict for this side.
+        pub prefer: Option<Side>,
+        /// For the merge commit.
+        pub message: Option<String>,
+        /// Merge only these files and directories.
+        #[serde(default)]
+        pub paths: Vec<String>,
+        /// Only report what would change or conflict.
+        #[serde(default)]
+        pub dry_run: bool,
+    }
+    Rollback {
+        /// By default HEAD, which only sets unsaved work aside.
+        pub rev: Option<String>,
+        /// Only report what would change.
+        #[serde(default)]
+        pub dry_run: bool,
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(inline)]
+pub enum Ending {
+    Continue,
+    Abort,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(inline)]
+pub enum Side {
+    Ours,
+    Theirs,
+}

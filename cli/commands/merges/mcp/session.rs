@@ -1,0 +1,254 @@
+//! The tools, as calls that cannot leave one repo.
+
+use std::path::{Path, PathBuf};
+
+use sbx_proto::{self as proto, Change, DiffDetail, Scope};
+use sbx_server::{Client, Error};
+use serde_json::{Value, json};
+
+use super::arguments::{self, Ending, Side};
+use super::bounded::{MAX_BYTES, MAX_ITEMS};
+use crate::context::bytes;
+use crate::failure::{Failure, Result};
+
+const MAX_COMMITS: u32 = 100;
+const MAX_FORKS: u32 = 64;
+const MAX_NAME_BYTES: usize = 100;
+
+pub struct Session {
+    client: Client,
+    /// It names the repo.
+    scope: Scope,
+    /// Without it, forks are branches only.
+    forks: Option<PathBuf>,
+}
+
+fn text(bytes: &[u8]) -> Value {
+    String::from_utf8_lossy(bytes).into()
+}
+
+/// `MERGE_OUTCOME_UP_TO_DATE` as `up_to_date`.
+fn variant(name: &str) -> String {
+    name.splitn(3, '_').last().unwrap_or(name).to_lowercase()
+}
+
+fn change(change: &Change) -> Value {
+    json!({ "path": text(&change.path), "kind": variant(change.kind().as_str_name()) })
+}
+
+fn changes(all: &[Change]) -> Value {
+    all.iter().take(MAX_ITEMS + 1).map(change).collect()
+}
+
+fn paths(typed: Vec<String>) -> Vec<Vec<u8>> {
+    typed.into_iter().map(String::into_bytes).collect()
+}
+
+fn check_fork_name(name: &str) -> Result {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.chars().all(is_plain) {
+        return Err(Failure::usage(format!("{name:?} cannot name a fork"), "use letters, digits, - and _"));
+    }
+    Ok(())
+}
+
+impl Session {
+    pub fn new(client: Client, scope: Scope, forks: Option<PathBuf>) -> Self {
+        Self { client, scope, forks }
+    }
+
+    fn scope(&self, fork: Option<String>) -> Result<Option<Scope>> {
+        let Some(fork) = fork.filter(|fork| !fork.is_empty()) else { return Ok(Some(self.scope.clone())) };
+        fork.split('/').try_for_each(check_fork_name)?;
+        let dir = self.forks.as_ref().map(|forks| forks.join(&fork));
+        if !fork.contains('/') || dir.as_ref().is_some_and(|dir| !dir.is_dir()) {
+            return Err(Error::not_found(format!("no fork {fork:?}")).with_hint("give a name that the fork tool returned").into());
+        }
+        Ok(Some(Scope { dir: dir.map(bytes).unwrap_or_default(), branch: fork, ..self.scope.clone() }))
+    }
+
+    /// Commit ids reach across a store's repos, so each revision is looked at first.
+    fn revision(&self, scope: &Option<Scope>, rev: Option<String>) -> Result<String> {
+        let Some(rev) = rev.filter(|rev| !rev.is_empty()) else { return Ok(String::new()) };
+        let resolved = self.client.call(proto::ResolveRequest { scope: scope.clone(), rev: rev.clone() })?;
+        if resolved.repo != self.scope.repo {
+            return Err(Error::not_found(format!("no revision {rev:?}")).into());
+        }
+        Ok(rev)
+    }
+
+    pub fn status(&self, arguments: arguments::Place) -> Result<Value> {
+        let request = proto::StatusRequest { scope: self.scope(arguments.fork)?, max_changes: MAX_ITEMS as u32 + 1 };
+        let reply = self.client.call(request)?;
+        let workspace = reply.workspace.unwrap_or_default();
+        let conflicts = reply.conflicts.iter().map(|conflict| json!({ "path": text(&conflict.path), "kind": conflict.kind }));
+        Ok(json!({
+            "repo": workspace.repo,
+            "dir": text(&workspace.dir),
+            "branch": workspace.branch,
+            "head": workspace.head,
+            "clean": reply.clean,
+            "changes": changes(&reply.changes),
+            "merging": reply.merging,
+            "conflicts": conflicts.collect::<Value>(),
+            "warnings": reply.warnings,
+        }))
+    }
+
+    pub fn commit(&self, arguments: arguments::Commit) -> Result<Value> {
+        let reply = self.client.call(proto::CommitRequest {
+            scope: self.scope(arguments.fork)?,
+            message: arguments.message,
+            metadata: arguments.metadata.into_iter().collect(),
+            ..Default::default()
+        })?;
+        Ok(json!({ "id": reply.id, "branch": reply.branch, "created": reply.created, "warnings": reply.warnings }))
+    }
+
+    pub fn log(&self, arguments: arguments::Log) -> Result<Value> {
+        let scope = self.scope(arguments.fork)?;
+        let mut request = proto::LogRequest {
+            rev: self.revision(&scope, arguments.rev)?,
+            scope,
+            r#where: arguments.r#where.into_iter().collect(),
+            paths: paths(arguments.paths),
+            page_size: arguments.limit.unwrap_or(20).clamp(1, MAX_COMMITS),
+            page_token: arguments.page_token.unwrap_or_default(),
+            ..Default::default()
+        };
+        // A shorter page, unlike a page cut short, ends where the next one starts.
+        loop {
+            let reply = self.client.call(request.clone())?;
+            let commits = reply.commits.into_iter().map(|mut commit| {
+                commit.metadata.extend(commit.annotations);
+                json!({
+                    "id": commit.id,
+                    "parents": commit.parents,
+                    "time": commit.time,
+                    "author": commit.author,
+                    "message": commit.message,
+                    "metadata": commit.metadata,
+                    "branches": commit.branches,
+                })
+            });
+            let page = json!({ "commits": commits.collect::<Value>(), "next_page_token": reply.next_page_token });
+            if request.page_size == 1 || page.to_string().len() <= MAX_BYTES {
+                return Ok(page);
+            }
+            request.page_size /= 2;
+        }
+    }
+
+    pub fn diff(&self, arguments: arguments::Diff) -> Result<Value> {
+        let scope = self.scope(arguments.fork)?;
+        let request = proto::DiffRequest {
+            old: self.revision(&scope, arguments.old)?,
+            new: self.revision(&scope, arguments.new)?,
+            scope,
+            paths: paths(arguments.paths),
+            detail: if arguments.names_only { DiffDetail::Names } else { DiffDetail::Patch }.into(),
+            ..Default::default()
+        };
+        let (mut listed, mut patch, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
+        let streamed = self.client.stream(request, |reply| {
+            warnings.extend(reply.warnings);
+            listed.extend(reply.changes.iter().map(change));
+            for piece in [&reply.patch_start].into_iter().chain(reply.changes.iter().map(|change| &change.patch)) {
+                patch.extend(piece.iter().take((MAX_BYTES + 1).saturating_sub(patch.len())));
+            }
+            // One more than fits is enough to show that something is left out.
+            if listed.len() > MAX_ITEMS { Err(Failure::Exit(0)) } else { Ok(()) }
+        });
+        match streamed {
+            Ok(()) | Err(Failure::Exit(_)) => Ok(json!({ "changes": listed, "patch": text(&patch), "warnings": warnings })),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    pub fn fork(&self, arguments: arguments::Fork) -> Result<Value> {
+        let count = arguments.count.unwrap_or(1);
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Failure::usage(format!("{count} forks cannot be made"), format!("ask for 1 to {MAX_FORKS}")));
+        }
+        let scope = self.scope(arguments.fork)?;
+        let name = arguments.name.map_or_else(|| self.free_name(), Ok)?;
+        check_fork_name(&name)?;
+        let reply = self.client.call(proto::ForkRequest {
+            rev: self.revision(&scope, arguments.rev)?,
+            scope,
+            count,
+            to: self.forks.as_deref().map(|forks: &Path| bytes(forks.join(&name))).unwrap_or_default(),
+            prefix: name,
+            ..Default::default()
+        })?;
+        let forks = reply.forks.iter().map(|fork| json!({ "fork": fork.branch, "dir": text(&fork.dir) }));
+        Ok(json!({ "id": reply.id, "forks": forks.collect::<Value>(), "warnings": reply.warnings }))
+    }
+
+    fn free_name(&self) -> Result<String> {
+        let mut name = "try".to_owned();
+        for number in 2.. {
+            let request = proto::ListRefsRequest { scope: self.scope(None)?, prefix: format!("{name}/"), page_size: 1, ..Default::default() };
+            if self.client.call(request)?.refs.is_empty() && self.forks.as_ref().is_none_or(|forks| !forks.join(&name).exists()) {
+                break;
+            }
+            name = format!("try{number}");
+        }
+        Ok(name)
+    }
+
+    pub fn merge(&self, arguments: arguments::Merge) -> Result<Value> {
+        let scope = self.scope(arguments.fork)?;
+        let everything = |side| Vec::from_iter((arguments.prefer == Some(side)).then(String::new));
+        let options = Some(proto::MergeOptions {
+            message: arguments.message.unwrap_or_default(),
+            ours: everything(Side::Ours),
+            theirs: everything(Side::Theirs),
+            ..Default::default()
+        });
+        let (rev, paths, dry_run) = (self.revision(&scope, arguments.rev)?, paths(arguments.paths), arguments.dry_run);
+        let reply = match arguments.action {
+            None => self.client.call(proto::MergeRequest { scope, rev, options, paths, dry_run, no_fast_forward: false })?,
+            Some(_) if !rev.is_empty() || !paths.is_empty() || dry_run => {
+                return Err(Failure::usage("an action takes no rev, paths or dry_run", "leave out one or the other"));
+            }
+            Some(Ending::Continue) => self.client.call(proto::ContinueMergeRequest { scope, options })?,
+            Some(Ending::Abort) => self.client.call(proto::AbortMergeRequest { scope })?,
+        };
+        let conflicts = reply.conflicts.iter().map(|conflict| {
+            let [ours, theirs] = [&conflict.ours, &conflict.theirs].map(|side| side.as_ref().map(|entry| text(&entry.path)));
+            json!({ "path": text(&conflict.path), "kind": conflict.kind, "ours": ours, "theirs": theirs })
+        });
+        Ok(json!({
+            "outcome": variant(reply.outcome().as_str_name()),
+            "id": reply.id,
+            "conflicts": conflicts.collect::<Value>(),
+            "changes": changes(&reply.changes),
+            "notes": reply.notes,
+            "saved": reply.saved,
+            "warnings": reply.warnings,
+        }))
+    }
+
+    pub fn rollback(&self, arguments: arguments::Rollback) -> Result<Value> {
+        let scope = self.scope(arguments.fork)?;
+        let rev = self.revision(&scope, arguments.rev)?;
+        let reply = self.client.call(proto::RollbackRequest { scope, rev, dry_run: arguments.dry_run, ..Default::default() })?;
+        let mut result = json!({ "id": reply.id, "previous": reply.previous, "saved": reply.saved, "warnings": reply.warnings });
+        if arguments.dry_run {
+            result["changes"] = changes(&reply.changes);
+        }
+        Ok(result)
+    }
+
+    pub fn undo(&self, arguments: arguments::Place) -> Result<Value> {
+        let reply = self.client.call(proto::UndoRequest { scope: self.scope(arguments.fork)?, ..Default::default() })?;
+        let undone = reply.undone.unwrap_or_default();
+        Ok(json!({
+            "undone": format!("{} {}", undone.kind, undone.description),
+            "head": reply.head,
+            "saved": reply.saved,
+            "warnings": reply.warnings,
+        }))
+    }
+}
