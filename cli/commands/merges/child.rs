@@ -46,7 +46,9 @@ impl Supervisor {
         let shared = Arc::clone(&stage);
         std::thread::spawn(move || {
             while let Ok(Some(info)) = incoming.read_signal() {
-                let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
+                let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else {
+                    continue;
+                };
                 let mut stage = shared.lock().unwrap_or_else(PoisonError::into_inner);
                 match *stage {
                     Stage::Alone => std::process::exit(128 + signal as i32),
@@ -56,7 +58,10 @@ impl Supervisor {
                 }
             }
         });
-        Ok(Self { stage, original_mask })
+        Ok(Self {
+            stage,
+            original_mask,
+        })
     }
 
     /// Returns the exit code as a shell gives it: 128 + N for signal N.
@@ -64,22 +69,34 @@ impl Supervisor {
         let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|_| Errno::EINVAL);
         let arguments = command.iter().map(|word| c_string(word.clone().into_vec()));
         let arguments = arguments.collect::<nix::Result<Vec<_>>>()?;
-        let variables = std::env::vars_os().map(|(name, value)| c_string([name.into_vec(), value.into_vec()].join(&b'=')));
+        let variables = std::env::vars_os()
+            .map(|(name, value)| c_string([name.into_vec(), value.into_vec()].join(&b'=')));
         let variables = variables.collect::<nix::Result<Vec<_>>>()?;
         let mut attributes = PosixSpawnAttr::init()?;
-        attributes.set_flags(PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF)?;
+        attributes.set_flags(
+            PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF,
+        )?;
         attributes.set_sigmask(&self.original_mask)?;
         // Rust programs ignore it.
         attributes.set_sigdefault(&SigSet::from(Signal::SIGPIPE))?;
 
         let stage = || self.stage.lock().unwrap_or_else(PoisonError::into_inner);
         let mut starting = stage();
-        let (program, actions) = (arguments.first().ok_or(Errno::ENOENT)?, PosixSpawnFileActions::init()?);
+        let (program, actions) = (
+            arguments.first().ok_or(Errno::ENOENT)?,
+            PosixSpawnFileActions::init()?,
+        );
         let child = match posix_spawnp(program, &actions, &attributes, &arguments, &variables) {
             // As `execvp` has it, a script without `#!` is for the shell.
             Err(Errno::ENOEXEC) => {
                 let shell = [c"/bin/sh", c"-c", c"exec \"$0\" \"$@\""].map(CString::from);
-                posix_spawnp(&shell[0], &actions, &attributes, &[&shell[..], &arguments].concat(), &variables)?
+                posix_spawnp(
+                    &shell[0],
+                    &actions,
+                    &attributes,
+                    &[&shell[..], &arguments].concat(),
+                    &variables,
+                )?
             }
             spawned => spawned?,
         };
@@ -88,10 +105,17 @@ impl Supervisor {
 
         // It is never reaped here, so its id cannot pass to another process while signals go to it.
         let pid = rustix::process::Pid::from_raw(child.as_raw()).ok_or(Errno::ECHILD)?;
-        let status = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+        let status = rustix::io::retry_on_intr(|| {
+            waitid(
+                WaitId::Pid(pid),
+                WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+            )
+        });
         *stage() = Stage::JustEnded;
         let status = status.ok().flatten().ok_or(Errno::ECHILD)?;
-        let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+        let code = status
+            .exit_status()
+            .or(status.terminating_signal().map(|signal| 128 + signal));
         Ok(code.ok_or(Errno::ECHILD)? as u8)
     }
 }

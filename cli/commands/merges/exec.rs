@@ -64,7 +64,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
 }
 
 fn step(cx: &Context, args: &Args) -> Result<u8> {
-    let supervisor = Supervisor::start().map_err(|errno| Error::failed(format!("cannot watch for signals: {}", errno.desc())))?;
+    let supervisor = Supervisor::start()
+        .map_err(|errno| Error::failed(format!("cannot watch for signals: {}", errno.desc())))?;
     let text = command_line(&args.command);
     let request = CommitRequest {
         scope: cx.scope(),
@@ -75,27 +76,63 @@ fn step(cx: &Context, args: &Args) -> Result<u8> {
     let before = prepare(cx, args, &request, &text)?;
 
     let dir = cx.host_path(".")?;
-    std::env::set_current_dir(OsStr::from_bytes(&dir)).map_err(|error| Error::failed(format!("cannot enter {}: {error}", Text(&dir))))?;
+    std::env::set_current_dir(OsStr::from_bytes(&dir))
+        .map_err(|error| Error::failed(format!("cannot enter {}: {error}", Text(&dir))))?;
     let started = Instant::now();
     let code = match supervisor.run(&args.command) {
         Ok(code) => code,
-        Err(Errno::ECHILD) => return Err(Error::failed("the command's exit code cannot be had, since SIGCHLD is ignored").into()),
+        Err(Errno::ECHILD) => {
+            return Err(Error::failed(
+                "the command's exit code cannot be had, since SIGCHLD is ignored",
+            )
+            .into());
+        }
         Err(errno) => {
-            let error = Error::failed(format!("cannot run {:?}: {}", args.command[0], errno.desc()));
-            Failure::from(error.with_hint("for shell syntax, use `sbx exec -- sh -c '...'`")).report(cx.json);
-            return Ok(if errno == Errno::ENOENT { NOT_FOUND } else { CANNOT_RUN });
+            let error = Error::failed(format!(
+                "cannot run {:?}: {}",
+                args.command[0],
+                errno.desc()
+            ));
+            Failure::from(error.with_hint("for shell syntax, use `sbx exec -- sh -c '...'`"))
+                .report(cx.json);
+            return Ok(if errno == Errno::ENOENT {
+                NOT_FOUND
+            } else {
+                CANNOT_RUN
+            });
         }
     };
     let duration_ms = started.elapsed().as_millis() as u64;
 
-    let facts = [("command", text.clone()), ("exit_code", code.to_string()), ("duration_ms", duration_ms.to_string())];
-    let metadata = args.meta.iter().cloned().chain(facts.map(|(key, value)| (key.to_owned(), value))).collect();
-    let committed = cx.call(CommitRequest { message: args.message.clone().unwrap_or(text), metadata, ..request });
+    let facts = [
+        ("command", text.clone()),
+        ("exit_code", code.to_string()),
+        ("duration_ms", duration_ms.to_string()),
+    ];
+    let metadata = args
+        .meta
+        .iter()
+        .cloned()
+        .chain(facts.map(|(key, value)| (key.to_owned(), value)))
+        .collect();
+    let committed = cx.call(CommitRequest {
+        message: args.message.clone().unwrap_or(text),
+        metadata,
+        ..request
+    });
     let mut rolled_back_to = String::new();
     if code != 0 && args.rollback_on_failure {
         // With a revision the branch moves, so it must still be where this step left it.
-        let (rev, expect) = committed.as_ref().map(|commit| (before, commit.id.clone())).unwrap_or_default();
-        let rollback = cx.call(RollbackRequest { scope: cx.scope(), rev, expect, ..RollbackRequest::default() })?;
+        let (rev, expect) = committed
+            .as_ref()
+            .map(|commit| (before, commit.id.clone()))
+            .unwrap_or_default();
+        let rollback = cx.call(RollbackRequest {
+            scope: cx.scope(),
+            rev,
+            expect,
+            ..RollbackRequest::default()
+        })?;
         if !rollback.saved.is_empty() && !cx.json {
             note(&format!("sbx: saved unsaved work as {}", rollback.saved));
         }
@@ -105,26 +142,49 @@ fn step(cx: &Context, args: &Args) -> Result<u8> {
     if cx.json {
         note(&serde_json::json!({ "id": id, "exit_code": code, "duration_ms": duration_ms, "rolled_back_to": rolled_back_to }).to_string());
     } else if !rolled_back_to.is_empty() {
-        note(&format!("sbx: exit {code}; rolled back to {}, and the failed step is {}", short(&rolled_back_to), short(&id)));
+        note(&format!(
+            "sbx: exit {code}; rolled back to {}, and the failed step is {}",
+            short(&rolled_back_to),
+            short(&id)
+        ));
     } else if !cx.quiet {
-        note(&format!("sbx: exit {code} after {duration_ms} ms; committed {}", short(&id)));
+        note(&format!(
+            "sbx: exit {code} after {duration_ms} ms; committed {}",
+            short(&id)
+        ));
     }
     Ok(code)
 }
 
 /// Finds whatever would stop the commit before the command runs. Returns the state to go back to.
 fn prepare(cx: &Context, args: &Args, request: &CommitRequest, text: &str) -> Result<String> {
-    if let Some((key, _)) = args.meta.iter().find(|(key, _)| key.contains(char::is_control)) {
-        return Err(Error::invalid(format!("the metadata key {key:?} holds a control character")).into());
+    if let Some((key, _)) = args
+        .meta
+        .iter()
+        .find(|(key, _)| key.contains(char::is_control))
+    {
+        return Err(Error::invalid(format!(
+            "the metadata key {key:?} holds a control character"
+        ))
+        .into());
     }
-    let status = cx.call(StatusRequest { scope: cx.scope(), max_changes: 1 })?;
+    let status = cx.call(StatusRequest {
+        scope: cx.scope(),
+        max_changes: 1,
+    })?;
     let workspace = status.workspace.unwrap_or_default();
-    let is_ready = status.clean && !workspace.branch.is_empty() && status.branch_tip == workspace.head;
+    let is_ready =
+        status.clean && !workspace.branch.is_empty() && status.branch_tip == workspace.head;
     if is_ready && !(workspace.head.is_empty() && args.rollback_on_failure) {
         return Ok(workspace.head);
     }
     // This either saves the work, or says what is in the way.
-    Ok(cx.call(CommitRequest { message: format!("Before: {text}"), ..request.clone() })?.id)
+    Ok(cx
+        .call(CommitRequest {
+            message: format!("Before: {text}"),
+            ..request.clone()
+        })?
+        .id)
 }
 
 fn note(line: &str) {

@@ -1,7 +1,9 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 
-use sbx_proto::{AbortMergeRequest, ContinueMergeRequest, MergeOptions, MergeOutcome, MergeReply, MergeRequest};
+use sbx_proto::{
+    AbortMergeRequest, ContinueMergeRequest, MergeOptions, MergeOutcome, MergeReply, MergeRequest,
+};
 use sbx_server::ErrorKind;
 
 use crate::commands::changes;
@@ -83,7 +85,18 @@ impl Shared {
 
     pub fn options(&self) -> Option<MergeOptions> {
         // As the shortest glob of all, "everything" gives way to any other.
-        let globs = |globs: &[String]| globs.iter().map(|glob| if glob == "*" { String::new() } else { glob.clone() }).collect();
+        let globs = |globs: &[String]| {
+            globs
+                .iter()
+                .map(|glob| {
+                    if glob == "*" {
+                        String::new()
+                    } else {
+                        glob.clone()
+                    }
+                })
+                .collect()
+        };
         Some(MergeOptions {
             message: self.message.clone().unwrap_or_default(),
             metadata: self.meta.iter().cloned().collect(),
@@ -110,7 +123,10 @@ pub fn run(cx: &Context, args: Args) -> Result {
             no_fast_forward: args.no_ff,
         })?,
         None if args.abort => cx.call(AbortMergeRequest { scope })?,
-        None => cx.call(ContinueMergeRequest { scope, options: shared.options() })?,
+        None => cx.call(ContinueMergeRequest {
+            scope,
+            options: shared.options(),
+        })?,
     };
     report(cx, &reply, shared.dry_run)
 }
@@ -146,31 +162,57 @@ fn describe(out: &mut Output, reply: &MergeReply, dry_run: bool) -> io::Result<(
         writeln!(out, "{}", Text(note))?;
     }
     for settled in &reply.settled {
-        writeln!(out, "Settled ({}): {}", Text(&settled.kind), Text(&settled.path))?;
+        writeln!(
+            out,
+            "Settled ({}): {}",
+            Text(&settled.kind),
+            Text(&settled.path)
+        )?;
     }
     for conflict in &reply.conflicts {
-        write!(out, "CONFLICT ({}): {}", Text(&conflict.kind), Text(&conflict.path))?;
+        write!(
+            out,
+            "CONFLICT ({}): {}",
+            Text(&conflict.kind),
+            Text(&conflict.path)
+        )?;
         for (side, entry) in [("ours", &conflict.ours), ("theirs", &conflict.theirs)] {
             match entry {
                 None => write!(out, "; deleted in {side}")?,
-                Some(entry) if entry.path != conflict.path => write!(out, "; {} in {side}", Text(&entry.path))?,
+                Some(entry) if entry.path != conflict.path => {
+                    write!(out, "; {} in {side}", Text(&entry.path))?
+                }
                 Some(_) => {}
             }
         }
         match conflict.kind.as_str() {
-            "machine" => write!(out, "; both changed the VM, which comes whole from one side")?,
+            "machine" => write!(
+                out,
+                "; both changed the VM, which comes whole from one side"
+            )?,
             _ if conflict.displaced.is_empty() || reply.outcome() != MergeOutcome::InProgress => {}
             _ => write!(out, "; the file is now {}", Text(&conflict.displaced))?,
         }
         writeln!(out)?;
     }
     write_rest(out, reply.conflict_count, reply.conflicts.len(), "conflict")?;
-    let (branch, id, changed) = (Text(&reply.branch), short(&reply.id), count(reply.change_count, "path"));
+    let (branch, id, changed) = (
+        Text(&reply.branch),
+        short(&reply.id),
+        count(reply.change_count, "path"),
+    );
     match reply.outcome() {
         MergeOutcome::UpToDate => writeln!(out, "Already up to date"),
-        MergeOutcome::FastForward if dry_run => writeln!(out, "Would fast-forward {branch} to {id}, changing {changed}"),
-        MergeOutcome::FastForward => writeln!(out, "Fast-forwarded {branch} to {id}; {changed} changed"),
-        MergeOutcome::Committed if dry_run => writeln!(out, "Would commit to {branch}, changing {changed}"),
+        MergeOutcome::FastForward if dry_run => writeln!(
+            out,
+            "Would fast-forward {branch} to {id}, changing {changed}"
+        ),
+        MergeOutcome::FastForward => {
+            writeln!(out, "Fast-forwarded {branch} to {id}; {changed} changed")
+        }
+        MergeOutcome::Committed if dry_run => {
+            writeln!(out, "Would commit to {branch}, changing {changed}")
+        }
         MergeOutcome::Committed => writeln!(out, "Committed {id} to {branch}; {changed} changed"),
         MergeOutcome::Aborted => writeln!(out, "Gave up the merge; back at {id}"),
         MergeOutcome::Conflicted | MergeOutcome::InProgress | MergeOutcome::Unspecified => Ok(()),

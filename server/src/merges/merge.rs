@@ -14,46 +14,98 @@ use crate::{Error, Result};
 const CONFLICT_BYTES: usize = 2 << 20;
 const LIST_BYTES: usize = 512 << 10;
 
-pub(super) fn merge(service: &Service, call: &Call, request: proto::MergeRequest) -> Result<MergeReply> {
+pub(super) fn merge(
+    service: &Service,
+    call: &Call,
+    request: proto::MergeRequest,
+) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
     let options = MergeOptions {
         dry_run: request.dry_run,
         no_fast_forward: request.no_fast_forward,
         ..options(service, call, &context, request.options, &request.paths)?
     };
-    Ok(reply(service.store.merge(&call.task, &context, named(&request.rev)?, &options, None)?))
+    Ok(reply(service.store.merge(
+        &call.task,
+        &context,
+        named(&request.rev)?,
+        &options,
+        None,
+    )?))
 }
 
-pub(super) fn revert(service: &Service, call: &Call, request: proto::RevertRequest) -> Result<MergeReply> {
+pub(super) fn revert(
+    service: &Service,
+    call: &Call,
+    request: proto::RevertRequest,
+) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
-    let options = MergeOptions { dry_run: request.dry_run, ..options(service, call, &context, request.options, &request.paths)? };
+    let options = MergeOptions {
+        dry_run: request.dry_run,
+        ..options(service, call, &context, request.options, &request.paths)?
+    };
     let parent = request.parent.max(1) as usize;
-    Ok(reply(service.store.revert(&call.task, &context, named(&request.rev)?, parent, &options, None)?))
+    Ok(reply(service.store.revert(
+        &call.task,
+        &context,
+        named(&request.rev)?,
+        parent,
+        &options,
+        None,
+    )?))
 }
 
-pub(super) fn finish(service: &Service, call: &Call, request: proto::ContinueMergeRequest) -> Result<MergeReply> {
+pub(super) fn finish(
+    service: &Service,
+    call: &Call,
+    request: proto::ContinueMergeRequest,
+) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
     let options = options(service, call, &context, request.options, &[])?;
-    Ok(reply(service.store.continue_merge(&call.task, &context, &options, None)?))
+    Ok(reply(
+        service
+            .store
+            .continue_merge(&call.task, &context, &options, None)?,
+    ))
 }
 
-pub(super) fn abort(service: &Service, call: &Call, request: proto::AbortMergeRequest) -> Result<MergeReply> {
+pub(super) fn abort(
+    service: &Service,
+    call: &Call,
+    request: proto::AbortMergeRequest,
+) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
-    Ok(reply(service.store.abort_merge(&call.task, &context, None)?))
+    Ok(reply(
+        service.store.abort_merge(&call.task, &context, None)?,
+    ))
 }
 
-pub(super) fn amend_status(service: &Service, call: &Call, reply: &mut proto::StatusReply) -> Result<()> {
-    let Some(workspace) = reply.workspace.as_ref().filter(|_| !reply.merging.is_empty()) else {
+pub(super) fn amend_status(
+    service: &Service,
+    call: &Call,
+    reply: &mut proto::StatusReply,
+) -> Result<()> {
+    let Some(workspace) = reply
+        .workspace
+        .as_ref()
+        .filter(|_| !reply.merging.is_empty())
+    else {
         return Ok(());
     };
-    let scope = proto::Scope { dir: workspace.dir.clone(), ..proto::Scope::default() };
+    let scope = proto::Scope {
+        dir: workspace.dir.clone(),
+        ..proto::Scope::default()
+    };
     let context = place::context(service, call, &Some(scope))?;
     let Some(unfinished) = service.store.unfinished_merge(&call.task, &context)? else {
         reply.merging.clear();
         return Ok(());
     };
     let conflicts = unfinished.conflicts.into_iter();
-    let conflicts = conflicts.map(|(path, kind)| proto::ConflictedPath { path: path.into(), kind: kind.name().into() });
+    let conflicts = conflicts.map(|(path, kind)| proto::ConflictedPath {
+        path: path.into(),
+        kind: kind.name().into(),
+    });
     reply.conflicts = fitting(conflicts, 2 * LIST_BYTES, Message::encoded_len);
     reply.merging = convert::id(unfinished.other);
     reply.clean = false;
@@ -74,26 +126,40 @@ fn options(
 ) -> Result<MergeOptions> {
     let given = given.unwrap_or_default();
     let globs = |side, globs: Vec<String>| globs.into_iter().map(move |glob| (side, glob));
-    let preferences = globs(Side::Ours, given.ours).chain(globs(Side::Theirs, given.theirs)).collect();
-    let mut choices = Choices { preferences, ..Choices::default() };
+    let preferences = globs(Side::Ours, given.ours)
+        .chain(globs(Side::Theirs, given.theirs))
+        .collect();
+    let mut choices = Choices {
+        preferences,
+        ..Choices::default()
+    };
     for resolution in given.resolutions {
         let path = sbx_store::content::path::normalize(&resolution.path)?;
         let choice = match resolution.kind() {
             ResolutionKind::Content => Resolution::Content(resolution.content),
             _ if !resolution.content.is_empty() => {
-                return Err(Error::invalid(format!("the resolution for {path:?} has content, but its kind is not CONTENT")));
+                return Err(Error::invalid(format!(
+                    "the resolution for {path:?} has content, but its kind is not CONTENT"
+                )));
             }
             ResolutionKind::Ours => Resolution::Side(Side::Ours),
             ResolutionKind::Theirs => Resolution::Side(Side::Theirs),
             ResolutionKind::Base => Resolution::Base,
             ResolutionKind::Delete => Resolution::Delete,
-            ResolutionKind::Unspecified => return Err(Error::invalid(format!("the resolution for {path:?} has no kind"))),
+            ResolutionKind::Unspecified => {
+                return Err(Error::invalid(format!(
+                    "the resolution for {path:?} has no kind"
+                )));
+            }
         };
         if choices.resolutions.insert(path.clone(), choice).is_some() {
-            return Err(Error::invalid(format!("there are two resolutions for {path:?}")));
+            return Err(Error::invalid(format!(
+                "there are two resolutions for {path:?}"
+            )));
         }
     }
-    let expect = place::given(&given.expect).map(|rev| service.store.resolve(&call.task, context, rev));
+    let expect =
+        place::given(&given.expect).map(|rev| service.store.resolve(&call.task, context, rev));
     Ok(MergeOptions {
         message: given.message,
         author: place::given(&given.author).map(str::to_owned),
@@ -117,7 +183,9 @@ fn fitting<T>(items: impl Iterator<Item = T>, budget: usize, size: impl Fn(&T) -
 }
 
 fn conflict(conflict: Conflict) -> proto::Conflict {
-    let [base, ours, theirs] = conflict.versions.map(|side| side.map(|side| convert::entry(&side.path, &side.entry)));
+    let [base, ours, theirs] = conflict
+        .versions
+        .map(|side| side.map(|side| convert::entry(&side.path, &side.entry)));
     proto::Conflict {
         path: conflict.path.into(),
         kind: conflict.kind.name().into(),
@@ -139,7 +207,10 @@ fn reply(merged: Merged) -> MergeReply {
         Outcome::Aborted => MergeOutcome::Aborted,
     };
     let settled = merged.settled.into_iter();
-    let settled = settled.map(|settled| proto::ConflictedPath { path: settled.path.into(), kind: settled.kind.name().into() });
+    let settled = settled.map(|settled| proto::ConflictedPath {
+        path: settled.path.into(),
+        kind: settled.kind.name().into(),
+    });
     MergeReply {
         outcome: outcome.into(),
         id: convert::id(merged.id),
@@ -148,11 +219,19 @@ fn reply(merged: Merged) -> MergeReply {
         theirs: convert::id(merged.theirs),
         bases: merged.bases.into_iter().map(convert::id).collect(),
         conflict_count: merged.conflicts.len() as u64,
-        conflicts: fitting(merged.conflicts.into_iter().map(conflict), CONFLICT_BYTES, Message::encoded_len),
+        conflicts: fitting(
+            merged.conflicts.into_iter().map(conflict),
+            CONFLICT_BYTES,
+            Message::encoded_len,
+        ),
         settled: fitting(settled, LIST_BYTES, Message::encoded_len),
         notes: fitting(merged.notes.into_iter(), LIST_BYTES, String::len),
         change_count: merged.changes.len() as u64,
-        changes: fitting(merged.changes.iter().map(convert::change), LIST_BYTES, Message::encoded_len),
+        changes: fitting(
+            merged.changes.iter().map(convert::change),
+            LIST_BYTES,
+            Message::encoded_len,
+        ),
         saved: convert::id(merged.saved),
         warnings: Vec::new(),
     }

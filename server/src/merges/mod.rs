@@ -31,7 +31,12 @@ impl State {
 }
 
 impl Area for State {
-    fn amend_status(&self, service: &Service, call: &Call, reply: &mut proto::StatusReply) -> Result<()> {
+    fn amend_status(
+        &self,
+        service: &Service,
+        call: &Call,
+        reply: &mut proto::StatusReply,
+    ) -> Result<()> {
         merge::amend_status(service, call, reply)
     }
 }

@@ -13,7 +13,10 @@ const MAX_PATHS: usize = 10_000;
 
 fn check_count(paths: &[Vec<u8>]) -> Result<()> {
     if paths.len() > MAX_PATHS {
-        return Err(Error::invalid(format!("more than {MAX_PATHS} paths are named")).with_hint("name their directories"));
+        return Err(
+            Error::invalid(format!("more than {MAX_PATHS} paths are named"))
+                .with_hint("name their directories"),
+        );
     }
     Ok(())
 }
@@ -24,10 +27,17 @@ pub(super) fn tree_paths(context: &Context, typed: &[Vec<u8>]) -> Result<Vec<BSt
     if typed.iter().any(Vec::is_empty) {
         return Err(Error::invalid("a path is empty").with_hint("say `.` for everything"));
     }
-    typed.iter().map(|path| Ok(context.tree_path(path)?)).collect()
+    typed
+        .iter()
+        .map(|path| Ok(context.tree_path(path)?))
+        .collect()
 }
 
-pub(super) fn restore(service: &Service, call: &Call, request: RestoreRequest) -> Result<RestoreReply> {
+pub(super) fn restore(
+    service: &Service,
+    call: &Call,
+    request: RestoreRequest,
+) -> Result<RestoreReply> {
     if request.paths.is_empty() {
         return Err(Error::invalid("no path is named").with_hint("say `.` for everything"));
     }
@@ -40,7 +50,14 @@ pub(super) fn restore(service: &Service, call: &Call, request: RestoreRequest) -
             let paths: Vec<_> = request.paths.into_iter().map(BString::from).collect();
             store.restore_to(task, &source, &paths, &dir)?
         }
-        None => store.restore(task, &context, &source, &tree_paths(&context, &request.paths)?, request.touch, None)?,
+        None => store.restore(
+            task,
+            &context,
+            &source,
+            &tree_paths(&context, &request.paths)?,
+            request.touch,
+            None,
+        )?,
     };
     Ok(RestoreReply {
         source: convert::id(source.id),

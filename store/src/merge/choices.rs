@@ -79,7 +79,8 @@ impl<'a> Chooser<'a> {
         }
         let within = paths.iter().flat_map(|path| path::as_host(path).ancestors());
         let matches = within.flat_map(|path| self.globs.matches(path));
-        let best = matches.map(|at| &self.choices.preferences[at]).max_by_key(|(_, glob)| glob.len());
+        let best =
+            matches.map(|at| &self.choices.preferences[at]).max_by_key(|(_, glob)| glob.len());
         best.map(|(side, _)| Resolution::Side(*side))
     }
 }

@@ -1,10 +1,10 @@
 //! Moving entries between trees, with the directories that lead to them.
 
+use crate::Result;
 use crate::content::diff::{self, Change};
 use crate::content::{TreeEditor, dir, path};
 use crate::objects::{Blob, DirId, Entry, Meta, Tree};
 use crate::storage::{Objects, Writer};
-use crate::Result;
 
 /// Edits a tree's entries. Hard links are left to [`links`](super::links).
 pub(super) struct Grafter<'a> {
@@ -82,7 +82,9 @@ impl<'a> Grafter<'a> {
     pub fn replay(&mut self, old: &Tree, new: &Tree) -> Result<()> {
         for change in diff::trees(self.writer, Some(old), new, &[])? {
             match change.new {
-                Some(entry) if entry.dir().is_some() => self.editor.set_dir(&change.path, entry.meta)?,
+                Some(entry) if entry.dir().is_some() => {
+                    self.editor.set_dir(&change.path, entry.meta)?
+                }
                 entry => self.put(&change.path, entry.as_ref(), &[new])?,
             }
         }

@@ -13,11 +13,17 @@ use crate::objects::Tree;
 use crate::storage::Writer;
 
 /// Gives `merged` our groups, less those that theirs broke up, and the groups that theirs made.
-pub(super) fn merge(writer: &Writer, [base, ours, theirs]: Three<&Tree>, merged: Tree) -> Result<Tree> {
+pub(super) fn merge(
+    writer: &Writer,
+    [base, ours, theirs]: Three<&Tree>,
+    merged: Tree,
+) -> Result<Tree> {
     let (mut kept, mut made) = (links::load(writer, ours)?, Vec::new());
     if base.links != theirs.links {
         let (before, after) = (links::load(writer, base)?, links::load(writer, theirs)?);
-        kept.retain(|group| before.binary_search(group).is_err() || after.binary_search(group).is_ok());
+        kept.retain(|group| {
+            before.binary_search(group).is_err() || after.binary_search(group).is_ok()
+        });
         made = after.into_iter().filter(|group| before.binary_search(group).is_err()).collect();
     }
     finish(writer, ours, kept, made, merged)
@@ -40,13 +46,20 @@ pub(super) fn take(
 
 /// Joins groups that share a path, and splits those whose entries have come to differ. A group of
 /// `old` that nothing has touched is not looked into.
-fn finish(writer: &Writer, old: &Tree, kept: Vec<Group>, made: Vec<Group>, new: Tree) -> Result<Tree> {
+fn finish(
+    writer: &Writer,
+    old: &Tree,
+    kept: Vec<Group>,
+    made: Vec<Group>,
+    new: Tree,
+) -> Result<Tree> {
     if kept.is_empty() && made.is_empty() {
         return Ok(tree_of(&new.meta, new.root));
     }
     let [before, after] = [old, &new].map(|tree| tree_of(&tree.meta, tree.root));
     let changes = diff::compare(writer, Some(&before), &after, &[], true)?;
-    let touched: HashSet<_> = changes.iter().map(|change| &change.path).chain(made.iter().flatten()).collect();
+    let touched: HashSet<_> =
+        changes.iter().map(|change| &change.path).chain(made.iter().flatten()).collect();
     let (doubtful, mut sound): (Vec<_>, Vec<_>) =
         kept.into_iter().partition(|group| group.iter().any(|link| touched.contains(link)));
     let mut joined: Vec<Group> = Vec::new();

@@ -34,8 +34,13 @@ pub(super) fn is_part(path: &[u8]) -> bool {
 
 impl Merger<'_> {
     /// Gives all three trees the machine of one side, and returns that side's record.
-    pub(super) fn machine(&mut self, sides: Three<&Captured>, trees: &mut Three<Tree>) -> Result<Option<String>> {
-        let machines = try_each(sides, |side| Ok((Machine::of(self.writer, &side.tree)?, &side.machine)))?;
+    pub(super) fn machine(
+        &mut self,
+        sides: Three<&Captured>,
+        trees: &mut Three<Tree>,
+    ) -> Result<Option<String>> {
+        let machines =
+            try_each(sides, |side| Ok((Machine::of(self.writer, &side.tree)?, &side.machine)))?;
         if !machines.iter().any(|(machine, record)| machine.exists() || record.is_some()) {
             return Ok(None);
         }
@@ -53,7 +58,8 @@ impl Merger<'_> {
 
     fn pick_machine<'s>(&mut self, sides: Three<&'s Captured>) -> Result<&'s Captured> {
         let versions = try_each(sides, |side| {
-            let mut parts = PARTS.iter().map(|part| dir::find(self.writer, side.tree.root, part.as_bytes()));
+            let mut parts =
+                PARTS.iter().map(|part| dir::find(self.writer, side.tree.root, part.as_bytes()));
             let first = parts.find_map(Result::transpose).transpose()?;
             Ok(first.map(|entry| Version { path: entry.name.clone(), entry }))
         })?;
@@ -64,7 +70,9 @@ impl Merger<'_> {
             None => Ok(sides[1]),
             Some(Resolution::Base) => Ok(sides[0]),
             Some(Resolution::Side(side)) => Ok(sides[side as usize]),
-            Some(_) => Err(Error::invalid("resolution", MEMORY, "a machine comes whole from one side")),
+            Some(_) => {
+                Err(Error::invalid("resolution", MEMORY, "a machine comes whole from one side"))
+            }
         }
     }
 }

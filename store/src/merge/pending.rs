@@ -55,9 +55,18 @@ pub struct Unfinished {
 }
 
 impl Pending {
-    pub fn new(is_revert: bool, is_whole: bool, recipe: Recipe, conflicts: &[Conflict]) -> Result<Self> {
+    pub fn new(
+        is_revert: bool,
+        is_whole: bool,
+        recipe: Recipe,
+        conflicts: &[Conflict],
+    ) -> Result<Self> {
         if conflicts.len() > MAX_CONFLICTS {
-            return Err(MergeError::TooManyConflicts { count: conflicts.len(), limit: MAX_CONFLICTS }.into());
+            return Err(MergeError::TooManyConflicts {
+                count: conflicts.len(),
+                limit: MAX_CONFLICTS,
+            }
+            .into());
         }
         let waiting = |conflict: &Conflict| Waiting {
             path: conflict.path.clone(),
@@ -89,7 +98,8 @@ impl Draft {
         let commit = store.hold(workspace.head.merging.ok_or(MergeError::NotMerging)?)?;
         let bytes = commit.metadata.get(METADATA_KEY).and_then(|text| hex::decode(text).ok());
         let pending = bytes.and_then(|bytes| rmp_serde::from_slice(&bytes).ok());
-        let damaged = Error::DamagedObject { id: commit.id.0, reason: "it does not describe a merge" };
+        let damaged =
+            Error::DamagedObject { id: commit.id.0, reason: "it does not describe a merge" };
         Ok(Self { pending: pending.ok_or(damaged)?, commit })
     }
 
@@ -106,7 +116,9 @@ impl Draft {
         let mut open = Vec::new();
         for conflict in &self.pending.conflicts {
             let is_open = match conflict.lookalikes {
-                Some(own) => read(&conflict.path)?.is_some_and(|text| markers.count_in(&text) > own),
+                Some(own) => {
+                    read(&conflict.path)?.is_some_and(|text| markers.count_in(&text) > own)
+                }
                 None => !conflict.paths.iter().any(|path| changed.contains(path)),
             };
             open.extend(is_open.then_some(conflict));
@@ -115,16 +127,25 @@ impl Draft {
     }
 
     /// As the workspace holds it, without storing anything.
-    fn look(&self, store: &Store, task: &Task, workspace: &Workspace, copy: &mut dyn WorkingCopy) -> Result<Vec<&Waiting>> {
+    fn look(
+        &self,
+        store: &Store,
+        task: &Task,
+        workspace: &Workspace,
+        copy: &mut dyn WorkingCopy,
+    ) -> Result<Vec<&Waiting>> {
         let ingest = Ingest::new(store, task, true)?;
-        let goal = ingest.goal(Some(self.commit.id), Goal { allow_changing: true, ..Goal::default() })?;
+        let goal =
+            ingest.goal(Some(self.commit.id), Goal { allow_changing: true, ..Goal::default() })?;
         let present = parallel::run(|| copy.capture(&ingest.writer, &goal))?;
         let root = beneath::open_root(&workspace.dir)?;
         self.still_open(&ingest.writer, &present, |path| {
-            let content = dir::lookup(&ingest.writer, &present.tree, path)?.and_then(|entry| entry.content());
+            let content =
+                dir::lookup(&ingest.writer, &present.tree, path)?.and_then(|entry| entry.content());
             let mut text = Vec::new();
             let file = content.and_then(|_| beneath::open_path(root.as_fd(), path).ok());
-            let read = file.and_then(|file| file.take(MAX_MARKED_BYTES as u64).read_to_end(&mut text).ok());
+            let read = file
+                .and_then(|file| file.take(MAX_MARKED_BYTES as u64).read_to_end(&mut text).ok());
             Ok(read.map(|_| text))
         })
     }
@@ -142,27 +163,43 @@ struct Finishing<'a> {
 impl Capture for Finishing<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let commit = &self.draft.commit;
-        let goal = Goal { parent: Some(commit.clone()), reusable: self.store.is_reusable(commit)?, ..goal.clone() };
+        let goal = Goal {
+            parent: Some(commit.clone()),
+            reusable: self.store.is_reusable(commit)?,
+            ..goal.clone()
+        };
         let present = self.copy.capture(writer, &goal)?;
         // What is checked must be what is committed, and file data can be read only once flushed.
         writer.flush()?;
         let open = self.draft.still_open(writer, &present, |path| {
-            let content = dir::lookup(writer, &present.tree, path)?.and_then(|entry| entry.content());
+            let content =
+                dir::lookup(writer, &present.tree, path)?.and_then(|entry| entry.content());
             content.map_or(Ok(None), |content| read::to_vec(writer, content, MAX_MARKED_BYTES))
         })?;
-        let (marked, untouched): (Vec<_>, Vec<_>) = open.into_iter().partition(|open| open.lookalikes.is_some());
+        let (marked, untouched): (Vec<_>, Vec<_>) =
+            open.into_iter().partition(|open| open.lookalikes.is_some());
         if let Some(first) = marked.first() {
-            return Err(MergeError::Markers { count: marked.len(), first: first.path.clone() }.into());
+            return Err(
+                MergeError::Markers { count: marked.len(), first: first.path.clone() }.into()
+            );
         }
         for Waiting { path, kind, .. } in untouched {
             if !self.chosen.resolutions.contains_key(path) {
-                writer.task().warn(format!("the {} conflict at {path:?} is committed as the merge left it", kind.name()));
+                writer.task().warn(format!(
+                    "the {} conflict at {path:?} is committed as the merge left it",
+                    kind.name()
+                ));
             }
         }
         Ok(present)
     }
 
-    fn record(&mut self, transaction: &mut Transaction, repo: &str, commit: CommitId) -> Result<()> {
+    fn record(
+        &mut self,
+        transaction: &mut Transaction,
+        repo: &str,
+        commit: CommitId,
+    ) -> Result<()> {
         self.copy.record(transaction, repo, commit)
     }
 
@@ -201,7 +238,8 @@ impl Store {
         metadata.remove(METADATA_KEY);
         metadata.extend(options.metadata.clone());
         let commit_options = CommitOptions {
-            message: if options.message.is_empty() { &commit.message } else { &options.message }.clone(),
+            message: if options.message.is_empty() { &commit.message } else { &options.message }
+                .clone(),
             author: options.author.clone().or(Some(commit.author.clone())),
             metadata,
             expect: options.expect.map(Some),
@@ -215,7 +253,10 @@ impl Store {
             let head = Head { merging: None, ..workspace.head.clone() };
             let mut source = Finishing { store: self, draft, copy, chosen: &chosen };
             let workspace = Workspace { head, ..workspace.clone() };
-            Ok((self.commit_locked(task, context, Some(&workspace), &commit_options, &mut source)?, saved))
+            Ok((
+                self.commit_locked(task, context, Some(&workspace), &commit_options, &mut source)?,
+                saved,
+            ))
         })?;
         Ok(Merged {
             outcome: Outcome::Committed,
@@ -224,7 +265,12 @@ impl Store {
             ours: Some(ours.id),
             theirs: pending.recipe.theirs,
             bases: pending.recipe.bases.clone(),
-            changes: diff::trees(self.objects().as_ref(), Some(&ours.tree), &self.hold(committed.id)?.tree, &[])?,
+            changes: diff::trees(
+                self.objects().as_ref(),
+                Some(&ours.tree),
+                &self.hold(committed.id)?.tree,
+                &[],
+            )?,
             saved,
             ..Merged::default()
         })
@@ -250,13 +296,16 @@ impl Store {
         if !given.preferences.is_empty() {
             let chooser = Chooser::new(given)?;
             for open in draft.look(self, task, workspace, copy)? {
-                chosen.resolutions.extend(chooser.choose(&open.paths).map(|choice| (open.path.clone(), choice)));
+                chosen
+                    .resolutions
+                    .extend(chooser.choose(&open.paths).map(|choice| (open.path.clone(), choice)));
             }
         }
         if chosen.resolutions.is_empty() {
             return Ok((chosen, None));
         }
-        let intent = Context::of_workspace(workspace.clone()).intent(pending.command(), "settling conflicts");
+        let intent = Context::of_workspace(workspace.clone())
+            .intent(pending.command(), "settling conflicts");
         let edit = |writer: &Writer, present: &Captured| {
             let mut planner = Planner::new(self, writer);
             let before = planner.plan(ours, &pending.recipe, &Choices::default())?.merged.tree;
@@ -266,19 +315,36 @@ impl Store {
             let tree = links::merge(writer, [&before, &present.tree, &after], grafter.finish()?)?;
             Ok(Captured { tree, ..present.clone() })
         };
-        let saved = self.edit_workspace(task, workspace, copy, &draft.commit, options.touch, intent, &edit)?.saved;
+        let saved = self
+            .edit_workspace(task, workspace, copy, &draft.commit, options.touch, intent, &edit)?
+            .saved;
         Ok((chosen, saved))
     }
 
     /// Returns the workspace to `HEAD`. What it holds becomes a safety commit.
-    pub fn abort_merge(&self, task: &Task, context: &Context, copy: Option<&mut dyn WorkingCopy>) -> Result<Merged> {
+    pub fn abort_merge(
+        &self,
+        task: &Task,
+        context: &Context,
+        copy: Option<&mut dyn WorkingCopy>,
+    ) -> Result<Merged> {
         let (_guard, workspace) = self.lock_workspace(task, context)?;
-        let ours = workspace.head.merging.and(workspace.head.commit).ok_or(MergeError::NotMerging)?;
+        let ours =
+            workspace.head.merging.and(workspace.head.commit).ok_or(MergeError::NotMerging)?;
         let head = Head { merging: None, ..workspace.head.clone() };
-        let update = |transaction: &mut Transaction| transaction.set(&HEADS, &workspace.key(), &head);
+        let update =
+            |transaction: &mut Transaction| transaction.set(&HEADS, &workspace.key(), &head);
         let intent = context.intent("merge", "--abort");
         let switched = self.with_copy(&workspace, copy, |copy| {
-            self.switch(task, &workspace, copy, self.hold(ours)?, Switch::default(), intent, Some(&update))
+            self.switch(
+                task,
+                &workspace,
+                copy,
+                self.hold(ours)?,
+                Switch::default(),
+                intent,
+                Some(&update),
+            )
         })?;
         Ok(Merged {
             outcome: Outcome::Aborted,

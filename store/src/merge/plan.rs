@@ -73,7 +73,11 @@ impl<'a> Planner<'a> {
     pub fn check(&self, result: &Held) -> Result<()> {
         for commit in &self.held {
             if !self.store.is_reusable(commit)? {
-                return self.store.is_reusable(result)?.then_some(()).ok_or(MergeError::LacksData.into());
+                return self
+                    .store
+                    .is_reusable(result)?
+                    .then_some(())
+                    .ok_or(MergeError::LacksData.into());
             }
         }
         Ok(())
@@ -93,7 +97,9 @@ impl<'a> Planner<'a> {
         let mut merged = self.load(*newest)?;
         for (count, next) in bases.iter().enumerate().skip(1) {
             if self.base_merges == MAX_BASE_MERGES {
-                self.writer.task().warn("the histories cross too often to merge all their common ancestors");
+                self.writer
+                    .task()
+                    .warn("the histories cross too often to merge all their common ancestors");
                 break;
             }
             self.base_merges += 1;
@@ -108,16 +114,22 @@ impl<'a> Planner<'a> {
     /// Theirs as it would be had it changed only `paths`. A machine or a git directory is never split.
     fn narrowed(&self, sides: Three<&Captured>, paths: &[BString]) -> Result<Captured> {
         let [base, _, theirs] = sides;
-        let has_machine = super::try_each(sides, |side| Ok(Machine::of(self.writer, &side.tree)?.exists()))?.contains(&true);
+        let has_machine =
+            super::try_each(sides, |side| Ok(Machine::of(self.writer, &side.tree)?.exists()))?
+                .contains(&true);
         let (mut taken, mut machine) = (Vec::<BString>::new(), &base.machine);
         for path in paths {
-            if super::try_each(sides, |side| dir::lookup(self.writer, &side.tree, path))?.iter().all(Option::is_none) {
+            if super::try_each(sides, |side| dir::lookup(self.writer, &side.tree, path))?
+                .iter()
+                .all(Option::is_none)
+            {
                 return Err(Error::not_found("path", path));
             } else if has_machine && machine::is_part(path) {
                 taken.extend(machine::PARTS.map(BString::from));
                 machine = &theirs.machine;
             } else {
-                let git = graft::parents(path).find(|dir| crate::content::path::split(dir).1 == b".git");
+                let git =
+                    graft::parents(path).find(|dir| crate::content::path::split(dir).1 == b".git");
                 taken.push(git.unwrap_or(path).into());
             }
         }
@@ -135,7 +147,8 @@ impl Merger<'_> {
         let roots = self.follow_renames(trees)?.each_ref().map(Tree::root_entry);
         let root = self.entry(b"", roots.each_ref().map(Some), 0)?;
         let tree = root.and_then(|root| Some(graft::tree_of(&root.meta, root.dir()?)));
-        let tree = tree.ok_or_else(|| Error::invalid("resolution", "/", "the root stays a directory"))?;
+        let tree =
+            tree.ok_or_else(|| Error::invalid("resolution", "/", "the root stays a directory"))?;
         let tree = links::merge(self.writer, sides.map(|side| &side.tree), tree)?;
         Ok(Plan { merged: Captured { machine, ..tree.into() }, report: self.report })
     }

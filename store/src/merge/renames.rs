@@ -39,7 +39,12 @@ impl Merger<'_> {
         let [mut ours, mut theirs] = [HashMap::new(), HashMap::new()];
         for (renames, side) in [(&mut ours, 1), (&mut theirs, 2)] {
             let gone = contested.iter().filter(|(_, sides)| sides[side].is_none());
-            *renames = detect(self.writer, &trees[0], &trees[side], &gone.map(|(path, _)| path).collect())?;
+            *renames = detect(
+                self.writer,
+                &trees[0],
+                &trees[side],
+                &gone.map(|(path, _)| path).collect(),
+            )?;
         }
         if ours.is_empty() && theirs.is_empty() {
             return Ok(trees);
@@ -47,13 +52,15 @@ impl Merger<'_> {
         let mut grafters = try_each(trees.each_ref(), |tree| Grafter::new(self.writer, tree))?;
         let mut claimed = HashSet::new();
         for (path, [base, our_entry, their_entry]) in contested {
-            let stayed = |entry: Option<Entry>| entry.map(|entry| Version { path: path.clone(), entry });
+            let stayed =
+                |entry: Option<Entry>| entry.map(|entry| Version { path: path.clone(), entry });
             let renamed = [ours.remove(&path), theirs.remove(&path)];
             if renamed.iter().all(Option::is_none) {
                 continue;
             }
             let [our_new, their_new] = renamed;
-            let versions = [stayed(base), our_new.or(stayed(our_entry)), their_new.or(stayed(their_entry))];
+            let versions =
+                [stayed(base), our_new.or(stayed(our_entry)), their_new.or(stayed(their_entry))];
             let Some(home) = self.new_home(&path, &versions, &mut grafters)? else { continue };
             if self.is_vacant(&home, &versions, &trees)? && claimed.insert(home.clone()) {
                 for (grafter, version) in grafters.iter_mut().zip(&versions) {
@@ -62,7 +69,10 @@ impl Merger<'_> {
                         grafter.put(&home, Some(&version.entry), &trees.each_ref())?;
                     }
                 }
-                self.origins.insert(home, versions.map(|version| version.map_or(path.clone(), |version| version.path)));
+                self.origins.insert(
+                    home,
+                    versions.map(|version| version.map_or(path.clone(), |version| version.path)),
+                );
             }
         }
         try_each(grafters, Grafter::finish)
@@ -75,7 +85,8 @@ impl Merger<'_> {
         versions: &Three<Option<Version>>,
         grafters: &mut Three<Grafter>,
     ) -> Result<Option<BString>> {
-        let names = versions.each_ref().map(|version| version.as_ref().map(|version| &version.path));
+        let names =
+            versions.each_ref().map(|version| version.as_ref().map(|version| &version.path));
         if let Some(home) = super::agreed(names).filter(|_| names.iter().all(Option::is_some)) {
             return Ok(home.cloned());
         }
@@ -100,17 +111,30 @@ impl Merger<'_> {
             name.map_or(Ok(()), |name| grafter.put(name, None, &[]))?;
         }
         if let Some(Version { path, entry }) = &versions[winner] {
-            let sides = versions.each_ref().map(|version| version.as_ref().map(|version| &version.entry));
-            grafters[winner.max(1)].put(path, self.resolved(resolution, sides, entry)?.as_ref(), &[])?;
+            let sides =
+                versions.each_ref().map(|version| version.as_ref().map(|version| &version.entry));
+            grafters[winner.max(1)].put(
+                path,
+                self.resolved(resolution, sides, entry)?.as_ref(),
+                &[],
+            )?;
         }
         Ok(None)
     }
 
     /// Whether the file can move to `home` in every tree without replacing another.
-    fn is_vacant(&self, home: &[u8], versions: &Three<Option<Version>>, trees: &Three<Tree>) -> Result<bool> {
+    fn is_vacant(
+        &self,
+        home: &[u8],
+        versions: &Three<Option<Version>>,
+        trees: &Three<Tree>,
+    ) -> Result<bool> {
         for (version, tree) in versions.iter().zip(trees) {
-            let Some(version) = version.as_ref().filter(|version| version.path != home) else { continue };
-            let is_blocked = graft::obstacle(self.writer, tree, home)?.is_some_and(|file| version.path != file);
+            let Some(version) = version.as_ref().filter(|version| version.path != home) else {
+                continue;
+            };
+            let is_blocked =
+                graft::obstacle(self.writer, tree, home)?.is_some_and(|file| version.path != file);
             if is_blocked || dir::lookup(self.writer, tree, home)?.is_some() {
                 return Ok(false);
             }
@@ -118,7 +142,13 @@ impl Merger<'_> {
         Ok(true)
     }
 
-    fn find_contested(&self, path: &[u8], sides: Sides, depth: usize, found: &mut Contested) -> Result<()> {
+    fn find_contested(
+        &self,
+        path: &[u8],
+        sides: Sides,
+        depth: usize,
+        found: &mut Contested,
+    ) -> Result<()> {
         let [base, ours, theirs] = sides.map(|entry| entry.and_then(Entry::dir));
         if base.is_none() || base == ours || base == theirs {
             return Ok(());
@@ -129,14 +159,20 @@ impl Merger<'_> {
             return Ok(());
         }
         for (name, sides) in by_name(&lists) {
-            let [base, ours, theirs] = sides.map(|entry| entry.filter(|entry| entry.dir().is_none()));
+            let [base, ours, theirs] =
+                sides.map(|entry| entry.filter(|entry| entry.dir().is_none()));
             if base.is_none() {
                 self.find_contested(&path::join(path, name), sides, depth + 1, found)?;
             } else if (ours.is_none() || theirs.is_none())
                 && base.and_then(content_of).is_some()
-                && ours.or(theirs).is_none_or(|kept| kept.content().is_some() && !alike(base, Some(kept)))
+                && ours
+                    .or(theirs)
+                    .is_none_or(|kept| kept.content().is_some() && !alike(base, Some(kept)))
             {
-                found.insert(path::join(path, name), [base, ours, theirs].map(|entry| entry.cloned()));
+                found.insert(
+                    path::join(path, name),
+                    [base, ours, theirs].map(|entry| entry.cloned()),
+                );
             }
         }
         Ok(())
@@ -144,38 +180,51 @@ impl Merger<'_> {
 }
 
 /// What became of the `wanted` files of `base`, for those that `side` has under another name.
-fn detect(writer: &Writer, base: &Tree, side: &Tree, wanted: &HashSet<&BString>) -> Result<HashMap<BString, Version>> {
+fn detect(
+    writer: &Writer,
+    base: &Tree,
+    side: &Tree,
+    wanted: &HashSet<&BString>,
+) -> Result<HashMap<BString, Version>> {
     let mut renames = HashMap::new();
     if wanted.is_empty() {
         return Ok(renames);
     }
     let (mut gone, mut new) = (Vec::new(), Vec::new());
     for change in diff::trees(writer, Some(base), side, &[])? {
-        let [old, added] = [change.old, change.new].map(|entry| entry.filter(|entry| entry.dir().is_none()));
+        let [old, added] =
+            [change.old, change.new].map(|entry| entry.filter(|entry| entry.dir().is_none()));
         let (list, entry) = match (old, added) {
             _ if path::names(&change.path).any(|name| name == b".git") => continue,
             (Some(entry), None) => (&mut gone, entry),
             (None, Some(entry)) => (&mut new, entry),
             _ => continue,
         };
-        list.extend(content_of(&entry).map(|content| Some((content, Version { path: change.path, entry }))));
+        list.extend(
+            content_of(&entry).map(|content| Some((content, Version { path: change.path, entry }))),
+        );
     }
     // Equal files pair up first, and among them those that keep their last name.
     for by_name in [true, false] {
-        let key = |(content, version): &(Content, Version)| (*content, by_name.then(|| version.entry.name.clone()));
+        let key = |(content, version): &(Content, Version)| {
+            (*content, by_name.then(|| version.entry.name.clone()))
+        };
         let mut sources: HashMap<_, Vec<usize>> = HashMap::new();
         for (at, file) in gone.iter().enumerate().rev() {
             file.iter().for_each(|file| sources.entry(key(file)).or_default().push(at));
         }
         for target in &mut new {
             let source = target.as_ref().and_then(|target| sources.get_mut(&key(target))?.pop());
-            if let Some(((_, source), (_, target))) = source.and_then(|at| gone[at].take().zip(target.take())) {
+            if let Some(((_, source), (_, target))) =
+                source.and_then(|at| gone[at].take().zip(target.take()))
+            {
                 renames.insert(source.path, target);
             }
         }
     }
     renames.retain(|path, _| wanted.contains(path));
-    let gone: Vec<_> = gone.into_iter().flatten().filter(|(_, file)| wanted.contains(&file.path)).collect();
+    let gone: Vec<_> =
+        gone.into_iter().flatten().filter(|(_, file)| wanted.contains(&file.path)).collect();
     renames.extend(similar(writer, &gone, new.into_iter().flatten().collect())?);
     Ok(renames)
 }
@@ -191,7 +240,11 @@ fn pieces(writer: &Writer, content: Content) -> Result<HashMap<u64, u64>> {
     Ok(pieces)
 }
 
-fn similar(writer: &Writer, gone: &[(Content, Version)], mut new: Vec<(Content, Version)>) -> Result<HashMap<BString, Version>> {
+fn similar(
+    writer: &Writer,
+    gone: &[(Content, Version)],
+    mut new: Vec<(Content, Version)>,
+) -> Result<HashMap<BString, Version>> {
     let mut sizes: Vec<_> = gone.iter().map(|(content, _)| content.size()).collect();
     sizes.sort_unstable();
     new.retain(|(content, _)| {
@@ -201,7 +254,9 @@ fn similar(writer: &Writer, gone: &[(Content, Version)], mut new: Vec<(Content, 
     // The likeliest come first, in case the budget runs out.
     let names: HashSet<_> = gone.iter().map(|(_, file)| &file.entry.name).collect();
     new.sort_by_key(|(_, file)| !names.contains(&file.entry.name));
-    let cost = |content: &Content| Some(content.size()).filter(|size| *size <= MAX_TEXT_BYTES as u64).unwrap_or(0);
+    let cost = |content: &Content| {
+        Some(content.size()).filter(|size| *size <= MAX_TEXT_BYTES as u64).unwrap_or(0)
+    };
 
     let (mut spent, mut holders) = (0, HashMap::<u64, Vec<(usize, u64)>>::new());
     for (at, (content, _)) in gone.iter().enumerate().filter(|_| !new.is_empty()) {
@@ -217,7 +272,9 @@ fn similar(writer: &Writer, gone: &[(Content, Version)], mut new: Vec<(Content, 
     let mut candidates = Vec::new();
     for (target, (content, file)) in new.iter().enumerate() {
         if spent > SEARCH_BUDGET {
-            writer.task().warn("too much changed to follow every file that was both renamed and edited");
+            writer
+                .task()
+                .warn("too much changed to follow every file that was both renamed and edited");
             break;
         }
         spent += cost(content);
@@ -231,7 +288,8 @@ fn similar(writer: &Writer, gone: &[(Content, Version)], mut new: Vec<(Content, 
         let scored = shared.into_iter().filter_map(|(source, bytes)| {
             let (before, was) = &gone[source];
             let percent = bytes * 100 / before.size().max(content.size());
-            (percent >= MIN_PERCENT).then(|| (Reverse(percent), was.entry.name != file.entry.name, source, target))
+            (percent >= MIN_PERCENT)
+                .then(|| (Reverse(percent), was.entry.name != file.entry.name, source, target))
         });
         let mut scored: Vec<_> = scored.collect();
         scored.sort_unstable();

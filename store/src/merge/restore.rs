@@ -17,7 +17,9 @@ use crate::host::{self, ApplyOptions, StatCache};
 use crate::objects::{CommitId, Entry, Meta, Timestamp, Tree};
 use crate::storage::{Intent, Objects, Transaction, Writer};
 use crate::workflows::capture::{Description, Ingest};
-use crate::workflows::{Capture, Captured, CommitOptions, Goal, RestoreOptions, Switch, WorkingCopy};
+use crate::workflows::{
+    Capture, Captured, CommitOptions, Goal, RestoreOptions, Switch, WorkingCopy,
+};
 use crate::{Error, IoContext, Result, Store, Task, maintenance, parallel};
 
 #[derive(Clone, Debug, Default)]
@@ -41,7 +43,12 @@ impl Capture for JustRead<'_> {
         Ok(self.present.clone())
     }
 
-    fn record(&mut self, transaction: &mut Transaction, repo: &str, commit: CommitId) -> Result<()> {
+    fn record(
+        &mut self,
+        transaction: &mut Transaction,
+        repo: &str,
+        commit: CommitId,
+    ) -> Result<()> {
         self.copy.record(transaction, repo, commit)
     }
 
@@ -51,7 +58,14 @@ impl Capture for JustRead<'_> {
 }
 
 impl WorkingCopy for JustRead<'_> {
-    fn restore(&mut self, task: &Task, objects: &dyn Objects, from: Option<&Tree>, to: &Held, options: RestoreOptions) -> Result<bool> {
+    fn restore(
+        &mut self,
+        task: &Task,
+        objects: &dyn Objects,
+        from: Option<&Tree>,
+        to: &Held,
+        options: RestoreOptions,
+    ) -> Result<bool> {
         self.copy.restore(task, objects, from, to, options)
     }
 }
@@ -83,7 +97,8 @@ impl Store {
         touch: bool,
         copy: Option<&mut dyn WorkingCopy>,
     ) -> Result<Restored> {
-        let edit = |writer: &Writer, present: &Captured| self.with_paths(writer, present, source, paths);
+        let edit =
+            |writer: &Writer, present: &Captured| self.with_paths(writer, present, source, paths);
         let description = format!("{} path(s) from {}", paths.len(), source.id.short());
         if context.workspace.is_some() {
             let (_guard, workspace) = self.lock_workspace(task, context)?;
@@ -104,7 +119,13 @@ impl Store {
     }
 
     /// Copies `paths` of `source` into the empty or absent `dir`, each under its last name.
-    pub fn restore_to(&self, task: &Task, source: &Held, paths: &[BString], dir: &Path) -> Result<Restored> {
+    pub fn restore_to(
+        &self,
+        task: &Task,
+        source: &Held,
+        paths: &[BString],
+        dir: &Path,
+    ) -> Result<Restored> {
         let writer = Writer::new(self.objects(), task);
         let paths = paths.iter().map(|path| path::normalize(path)).collect::<Result<Vec<_>>>()?;
         let mut entries = Vec::new();
@@ -126,7 +147,8 @@ impl Store {
         };
         let groups = link_table::load(&writer, &source.tree)?;
         let groups = groups.iter().map(|group| group.iter().filter_map(moved).collect()).collect();
-        let (root, links) = (dir::write(&writer, &entries, None)?, link_table::write(&writer, groups)?);
+        let (root, links) =
+            (dir::write(&writer, &entries, None)?, link_table::write(&writer, groups)?);
         writer.flush()?;
 
         std::fs::create_dir_all(dir).context("create", dir)?;
@@ -134,10 +156,24 @@ impl Store {
             return Err(WorkspaceError::NotEmpty(dir.into()).into());
         }
         let own = dir.metadata().context("read", dir)?;
-        let meta = Meta { mode: own.mode() & 0o7777, uid: own.uid(), gid: own.gid(), mtime: Timestamp::now(), xattrs: Vec::new() };
+        let meta = Meta {
+            mode: own.mode() & 0o7777,
+            uid: own.uid(),
+            gid: own.gid(),
+            mtime: Timestamp::now(),
+            xattrs: Vec::new(),
+        };
         let tree = Tree { meta, root, links };
         task.begin("writing", 0);
-        if !host::apply(&writer, task, dir, None, &tree, &mut StatCache::default(), ApplyOptions::default())? {
+        if !host::apply(
+            &writer,
+            task,
+            dir,
+            None,
+            &tree,
+            &mut StatCache::default(),
+            ApplyOptions::default(),
+        )? {
             task.warn("some owners, devices or xattrs could not be restored by this user");
         }
         Ok(Restored { changes: diff::trees(&writer, None, &tree, &[])?, ..Restored::default() })
@@ -147,7 +183,13 @@ impl Store {
         self.entry_at(source, path)
     }
 
-    fn with_paths(&self, writer: &Writer, present: &Captured, source: &Held, paths: &[BString]) -> Result<Captured> {
+    fn with_paths(
+        &self,
+        writer: &Writer,
+        present: &Captured,
+        source: &Held,
+        paths: &[BString],
+    ) -> Result<Captured> {
         if !self.is_reusable(source)? {
             return Err(MergeError::LacksData.into());
         }
@@ -160,7 +202,10 @@ impl Store {
             grafter.put(path, Some(&entry), &[&source.tree])?;
         }
         let tree = links::take(writer, &present.tree, &source.tree, paths, grafter.finish()?)?;
-        let [before, taken, after] = super::try_each([&present.tree, &source.tree, &tree], |tree| Machine::of(writer, tree))?;
+        let [before, taken, after] =
+            super::try_each([&present.tree, &source.tree, &tree], |tree| {
+                Machine::of(writer, tree)
+            })?;
         let machine = match before.exists() {
             _ if after == before => present.machine.clone(),
             _ if after == taken => source.machine.clone(),
@@ -189,20 +234,34 @@ impl Store {
         parallel::run(|| {
             let (repo, head) = (&workspace.tie.repo, workspace.head.commit);
             let ingest = Ingest::new(self, task, false)?;
-            let goal = ingest.goal(head, Goal { target: Some(source.clone()), ..Goal::default() })?;
+            let goal =
+                ingest.goal(head, Goal { target: Some(source.clone()), ..Goal::default() })?;
             let present = copy.capture(&ingest.writer, &goal)?;
             let edited = edit(&ingest.writer, &present)?;
             if diff::trees(&ingest.writer, Some(&present.tree), &edited.tree, &[])?.is_empty() {
                 return Ok(Restored::default());
             }
-            let written = ingest.write_commit(&edited, head.into_iter().collect(), Description::of(&intent.description))?;
+            let written = ingest.write_commit(
+                &edited,
+                head.into_iter().collect(),
+                Description::of(&intent.description),
+            )?;
             let update = |transaction: &mut Transaction| {
                 written.enrol(transaction, repo, Role::Normal)?;
                 maintenance::charge(self, transaction, repo, written.added)
             };
             rehearse(self, task, &update)?;
-            let (copy, how) = (&mut JustRead { copy, present }, Switch { touch, ..Switch::default() });
-            let switched = self.switch(task, workspace, copy, self.hold(written.id)?, how, intent, Some(&update))?;
+            let (copy, how) =
+                (&mut JustRead { copy, present }, Switch { touch, ..Switch::default() });
+            let switched = self.switch(
+                task,
+                workspace,
+                copy,
+                self.hold(written.id)?,
+                how,
+                intent,
+                Some(&update),
+            )?;
             Ok(Restored { id: None, changes: switched.changes, saved: switched.saved })
         })
     }

@@ -150,7 +150,8 @@ mod tests {
     use super::*;
 
     fn marked(texts: Three<&str>) -> String {
-        String::from_utf8(TextMerge::new(texts.map(str::as_bytes)).marked(Markers::new("x"))).unwrap()
+        String::from_utf8(TextMerge::new(texts.map(str::as_bytes)).marked(Markers::new("x")))
+            .unwrap()
     }
 
     #[test]
@@ -173,7 +174,9 @@ mod tests {
     fn a_side_that_agrees_or_stands_still_changes_nothing() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut text = || -> String {
-            (0..random.usize(..12)).map(|_| ["a\n", "b\n", "\n", "c\r"][random.usize(..4)]).collect()
+            (0..random.usize(..12))
+                .map(|_| ["a\n", "b\n", "\n", "c\r"][random.usize(..4)])
+                .collect()
         };
         for _ in 0..2000 {
             let (base, side, other) = (text(), text(), text());

@@ -6,7 +6,9 @@ use bstr::{BString, ByteSlice};
 
 use super::choices::Chooser;
 use super::text::{Markers, TextMerge};
-use super::{Conflict, ConflictKind, Resolution, Side, Three, Version, agreed, git, graft, try_each};
+use super::{
+    Conflict, ConflictKind, Resolution, Side, Three, Version, agreed, git, graft, try_each,
+};
 use crate::Result;
 use crate::content::diff::alike;
 use crate::content::patch::{self, MAX_TEXT_BYTES};
@@ -49,7 +51,8 @@ pub(super) struct Merger<'a> {
 pub(super) fn by_name(lists: &Three<Vec<Entry>>) -> impl Iterator<Item = (&BString, Sides<'_>)> {
     let mut lists = lists.each_ref().map(|list| list.iter().peekable());
     std::iter::from_fn(move || {
-        let name = lists.iter_mut().filter_map(|list| list.peek().map(|&entry| &entry.name)).min()?;
+        let name =
+            lists.iter_mut().filter_map(|list| list.peek().map(|&entry| &entry.name)).min()?;
         Some((name, lists.each_mut().map(|list| list.next_if(|entry| entry.name == *name))))
     })
 }
@@ -63,7 +66,8 @@ fn merge_meta(base: Option<&Meta>, ours: &Meta, theirs: &Meta, winner: Side) -> 
         agreed(values).unwrap_or(values[winner as usize]).unwrap_or_default()
     };
     let (mode, uid, gid) = (number(|m| m.mode), number(|m| m.uid), number(|m| m.gid));
-    let names: BTreeSet<_> = ours.xattrs.iter().chain(&theirs.xattrs).map(|(name, _)| name).collect();
+    let names: BTreeSet<_> =
+        ours.xattrs.iter().chain(&theirs.xattrs).map(|(name, _)| name).collect();
     let xattrs = names.into_iter().filter_map(|name| {
         let values = [base, Some(ours), Some(theirs)].map(|meta| meta?.xattr(name));
         conflicts |= agreed(values).is_none();
@@ -74,7 +78,11 @@ fn merge_meta(base: Option<&Meta>, ours: &Meta, theirs: &Meta, winner: Side) -> 
 }
 
 impl<'a> Merger<'a> {
-    pub fn new(writer: &'a Writer<'a>, chooser: Option<&'a Chooser<'a>>, markers: Markers<'a>) -> Self {
+    pub fn new(
+        writer: &'a Writer<'a>,
+        chooser: Option<&'a Chooser<'a>>,
+        markers: Markers<'a>,
+    ) -> Self {
         Self {
             writer,
             chooser,
@@ -112,14 +120,27 @@ impl<'a> Merger<'a> {
     }
 
     /// A conflict in which one side's entry has to be taken as it is; `meanwhile` until then.
-    pub fn whole(&mut self, path: &[u8], kind: ConflictKind, sides: Sides, meanwhile: &Entry) -> Result<Option<Entry>> {
+    pub fn whole(
+        &mut self,
+        path: &[u8],
+        kind: ConflictKind,
+        sides: Sides,
+        meanwhile: &Entry,
+    ) -> Result<Option<Entry>> {
         let conflict = self.conflict(path, kind, sides);
         let resolution = self.choose(&conflict.paths());
         self.record(conflict, resolution.is_some());
-        resolution.map_or(Ok(Some(meanwhile.clone())), |resolution| self.resolved(resolution, sides, meanwhile))
+        resolution.map_or(Ok(Some(meanwhile.clone())), |resolution| {
+            self.resolved(resolution, sides, meanwhile)
+        })
     }
 
-    pub fn resolved(&self, resolution: Resolution, sides: Sides, like: &Entry) -> Result<Option<Entry>> {
+    pub fn resolved(
+        &self,
+        resolution: Resolution,
+        sides: Sides,
+        like: &Entry,
+    ) -> Result<Option<Entry>> {
         Ok(match resolution {
             Resolution::Side(side) => sides[side as usize].cloned(),
             Resolution::Base => sides[0].cloned(),
@@ -127,7 +148,10 @@ impl<'a> Merger<'a> {
             Resolution::Content(bytes) => {
                 let mut files = [Some(like), sides[1], sides[2]].into_iter().flatten();
                 let file = files.find(|entry| entry.content().is_some());
-                let meta = file.map_or(Meta { mode: 0o644, xattrs: Vec::new(), ..like.meta.clone() }, |file| file.meta.clone());
+                let meta = file.map_or(
+                    Meta { mode: 0o644, xattrs: Vec::new(), ..like.meta.clone() },
+                    |file| file.meta.clone(),
+                );
                 Some(self.file(&like.name, &meta, &bytes)?)
             }
         })
@@ -152,7 +176,9 @@ impl<'a> Merger<'a> {
             (_, Some((ours, theirs)), Some(_)) => self.both_dirs(path, base, ours, theirs, depth),
             (_, Some((ours, theirs)), None) => self.both_files(path, base, ours, theirs),
             (None, None, _) => Ok(Some(present.clone())),
-            (Some(_), None, Some(contents)) => self.deleted_dir(path, sides, present, contents, depth),
+            (Some(_), None, Some(contents)) => {
+                self.deleted_dir(path, sides, present, contents, depth)
+            }
             (Some(_), None, None) if alike(base, Some(present)) => Ok(None),
             (Some(_), None, None) => self.whole(path, ConflictKind::ModifyDelete, sides, present),
         }
@@ -173,10 +199,14 @@ impl<'a> Merger<'a> {
     ) -> Result<Vec<Entry>> {
         path::check_depth(depth)?;
         let mut merged = Vec::new();
-        for (name, sides) in by_name(lists).filter(|(_, sides)| sides.iter().flatten().all(|entry| wanted(entry))) {
+        for (name, sides) in
+            by_name(lists).filter(|(_, sides)| sides.iter().flatten().all(|entry| wanted(entry)))
+        {
             match (agreed(sides), sides) {
                 (Some(entry), _) => merged.extend(entry.cloned()),
-                (None, [base, Some(ours), Some(theirs)]) if ours.dir().is_some() != theirs.dir().is_some() => {
+                (None, [base, Some(ours), Some(theirs)])
+                    if ours.dir().is_some() != theirs.dir().is_some() =>
+                {
                     self.file_and_dir(dir, base, [ours, theirs], lists, &mut merged)?
                 }
                 _ => merged.extend(self.entry(&path::join(dir, name), sides, depth + 1)?),
@@ -186,9 +216,17 @@ impl<'a> Merger<'a> {
         Ok(merged)
     }
 
-    fn both_dirs(&mut self, path: &[u8], base: Option<&Entry>, ours: &Entry, theirs: &Entry, depth: usize) -> Result<Option<Entry>> {
+    fn both_dirs(
+        &mut self,
+        path: &[u8],
+        base: Option<&Entry>,
+        ours: &Entry,
+        theirs: &Entry,
+        depth: usize,
+    ) -> Result<Option<Entry>> {
         let sides = [base, Some(ours), Some(theirs)];
-        let meta_for = |winner| merge_meta(base.map(|base| &base.meta), &ours.meta, &theirs.meta, winner);
+        let meta_for =
+            |winner| merge_meta(base.map(|base| &base.meta), &ours.meta, &theirs.meta, winner);
         let (mut meta, conflicts) = meta_for(Side::Ours);
         if conflicts {
             let conflict = self.conflict(path, ConflictKind::Metadata, sides);
@@ -206,7 +244,13 @@ impl<'a> Merger<'a> {
             None => {
                 let lists = self.load(sides)?;
                 if git::is_repository(&lists[1]) && git::is_repository(&lists[2]) {
-                    return self.repository(path, Entry { meta, ..ours.clone() }, sides, &lists, depth);
+                    return self.repository(
+                        path,
+                        Entry { meta, ..ours.clone() },
+                        sides,
+                        &lists,
+                        depth,
+                    );
                 }
                 dir::write(self.writer, &self.children(path, &lists, depth, |_| true)?, ours.dir())?
             }
@@ -215,8 +259,16 @@ impl<'a> Merger<'a> {
     }
 
     /// One side deleted the directory. It stays if something in it does.
-    fn deleted_dir(&mut self, path: &[u8], sides: Sides, present: &Entry, contents: DirId, depth: usize) -> Result<Option<Entry>> {
-        let Some(before) = sides[0].and_then(Entry::dir).filter(|before| *before != contents) else {
+    fn deleted_dir(
+        &mut self,
+        path: &[u8],
+        sides: Sides,
+        present: &Entry,
+        contents: DirId,
+        depth: usize,
+    ) -> Result<Option<Entry>> {
+        let Some(before) = sides[0].and_then(Entry::dir).filter(|before| *before != contents)
+        else {
             return Ok(None);
         };
         let lists = self.load(sides)?;
@@ -231,7 +283,10 @@ impl<'a> Merger<'a> {
         if left.is_empty() {
             return Ok(None);
         }
-        Ok(Some(Entry { body: Body::Dir(dir::write(self.writer, &left, None)?), ..present.clone() }))
+        Ok(Some(Entry {
+            body: Body::Dir(dir::write(self.writer, &left, None)?),
+            ..present.clone()
+        }))
     }
 
     /// Until it is settled, the directory keeps the name and the file gets a suffix.
@@ -248,7 +303,9 @@ impl<'a> Merger<'a> {
             Some(_) => (theirs, ours, "~theirs"),
         };
         if let (Some(before), Some(after)) = (base.and_then(Entry::dir), folder.dir())
-            && graft::dir_changes(self.writer, before, after)?.iter().all(|change| change.new.is_none())
+            && graft::dir_changes(self.writer, before, after)?
+                .iter()
+                .all(|change| change.new.is_none())
         {
             merged.push(file.clone());
             return Ok(());
@@ -257,7 +314,8 @@ impl<'a> Merger<'a> {
             return Ok(());
         }
         let sides = [base, Some(ours), Some(theirs)];
-        let mut conflict = self.conflict(&path::join(dir, &ours.name), ConflictKind::FileDirectory, sides);
+        let mut conflict =
+            self.conflict(&path::join(dir, &ours.name), ConflictKind::FileDirectory, sides);
         if let Some(resolution) = self.choose(&conflict.paths()) {
             merged.extend(self.resolved(resolution, sides, file)?);
             self.record(conflict, true);
@@ -265,7 +323,8 @@ impl<'a> Merger<'a> {
         }
         let stem = [&file.name[..file.name.len().min(MAX_STEM_BYTES)], suffix.as_bytes()].concat();
         let is_free = |name: &Vec<u8>| {
-            lists.iter().all(|list| dir::named(list, name).is_none()) && merged.iter().all(|entry| entry.name != *name)
+            lists.iter().all(|list| dir::named(list, name).is_none())
+                && merged.iter().all(|entry| entry.name != *name)
         };
         let numbered = (2..).map(|number| [&stem, format!("_{number}").as_bytes()].concat());
         let name = std::iter::once(stem.clone()).chain(numbered).find(is_free).unwrap_or_default();
@@ -275,7 +334,13 @@ impl<'a> Merger<'a> {
         Ok(())
     }
 
-    fn both_files(&mut self, path: &[u8], base: Option<&Entry>, ours: &Entry, theirs: &Entry) -> Result<Option<Entry>> {
+    fn both_files(
+        &mut self,
+        path: &[u8],
+        base: Option<&Entry>,
+        ours: &Entry,
+        theirs: &Entry,
+    ) -> Result<Option<Entry>> {
         let sides = [base, Some(ours), Some(theirs)];
         let kind = |otherwise| if base.is_none() { ConflictKind::AddAdd } else { otherwise };
         let type_of = |entry: &Entry| std::mem::discriminant(&entry.body);
@@ -289,7 +354,8 @@ impl<'a> Merger<'a> {
         let body = agreed(sides.map(|entry| entry.map(|entry| &entry.body))).flatten();
         let texts = if body.is_none() { self.texts(sides)? } else { None };
         let text = texts.as_ref().map(|texts| TextMerge::new(texts.each_ref().map(Vec::as_slice)));
-        let meta_for = |winner| merge_meta(base.map(|base| &base.meta), &ours.meta, &theirs.meta, winner);
+        let meta_for =
+            |winner| merge_meta(base.map(|base| &base.meta), &ours.meta, &theirs.meta, winner);
         let favouring = |this: &Self, side: Side| {
             let (meta, winner) = (meta_for(side).0, if side == Side::Ours { ours } else { theirs });
             if let Some(text) = &text {
@@ -297,7 +363,10 @@ impl<'a> Merger<'a> {
             }
             // An mtime belongs to the bytes that it came with.
             let body = body.unwrap_or(&winner.body);
-            let mtimes = [ours, theirs].into_iter().filter(|entry| entry.body == *body).map(|entry| entry.meta.mtime);
+            let mtimes = [ours, theirs]
+                .into_iter()
+                .filter(|entry| entry.body == *body)
+                .map(|entry| entry.meta.mtime);
             let meta = Meta { mtime: mtimes.max().unwrap_or(meta.mtime), ..meta };
             Ok(Entry { name: ours.name.clone(), meta, body: body.clone() })
         };
@@ -312,16 +381,23 @@ impl<'a> Merger<'a> {
         });
         let mut conflict = self.conflict(path, kind, sides);
         // A base made of several keeps the markers, so that the sides' answers are compared.
-        let resolution = self.choose(&conflict.paths()).filter(|_| hunks == 0 || self.chooser.is_some() || self.in_git);
+        let resolution = self
+            .choose(&conflict.paths())
+            .filter(|_| hunks == 0 || self.chooser.is_some() || self.in_git);
         let is_settled = resolution.is_some();
         let entry = match (resolution, text.as_ref().filter(|_| hunks > 0)) {
             (Some(Resolution::Side(side)), _) => Some(favouring(self, side)?),
-            (Some(other), _) => self.resolved(other, sides, &Entry { meta: meta_for(Side::Ours).0, ..ours.clone() })?,
+            (Some(other), _) => self.resolved(
+                other,
+                sides,
+                &Entry { meta: meta_for(Side::Ours).0, ..ours.clone() },
+            )?,
             (None, None) => Some(favouring(self, Side::Ours)?),
             (None, Some(text)) => {
                 let marked = text.marked(self.markers);
                 let entry = self.file(&ours.name, &meta_for(Side::Ours).0, &marked)?;
-                conflict.lookalikes = Some(self.markers.count_in(&marked).saturating_sub(2 * hunks));
+                conflict.lookalikes =
+                    Some(self.markers.count_in(&marked).saturating_sub(2 * hunks));
                 if self.marked_bytes + marked.len() <= MARKED_BYTES {
                     self.marked_bytes += marked.len();
                     conflict.marked = marked;

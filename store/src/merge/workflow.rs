@@ -9,7 +9,9 @@ use super::pending::Pending;
 use super::plan::{Plan, Planner, Recipe};
 use super::{Choices, Conflict, ConflictKind, MergeError, bases};
 use crate::content::diff::{self, Change};
-use crate::history::{Context, HEADS, Head, Held, RefKind, Role, Workspace, WorkspaceError, ref_key};
+use crate::history::{
+    Context, HEADS, Head, Held, RefKind, Role, Workspace, WorkspaceError, ref_key,
+};
 use crate::objects::CommitId;
 use crate::storage::Transaction;
 use crate::workflows::capture::{Description, Ingest, Written};
@@ -135,9 +137,11 @@ impl Store {
         copy: Option<&mut dyn WorkingCopy>,
     ) -> Result<Merged> {
         let author = options.author.as_deref();
-        Description { message: &options.message, author, metadata: &options.metadata, time: None }.check()?;
+        Description { message: &options.message, author, metadata: &options.metadata, time: None }
+            .check()?;
         Chooser::new(&options.choices)?;
-        let locked = context.workspace.as_ref().map(|_| self.lock_workspace(task, context)).transpose()?;
+        let locked =
+            context.workspace.as_ref().map(|_| self.lock_workspace(task, context)).transpose()?;
         let workspace = locked.as_ref().map(|(_, workspace)| workspace);
         let context = &workspace.cloned().map_or_else(|| context.clone(), Context::of_workspace);
         let (repo, branch) = (context.repo()?, &context.branch);
@@ -145,7 +149,8 @@ impl Store {
         let other = self.resolve(task, context, revision)?.id;
         let ours = self.resolve(task, context, "")?.id;
         let tip = self.read_ref(repo, RefKind::Branch, branch)?;
-        let moved = |expected| Err(Error::BranchMoved { branch: branch.clone(), expected, actual: tip });
+        let moved =
+            |expected| Err(Error::BranchMoved { branch: branch.clone(), expected, actual: tip });
         // A workspace that is behind may catch up by merging its own branch.
         let catches_up = action == Action::Merge && options.paths.is_empty() && tip == Some(other);
         match workspace.map(|workspace| &workspace.head) {
@@ -169,9 +174,15 @@ impl Store {
 }
 
 impl Job<'_> {
-    fn run_in(&self, workspace: &Workspace, head: CommitId, copy: &mut dyn WorkingCopy) -> Result<Merged> {
+    fn run_in(
+        &self,
+        workspace: &Workspace,
+        head: CommitId,
+        copy: &mut dyn WorkingCopy,
+    ) -> Result<Merged> {
         let outcome = self.run(head, Some((workspace, copy)));
-        let is_unsaved = |error: &Error| matches!(error.fault(), Some(WorkspaceError::Unsaved { .. }));
+        let is_unsaved =
+            |error: &Error| matches!(error.fault(), Some(WorkspaceError::Unsaved { .. }));
         // A fork takes unsaved work along as a commit after HEAD. While the workspace still holds
         // just that, nothing is at risk in merging the fork back.
         if outcome.as_ref().is_err_and(is_unsaved)
@@ -226,13 +237,18 @@ impl Job<'_> {
             Action::Merge => format!("Merge part of {label}\n\nTaken from commit {other}."),
             Action::Revert(_) => {
                 let message = self.store.read_commit(*other)?.message;
-                let subject: String = message.lines().next().unwrap_or_default().chars().take(200).collect();
+                let subject: String =
+                    message.lines().next().unwrap_or_default().chars().take(200).collect();
                 format!("Revert \"{subject}\"\n\nThis reverts commit {other}.")
             }
         })
     }
 
-    fn run(&self, ours: CommitId, place: Option<(&Workspace, &mut dyn WorkingCopy)>) -> Result<Merged> {
+    fn run(
+        &self,
+        ours: CommitId,
+        place: Option<(&Workspace, &mut dyn WorkingCopy)>,
+    ) -> Result<Merged> {
         let Self { store, task, options, .. } = *self;
         let ingest = Ingest::new(store, task, options.dry_run)?;
         let (ours, recipe) = (store.hold(ours)?, self.recipe(ours)?);
@@ -247,7 +263,8 @@ impl Job<'_> {
         if self.action == Action::Merge && recipe.bases == [self.other] {
             return Ok(merged);
         }
-        let wants_commit = options.no_fast_forward || !options.message.is_empty() || !options.metadata.is_empty();
+        let wants_commit =
+            options.no_fast_forward || !options.message.is_empty() || !options.metadata.is_empty();
         let mut planner = Planner::new(store, &ingest.writer);
         let target = if self.is_whole_merge() && recipe.bases == [ours.id] && !wants_commit {
             let commit = store.hold(self.other)?;
@@ -258,15 +275,21 @@ impl Job<'_> {
             }
             Target { commit, written: None, has_conflicts: false }
         } else {
-            let Plan { merged: result, report } = planner.plan(ours.id, &recipe, &options.choices)?;
-            let settled: HashSet<_> = report.settled.iter().map(|conflict| &conflict.path).collect();
-            if let Some(unused) = options.choices.resolutions.keys().find(|path| !settled.contains(path)) {
+            let Plan { merged: result, report } =
+                planner.plan(ours.id, &recipe, &options.choices)?;
+            let settled: HashSet<_> =
+                report.settled.iter().map(|conflict| &conflict.path).collect();
+            if let Some(unused) =
+                options.choices.resolutions.keys().find(|path| !settled.contains(path))
+            {
                 return Err(MergeError::NotInConflict(unused.clone()).into());
             }
             merged.changes = diff::trees(&ingest.writer, Some(&ours.tree), &result.tree, &[])?;
-            (merged.conflicts, merged.settled, merged.notes) = (report.open, report.settled, report.notes);
+            (merged.conflicts, merged.settled, merged.notes) =
+                (report.open, report.settled, report.notes);
             let has_conflicts = !merged.conflicts.is_empty();
-            let needs_pick = merged.conflicts.iter().any(|conflict| conflict.kind == ConflictKind::Machine);
+            let needs_pick =
+                merged.conflicts.iter().any(|conflict| conflict.kind == ConflictKind::Machine);
             let is_same = merged.changes.is_empty() && result.machine == ours.machine;
             (merged.outcome, merged.id) = match has_conflicts {
                 true if place.is_none() || needs_pick => (Outcome::Conflicted, None),
@@ -279,12 +302,26 @@ impl Job<'_> {
             }
             let mut metadata = options.metadata.clone();
             if has_conflicts {
-                let pending = Pending::new(self.action != Action::Merge, self.is_whole_merge(), recipe, &merged.conflicts)?;
+                let pending = Pending::new(
+                    self.action != Action::Merge,
+                    self.is_whole_merge(),
+                    recipe,
+                    &merged.conflicts,
+                )?;
                 pending.attach(&mut metadata)?;
             }
             let second = (has_conflicts || self.is_whole_merge()).then_some(self.other);
-            let description = Description { message: &self.message()?, author: options.author.as_deref(), metadata: &metadata, time: None };
-            let written = ingest.write_commit(&result, [ours.id].into_iter().chain(second).collect(), description)?;
+            let description = Description {
+                message: &self.message()?,
+                author: options.author.as_deref(),
+                metadata: &metadata,
+                time: None,
+            };
+            let written = ingest.write_commit(
+                &result,
+                [ours.id].into_iter().chain(second).collect(),
+                description,
+            )?;
             let commit = store.hold(written.id)?;
             planner.check(&commit)?;
             merged.id = (!has_conflicts).then_some(commit.id);
@@ -295,37 +332,58 @@ impl Job<'_> {
     }
 
     /// Moves the files, if any, and then the refs, in one operation. Returns the safety commit.
-    fn land(&self, ours: CommitId, target: &Target, place: Option<(&Workspace, &mut dyn WorkingCopy)>) -> Result<Option<CommitId>> {
+    fn land(
+        &self,
+        ours: CommitId,
+        target: &Target,
+        place: Option<(&Workspace, &mut dyn WorkingCopy)>,
+    ) -> Result<Option<CommitId>> {
         let Self { store, task, context, options, .. } = *self;
         let (repo, branch, id) = (context.repo()?, &context.branch, target.commit.id);
         let update = |transaction: &mut Transaction| {
             if let Some(written) = target.written {
-                target.commit.parents.iter().try_for_each(|parent| store.adopt(transaction, repo, *parent))?;
+                target
+                    .commit
+                    .parents
+                    .iter()
+                    .try_for_each(|parent| store.adopt(transaction, repo, *parent))?;
                 written.enrol(transaction, repo, Role::Normal)?;
                 maintenance::charge(store, transaction, repo, written.added)?;
             }
             Store::expect_tip(transaction, repo, branch, self.tip)?;
-            let mut head = Head { branch: Some(branch.clone()), commit: Some(ours), merging: Some(id) };
+            let mut head =
+                Head { branch: Some(branch.clone()), commit: Some(ours), merging: Some(id) };
             if !target.has_conflicts {
                 store.set_ref(transaction, repo, RefKind::Branch, branch, id)?;
                 (head.commit, head.merging) = (Some(id), None);
             }
-            context.workspace.iter().try_for_each(|workspace| transaction.set(&HEADS, &workspace.key(), &head))
+            context
+                .workspace
+                .iter()
+                .try_for_each(|workspace| transaction.set(&HEADS, &workspace.key(), &head))
         };
         let intent = context.intent(self.command(), self.label);
         let Some((workspace, copy)) = place else {
-            let update = |transaction: &mut Transaction| update(transaction).and_then(|()| push_undo(transaction));
+            let update = |transaction: &mut Transaction| {
+                update(transaction).and_then(|()| push_undo(transaction))
+            };
             return store.records().transact(task, intent, update).map(|()| None);
         };
         rehearse(store, task, &update)?;
         let unsaved = if options.save { Unsaved::Save } else { Unsaved::Refuse };
         let how = Switch { unsaved, touch: options.touch, ..Switch::default() };
-        Ok(store.switch(task, workspace, copy, target.commit.clone(), how, intent, Some(&update))?.saved)
+        Ok(store
+            .switch(task, workspace, copy, target.commit.clone(), how, intent, Some(&update))?
+            .saved)
     }
 }
 
 /// Tries `update` without logging it, so that a full quota shows before any file is rewritten.
-pub(super) fn rehearse(store: &Store, task: &Task, update: &dyn Fn(&mut Transaction) -> Result<()>) -> Result<()> {
+pub(super) fn rehearse(
+    store: &Store,
+    task: &Task,
+    update: &dyn Fn(&mut Transaction) -> Result<()>,
+) -> Result<()> {
     let mut outcome = Ok(());
     let _ = store.records().transact(task, Default::default(), |transaction| {
         outcome = update(transaction);

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use self::session::Session;
 use crate::context::Context;
-use crate::failure::Result;
+use crate::failure::{self, Failure};
 
 /// Offer one repo to an agent, as an MCP server on stdio
 ///
@@ -33,10 +33,13 @@ pub struct Args {
     forks: Option<PathBuf>,
 }
 
-pub fn run(cx: &Context, args: Args) -> Result {
+pub fn run(cx: &Context, args: Args) -> failure::Result {
     let mut scope = cx.scope().unwrap_or_default();
     let mut forks = cx.optional_host_path(args.forks)?;
-    match cx.call(StatusRequest { scope: cx.scope(), max_changes: 1 }) {
+    match cx.call(StatusRequest {
+        scope: cx.scope(),
+        max_changes: 1,
+    }) {
         Ok(status) => {
             let workspace = status.workspace.unwrap_or_default();
             if forks.is_empty() {
@@ -45,37 +48,61 @@ pub fn run(cx: &Context, args: Args) -> Result {
             // The workspace may come to follow another branch.
             (scope.repo, scope.dir, scope.branch) = (workspace.repo, workspace.dir, String::new());
         }
-        Err(failure) if scope.repo.is_empty() && scope.default_repo.is_empty() => return Err(failure),
+        Err(failure) if scope.repo.is_empty() && scope.default_repo.is_empty() => {
+            return Err(failure);
+        }
         Err(_) if scope.repo.is_empty() => scope.repo = scope.default_repo.clone(),
         Err(_) => {}
     }
     let forks = (!forks.is_empty()).then(|| OsString::from_vec(forks).into());
-    let server = Server(Arc::new(Session::new(Client::new(cx.client.store_dir().into()), scope, forks)));
-    let failed = |error: &dyn std::fmt::Display| Error::failed(format!("the MCP session failed: {error}"));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| failed(&error))?;
+    let server = Server(Arc::new(Session::new(
+        Client::new(cx.client.store_dir().into()),
+        scope,
+        forks,
+    )));
+    let failed =
+        |error: &dyn std::fmt::Display| Error::failed(format!("the MCP session failed: {error}"));
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(|error| failed(&error))?;
     let outcome = runtime.block_on(async {
         match server.serve(rmcp::transport::stdio()).await {
-            Ok(running) => running.waiting().await.map(drop).map_err(|error| failed(&error)),
+            Ok(running) => running
+                .waiting()
+                .await
+                .map(drop)
+                .map_err(|error| failed(&error)),
             Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),
             Err(error) => Err(failed(&error)),
         }
     });
     // A read of stdin cannot be cancelled, so only work under way is waited for, and not for ever.
-    runtime.shutdown_timeout(std::time::Duration::from_secs(if outcome.is_ok() { 600 } else { 0 }));
+    runtime.shutdown_timeout(std::time::Duration::from_secs(if outcome.is_ok() {
+        600
+    } else {
+        0
+    }));
     Ok(outcome?)
 }
 
 struct Server(Arc<Session>);
 
 impl Server {
-    async fn call<A: Send + 'static>(&self, tool: fn(&Session, A) -> Result<Value>, arguments: A) -> CallToolResult {
+    async fn call<A: Send + 'static>(
+        &self,
+        tool: fn(&Session, A) -> failure::Result<Value>,
+        arguments: A,
+    ) -> CallToolResult {
         let session = Arc::clone(&self.0);
         let error = match tokio::task::spawn_blocking(move || tool(&session, arguments)).await {
             Ok(Ok(value)) => return CallToolResult::structured(bounded::fit(value)),
-            Ok(Err(crate::failure::Failure::Error(error))) => error,
+            Ok(Err(Failure::Error(error))) => error,
             Ok(Err(_)) | Err(_) => Error::failed("the call was cut short"),
         };
-        CallToolResult::structured_error(bounded::fit(json!({ "error": error.message(), "hint": error.hint() })))
+        CallToolResult::structured_error(bounded::fit(
+            json!({ "error": error.message(), "hint": error.hint() }),
+        ))
     }
 }
 
@@ -120,7 +147,10 @@ impl Server {
 
     /// Put the workspace and its branch back at a commit. Unsaved work is saved first.
     #[tool]
-    async fn rollback(&self, Parameters(arguments): Parameters<arguments::Rollback>) -> CallToolResult {
+    async fn rollback(
+        &self,
+        Parameters(arguments): Parameters<arguments::Rollback>,
+    ) -> CallToolResult {
         self.call(Session::rollback, arguments).await
     }
 

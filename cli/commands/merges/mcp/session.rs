@@ -47,30 +47,50 @@ fn paths(typed: Vec<String>) -> Vec<Vec<u8>> {
 fn check_fork_name(name: &str) -> Result {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
     if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.chars().all(is_plain) {
-        return Err(Failure::usage(format!("{name:?} cannot name a fork"), "use letters, digits, - and _"));
+        return Err(Failure::usage(
+            format!("{name:?} cannot name a fork"),
+            "use letters, digits, - and _",
+        ));
     }
     Ok(())
 }
 
 impl Session {
     pub fn new(client: Client, scope: Scope, forks: Option<PathBuf>) -> Self {
-        Self { client, scope, forks }
+        Self {
+            client,
+            scope,
+            forks,
+        }
     }
 
     fn scope(&self, fork: Option<String>) -> Result<Option<Scope>> {
-        let Some(fork) = fork.filter(|fork| !fork.is_empty()) else { return Ok(Some(self.scope.clone())) };
+        let Some(fork) = fork.filter(|fork| !fork.is_empty()) else {
+            return Ok(Some(self.scope.clone()));
+        };
         fork.split('/').try_for_each(check_fork_name)?;
         let dir = self.forks.as_ref().map(|forks| forks.join(&fork));
         if !fork.contains('/') || dir.as_ref().is_some_and(|dir| !dir.is_dir()) {
-            return Err(Error::not_found(format!("no fork {fork:?}")).with_hint("give a name that the fork tool returned").into());
+            return Err(Error::not_found(format!("no fork {fork:?}"))
+                .with_hint("give a name that the fork tool returned")
+                .into());
         }
-        Ok(Some(Scope { dir: dir.map(bytes).unwrap_or_default(), branch: fork, ..self.scope.clone() }))
+        Ok(Some(Scope {
+            dir: dir.map(bytes).unwrap_or_default(),
+            branch: fork,
+            ..self.scope.clone()
+        }))
     }
 
     /// Commit ids reach across a store's repos, so each revision is looked at first.
     fn revision(&self, scope: &Option<Scope>, rev: Option<String>) -> Result<String> {
-        let Some(rev) = rev.filter(|rev| !rev.is_empty()) else { return Ok(String::new()) };
-        let resolved = self.client.call(proto::ResolveRequest { scope: scope.clone(), rev: rev.clone() })?;
+        let Some(rev) = rev.filter(|rev| !rev.is_empty()) else {
+            return Ok(String::new());
+        };
+        let resolved = self.client.call(proto::ResolveRequest {
+            scope: scope.clone(),
+            rev: rev.clone(),
+        })?;
         if resolved.repo != self.scope.repo {
             return Err(Error::not_found(format!("no revision {rev:?}")).into());
         }
@@ -78,10 +98,16 @@ impl Session {
     }
 
     pub fn status(&self, arguments: arguments::Place) -> Result<Value> {
-        let request = proto::StatusRequest { scope: self.scope(arguments.fork)?, max_changes: MAX_ITEMS as u32 + 1 };
+        let request = proto::StatusRequest {
+            scope: self.scope(arguments.fork)?,
+            max_changes: MAX_ITEMS as u32 + 1,
+        };
         let reply = self.client.call(request)?;
         let workspace = reply.workspace.unwrap_or_default();
-        let conflicts = reply.conflicts.iter().map(|conflict| json!({ "path": text(&conflict.path), "kind": conflict.kind }));
+        let conflicts = reply
+            .conflicts
+            .iter()
+            .map(|conflict| json!({ "path": text(&conflict.path), "kind": conflict.kind }));
         Ok(json!({
             "repo": workspace.repo,
             "dir": text(&workspace.dir),
@@ -102,7 +128,9 @@ impl Session {
             metadata: arguments.metadata.into_iter().collect(),
             ..Default::default()
         })?;
-        Ok(json!({ "id": reply.id, "branch": reply.branch, "created": reply.created, "warnings": reply.warnings }))
+        Ok(
+            json!({ "id": reply.id, "branch": reply.branch, "created": reply.created, "warnings": reply.warnings }),
+        )
     }
 
     pub fn log(&self, arguments: arguments::Log) -> Result<Value> {
@@ -146,21 +174,39 @@ impl Session {
             new: self.revision(&scope, arguments.new)?,
             scope,
             paths: paths(arguments.paths),
-            detail: if arguments.names_only { DiffDetail::Names } else { DiffDetail::Patch }.into(),
+            detail: if arguments.names_only {
+                DiffDetail::Names
+            } else {
+                DiffDetail::Patch
+            }
+            .into(),
             ..Default::default()
         };
         let (mut listed, mut patch, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
         let streamed = self.client.stream(request, |reply| {
             warnings.extend(reply.warnings);
             listed.extend(reply.changes.iter().map(change));
-            for piece in [&reply.patch_start].into_iter().chain(reply.changes.iter().map(|change| &change.patch)) {
-                patch.extend(piece.iter().take((MAX_BYTES + 1).saturating_sub(patch.len())));
+            for piece in [&reply.patch_start]
+                .into_iter()
+                .chain(reply.changes.iter().map(|change| &change.patch))
+            {
+                patch.extend(
+                    piece
+                        .iter()
+                        .take((MAX_BYTES + 1).saturating_sub(patch.len())),
+                );
             }
             // One more than fits is enough to show that something is left out.
-            if listed.len() > MAX_ITEMS { Err(Failure::Exit(0)) } else { Ok(()) }
+            if listed.len() > MAX_ITEMS {
+                Err(Failure::Exit(0))
+            } else {
+                Ok(())
+            }
         });
         match streamed {
-            Ok(()) | Err(Failure::Exit(_)) => Ok(json!({ "changes": listed, "patch": text(&patch), "warnings": warnings })),
+            Ok(()) | Err(Failure::Exit(_)) => {
+                Ok(json!({ "changes": listed, "patch": text(&patch), "warnings": warnings }))
+            }
             Err(failure) => Err(failure),
         }
     }
@@ -168,7 +214,10 @@ impl Session {
     pub fn fork(&self, arguments: arguments::Fork) -> Result<Value> {
         let count = arguments.count.unwrap_or(1);
         if !(1..=MAX_FORKS).contains(&count) {
-            return Err(Failure::usage(format!("{count} forks cannot be made"), format!("ask for 1 to {MAX_FORKS}")));
+            return Err(Failure::usage(
+                format!("{count} forks cannot be made"),
+                format!("ask for 1 to {MAX_FORKS}"),
+            ));
         }
         let scope = self.scope(arguments.fork)?;
         let name = arguments.name.map_or_else(|| self.free_name(), Ok)?;
@@ -177,19 +226,36 @@ impl Session {
             rev: self.revision(&scope, arguments.rev)?,
             scope,
             count,
-            to: self.forks.as_deref().map(|forks: &Path| bytes(forks.join(&name))).unwrap_or_default(),
+            to: self
+                .forks
+                .as_deref()
+                .map(|forks: &Path| bytes(forks.join(&name)))
+                .unwrap_or_default(),
             prefix: name,
             ..Default::default()
         })?;
-        let forks = reply.forks.iter().map(|fork| json!({ "fork": fork.branch, "dir": text(&fork.dir) }));
+        let forks = reply
+            .forks
+            .iter()
+            .map(|fork| json!({ "fork": fork.branch, "dir": text(&fork.dir) }));
         Ok(json!({ "id": reply.id, "forks": forks.collect::<Value>(), "warnings": reply.warnings }))
     }
 
     fn free_name(&self) -> Result<String> {
         let mut name = "try".to_owned();
         for number in 2.. {
-            let request = proto::ListRefsRequest { scope: self.scope(None)?, prefix: format!("{name}/"), page_size: 1, ..Default::default() };
-            if self.client.call(request)?.refs.is_empty() && self.forks.as_ref().is_none_or(|forks| !forks.join(&name).exists()) {
+            let request = proto::ListRefsRequest {
+                scope: self.scope(None)?,
+                prefix: format!("{name}/"),
+                page_size: 1,
+                ..Default::default()
+            };
+            if self.client.call(request)?.refs.is_empty()
+                && self
+                    .forks
+                    .as_ref()
+                    .is_none_or(|forks| !forks.join(&name).exists())
+            {
                 break;
             }
             name = format!("try{number}");
@@ -206,13 +272,29 @@ impl Session {
             theirs: everything(Side::Theirs),
             ..Default::default()
         });
-        let (rev, paths, dry_run) = (self.revision(&scope, arguments.rev)?, paths(arguments.paths), arguments.dry_run);
+        let (rev, paths, dry_run) = (
+            self.revision(&scope, arguments.rev)?,
+            paths(arguments.paths),
+            arguments.dry_run,
+        );
         let reply = match arguments.action {
-            None => self.client.call(proto::MergeRequest { scope, rev, options, paths, dry_run, no_fast_forward: false })?,
+            None => self.client.call(proto::MergeRequest {
+                scope,
+                rev,
+                options,
+                paths,
+                dry_run,
+                no_fast_forward: false,
+            })?,
             Some(_) if !rev.is_empty() || !paths.is_empty() || dry_run => {
-                return Err(Failure::usage("an action takes no rev, paths or dry_run", "leave out one or the other"));
+                return Err(Failure::usage(
+                    "an action takes no rev, paths or dry_run",
+                    "leave out one or the other",
+                ));
             }
-            Some(Ending::Continue) => self.client.call(proto::ContinueMergeRequest { scope, options })?,
+            Some(Ending::Continue) => self
+                .client
+                .call(proto::ContinueMergeRequest { scope, options })?,
             Some(Ending::Abort) => self.client.call(proto::AbortMergeRequest { scope })?,
         };
         let conflicts = reply.conflicts.iter().map(|conflict| {
@@ -233,7 +315,12 @@ impl Session {
     pub fn rollback(&self, arguments: arguments::Rollback) -> Result<Value> {
         let scope = self.scope(arguments.fork)?;
         let rev = self.revision(&scope, arguments.rev)?;
-        let reply = self.client.call(proto::RollbackRequest { scope, rev, dry_run: arguments.dry_run, ..Default::default() })?;
+        let reply = self.client.call(proto::RollbackRequest {
+            scope,
+            rev,
+            dry_run: arguments.dry_run,
+            ..Default::default()
+        })?;
         let mut result = json!({ "id": reply.id, "previous": reply.previous, "saved": reply.saved, "warnings": reply.warnings });
         if arguments.dry_run {
             result["changes"] = changes(&reply.changes);
@@ -242,7 +329,10 @@ impl Session {
     }
 
     pub fn undo(&self, arguments: arguments::Place) -> Result<Value> {
-        let reply = self.client.call(proto::UndoRequest { scope: self.scope(arguments.fork)?, ..Default::default() })?;
+        let reply = self.client.call(proto::UndoRequest {
+            scope: self.scope(arguments.fork)?,
+            ..Default::default()
+        })?;
         let undone = reply.undone.unwrap_or_default();
         Ok(json!({
             "undone": format!("{} {}", undone.kind, undone.description),

@@ -42,7 +42,9 @@ fn treatment(entry: &Entry) -> Treatment {
         b"objects" | b"lfs" => Treatment::Union,
         name if name.starts_with(b"sharedindex.") => Treatment::Union,
         b"config" | b"shallow" | b"index" | b"worktrees" => Treatment::Special,
-        b"refs" | b"logs" | b"reftable" | b"rebase-merge" | b"rebase-apply" | b"sequencer" => Treatment::Leader,
+        b"refs" | b"logs" | b"reftable" | b"rebase-merge" | b"rebase-apply" | b"sequencer" => {
+            Treatment::Leader
+        }
         name if entry.dir().is_some() || name == b"description" => Treatment::Files,
         _ => Treatment::Leader,
     }
@@ -65,7 +67,9 @@ fn merge_refs(sides: &Three<Refs>, leader: Side, stranded: Vec<(BString, BString
     let (mut refs, mut losers) = (led.clone(), stranded);
     // The index fits the leader's branch only where the leader left it.
     let is_fixed = |name: &[u8]| name == b"HEAD" || led.branch() == Some(name);
-    refs.0.retain(|name, value| is_fixed(name) || other.get(name).is_some() || base.get(name) != Some(value));
+    refs.0.retain(|name, value| {
+        is_fixed(name) || other.get(name).is_some() || base.get(name) != Some(value)
+    });
     for (name, value) in &other.0 {
         let before = base.get(name);
         if led.get(name) == Some(value) || (before == Some(value) && name != "HEAD") {
@@ -83,7 +87,8 @@ fn merge_refs(sides: &Three<Refs>, leader: Side, stranded: Vec<(BString, BString
 /// Merges by lines, and then adds the sections that theirs made and lost to a conflict.
 fn merge_config(texts: Three<&[u8]>) -> Vec<u8> {
     let mut merged = TextMerge::new(texts).favouring(Side::Ours);
-    let known: BTreeSet<Vec<u8>> = merged.lines().chain(texts[0].lines()).map(|line| line.trim().into()).collect();
+    let known: BTreeSet<Vec<u8>> =
+        merged.lines().chain(texts[0].lines()).map(|line| line.trim().into()).collect();
     let mut is_lost = false;
     for line in texts[2].lines() {
         if line.trim().starts_with(b"[") {
@@ -108,27 +113,44 @@ impl Merger<'_> {
         depth: usize,
     ) -> Result<Option<Entry>> {
         let empty = dir::write(self.writer, &[], None)?;
-        let trees = sides.map(|entry| graft::tree_of(&merged.meta, entry.and_then(Entry::dir).unwrap_or(empty)));
+        let trees = sides
+            .map(|entry| graft::tree_of(&merged.meta, entry.and_then(Entry::dir).unwrap_or(empty)));
         let refs = try_each(trees.each_ref(), |tree| Refs::read(self.writer, tree))?;
         let named = |name: &[u8]| lists.each_ref().map(|list| dir::named(list, name));
         let has_reftable = named(b"reftable").iter().any(Option::is_some);
-        if has_reftable || refs[1].id_len().zip(refs[2].id_len()).is_some_and(|(ours, theirs)| ours != theirs) {
+        if has_reftable
+            || refs[1].id_len().zip(refs[2].id_len()).is_some_and(|(ours, theirs)| ours != theirs)
+        {
             return self.whole(path, ConflictKind::Binary, sides, &merged);
         }
         let positions = refs.each_ref().map(Refs::position);
-        let leader = if positions[1] == positions[0] && positions[2] != positions[0] { Side::Theirs } else { Side::Ours };
+        let leader = if positions[1] == positions[0] && positions[2] != positions[0] {
+            Side::Theirs
+        } else {
+            Side::Ours
+        };
         let indexes = named(b"index").map(|entry| entry.map(|entry| &entry.body));
-        let index = if positions[1] == positions[2] && indexes[1] == indexes[0] { Side::Theirs } else { leader };
+        let index = if positions[1] == positions[2] && indexes[1] == indexes[0] {
+            Side::Theirs
+        } else {
+            leader
+        };
 
         let was_in_git = std::mem::replace(&mut self.in_git, true);
-        let mut entries = self.children(path, lists, depth, |entry| treatment(entry) == Treatment::Files)?;
+        let mut entries =
+            self.children(path, lists, depth, |entry| treatment(entry) == Treatment::Files)?;
         self.in_git = was_in_git;
         for (ours, theirs) in dir::pair(&lists[1], &lists[2]) {
             if ours.or(theirs).is_some_and(|entry| treatment(entry) == Treatment::Union) {
                 entries.extend(self.union(ours, theirs, depth)?);
             }
         }
-        entries.extend(lists[leader as usize].iter().filter(|entry| treatment(entry) == Treatment::Leader).cloned());
+        entries.extend(
+            lists[leader as usize]
+                .iter()
+                .filter(|entry| treatment(entry) == Treatment::Leader)
+                .cloned(),
+        );
         entries.extend(named(b"index")[index as usize].cloned());
         entries.extend(self.combined(named(b"config"), merge_config)?);
         entries.extend(self.united_lines(named(b"shallow"))?);
@@ -148,7 +170,9 @@ impl Merger<'_> {
             whose(index)
         ));
         for (aside, name) in &new.aside {
-            self.report.notes.push(format!("{place}: {} {name} is kept as {aside}", whose(leader.other())));
+            self.report
+                .notes
+                .push(format!("{place}: {} {name} is kept as {aside}", whose(leader.other())));
         }
         Ok(Some(Entry { body: Body::Dir(tree.root), ..merged }))
     }
@@ -156,29 +180,45 @@ impl Merger<'_> {
     /// Turns the refs of `git`, which are `old`, into `new`. Their logs come from `other`.
     fn write_refs(&self, git: &Tree, other: &Tree, old: &Refs, new: &MergedRefs) -> Result<Tree> {
         let mut grafter = Grafter::new(self.writer, git)?;
-        let head = dir::find(self.writer, git.root, b"HEAD")?.filter(|head| head.content().is_some());
+        let head =
+            dir::find(self.writer, git.root, b"HEAD")?.filter(|head| head.content().is_some());
         let meta = head.map_or(Meta { mode: 0o644, ..git.meta.clone() }, |head| head.meta);
         let gone: Vec<_> = old.0.keys().filter(|name| new.refs.get(name).is_none()).collect();
         for name in &gone {
             grafter.put(name, None, &[])?;
             grafter.put(&path::join(b"logs", name), None, &[])?;
         }
-        if let Some(packed) = dir::find(self.writer, git.root, b"packed-refs")?.filter(|_| !gone.is_empty()) {
-            let text = refs::filter_packed(&bytes_of(self.writer, Some(&packed))?, |name| new.refs.get(name).is_some());
+        if let Some(packed) =
+            dir::find(self.writer, git.root, b"packed-refs")?.filter(|_| !gone.is_empty())
+        {
+            let text = refs::filter_packed(&bytes_of(self.writer, Some(&packed))?, |name| {
+                new.refs.get(name).is_some()
+            });
             grafter.put(&packed.name, Some(&self.file(&packed.name, &packed.meta, &text)?), &[])?;
         }
-        for (name, value) in new.refs.0.iter().filter(|(name, value)| old.get(name) != Some(value)) {
-            let file = self.file(path::split(name).1, &meta, &[value.as_slice(), b"\n"].concat())?;
+        for (name, value) in new.refs.0.iter().filter(|(name, value)| old.get(name) != Some(value))
+        {
+            let file =
+                self.file(path::split(name).1, &meta, &[value.as_slice(), b"\n"].concat())?;
             grafter.put(name, Some(&file), &[other])?;
             // The log matters most for a stash, whose older entries nothing else refers to.
-            let log = dir::lookup(self.writer, other, &path::join(b"logs", new.aside.get(name).unwrap_or(name)))?;
+            let log = dir::lookup(
+                self.writer,
+                other,
+                &path::join(b"logs", new.aside.get(name).unwrap_or(name)),
+            )?;
             grafter.put(&path::join(b"logs", name), log.as_ref(), &[other])?;
         }
         grafter.finish()
     }
 
     /// Everything that either has. A name stands for its content here, so ours can win.
-    fn union(&self, ours: Option<&Entry>, theirs: Option<&Entry>, depth: usize) -> Result<Option<Entry>> {
+    fn union(
+        &self,
+        ours: Option<&Entry>,
+        theirs: Option<&Entry>,
+        depth: usize,
+    ) -> Result<Option<Entry>> {
         path::check_depth(depth)?;
         let (Some(our), Some(their)) = (ours, theirs) else { return Ok(ours.or(theirs).cloned()) };
         if our.name == "alternates" {
@@ -188,9 +228,13 @@ impl Merger<'_> {
             return Ok(ours.cloned());
         }
         let [_, our_list, their_list] = self.load([None, ours, theirs])?;
-        let entries = dir::pair(&our_list, &their_list).filter_map(|(a, b)| self.union(a, b, depth + 1).transpose());
+        let entries = dir::pair(&our_list, &their_list)
+            .filter_map(|(a, b)| self.union(a, b, depth + 1).transpose());
         let entries = entries.collect::<Result<Vec<_>>>()?;
-        Ok(Some(Entry { body: Body::Dir(dir::write(self.writer, &entries, our.dir())?), ..our.clone() }))
+        Ok(Some(Entry {
+            body: Body::Dir(dir::write(self.writer, &entries, our.dir())?),
+            ..our.clone()
+        }))
     }
 
     fn united_lines(&self, [_, ours, theirs]: Sides) -> Result<Option<Entry>> {
@@ -202,20 +246,30 @@ impl Merger<'_> {
     }
 
     /// A file that `combine` makes, if both sides changed it.
-    fn combined(&self, sides: Sides, combine: fn(Three<&[u8]>) -> Vec<u8>) -> Result<Option<Entry>> {
+    fn combined(
+        &self,
+        sides: Sides,
+        combine: fn(Three<&[u8]>) -> Vec<u8>,
+    ) -> Result<Option<Entry>> {
         let bodies = sides.map(|entry| entry.map(|entry| &entry.body));
         match (agreed(bodies), sides[1].or(sides[2])) {
             (Some(body), _) => Ok(sides[if body == bodies[1] { 1 } else { 2 }].cloned()),
             (None, Some(like)) if like.content().is_some() => {
                 let texts = try_each(sides, |entry| bytes_of(self.writer, entry))?;
-                self.file(&like.name, &like.meta, &combine(texts.each_ref().map(Vec::as_slice))).map(Some)
+                self.file(&like.name, &like.meta, &combine(texts.each_ref().map(Vec::as_slice)))
+                    .map(Some)
             }
             (None, other) => Ok(other.cloned()),
         }
     }
 
     /// Each linked worktree's `HEAD` and index stay together. A detached `HEAD` that loses is `stranded`.
-    fn worktrees(&self, sides: Sides, leader: Side, stranded: &mut Vec<(BString, BString)>) -> Result<Option<Entry>> {
+    fn worktrees(
+        &self,
+        sides: Sides,
+        leader: Side,
+        stranded: &mut Vec<(BString, BString)>,
+    ) -> Result<Option<Entry>> {
         let Some(folder) = sides[1].or(sides[2]).filter(|_| agreed(sides).is_none()) else {
             return Ok(agreed(sides).flatten().cloned());
         };
@@ -226,10 +280,16 @@ impl Merger<'_> {
             if let Some(lost) = other.and_then(Entry::dir).filter(|_| agreed(sides).is_none()) {
                 let head = bytes_of(self.writer, dir::find(self.writer, lost, b"HEAD")?.as_ref())?;
                 if is_id(head.trim_ascii()) {
-                    stranded.push(([b"worktrees/", name.as_slice(), b"/HEAD"].concat().into(), head.trim_ascii().into()));
+                    stranded.push((
+                        [b"worktrees/", name.as_slice(), b"/HEAD"].concat().into(),
+                        head.trim_ascii().into(),
+                    ));
                 }
             }
         }
-        Ok(Some(Entry { body: Body::Dir(dir::write(self.writer, &entries, None)?), ..folder.clone() }))
+        Ok(Some(Entry {
+            body: Body::Dir(dir::write(self.writer, &entries, None)?),
+            ..folder.clone()
+        }))
     }
 }

@@ -19,8 +19,9 @@ pub(super) struct Refs(pub BTreeMap<BString, BString>);
 /// The bytes of a regular file; none for anything else.
 pub(super) fn bytes_of(objects: &dyn Objects, entry: Option<&Entry>) -> Result<Vec<u8>> {
     let Some(content) = entry.and_then(Entry::content) else { return Ok(Vec::new()) };
-    read::to_vec(objects, content, MAX_FILE_BYTES)?
-        .ok_or_else(|| Error::limit("the size in bytes of a git directory's list of refs", MAX_FILE_BYTES))
+    read::to_vec(objects, content, MAX_FILE_BYTES)?.ok_or_else(|| {
+        Error::limit("the size in bytes of a git directory's list of refs", MAX_FILE_BYTES)
+    })
 }
 
 pub(super) fn is_id(value: &[u8]) -> bool {
@@ -30,7 +31,8 @@ pub(super) fn is_id(value: &[u8]) -> bool {
 /// The id and the name on a line of `packed-refs`.
 fn packed_line(line: &[u8]) -> Option<(&[u8], &[u8])> {
     let (id, name) = line.trim_ascii_end().split_once_str(" ")?;
-    let is_plain = name.starts_with(b"refs/") && path::normalize(name).is_ok_and(|plain| plain == name);
+    let is_plain =
+        name.starts_with(b"refs/") && path::normalize(name).is_ok_and(|plain| plain == name);
     (is_id(id) && is_plain).then_some((id, name))
 }
 
@@ -51,13 +53,23 @@ impl Refs {
     pub fn read(objects: &dyn Objects, git: &Tree) -> Result<Self> {
         let find = |name: &[u8]| dir::find(objects, git.root, name);
         let packed = bytes_of(objects, find(b"packed-refs")?.as_ref())?;
-        let mut refs: BTreeMap<BString, BString> =
-            packed.lines().filter_map(packed_line).map(|(id, name)| (name.into(), id.into())).collect();
-        let mut pending: Vec<(BString, Entry)> =
-            [find(b"HEAD")?, find(b"refs")?].into_iter().flatten().map(|entry| (entry.name.clone(), entry)).collect();
+        let mut refs: BTreeMap<BString, BString> = packed
+            .lines()
+            .filter_map(packed_line)
+            .map(|(id, name)| (name.into(), id.into()))
+            .collect();
+        let mut pending: Vec<(BString, Entry)> = [find(b"HEAD")?, find(b"refs")?]
+            .into_iter()
+            .flatten()
+            .map(|entry| (entry.name.clone(), entry))
+            .collect();
         while let Some((name, entry)) = pending.pop() {
             path::check_depth(path::names(&name).count())?;
-            pending.extend(dir::load(objects, entry.dir())?.into_iter().map(|inner| (path::join(&name, &inner.name), inner)));
+            pending.extend(
+                dir::load(objects, entry.dir())?
+                    .into_iter()
+                    .map(|inner| (path::join(&name, &inner.name), inner)),
+            );
             let bytes = bytes_of(objects, Some(&entry))?;
             let value = bytes.trim_ascii();
             if (is_id(value) || value.starts_with(b"ref: ")) && !name.ends_with(b".lock") {
@@ -90,7 +102,11 @@ impl Refs {
     pub fn clashes_with(&self, name: &[u8]) -> bool {
         let inside = BString::from([name, b"/"].concat());
         graft::parents(name).any(|parent| self.get(parent).is_some())
-            || self.0.range(inside.clone()..).next().is_some_and(|(other, _)| other.starts_with(&inside))
+            || self
+                .0
+                .range(inside.clone()..)
+                .next()
+                .is_some_and(|(other, _)| other.starts_with(&inside))
     }
 
     /// Keeps `id`, which lost the name `name`, under a name of its own.
@@ -102,8 +118,12 @@ impl Refs {
         };
         let first = [kind, b"sbx/", &stem[..stem.len().min(200)], b"-", &id[..8]].concat();
         let fallbacks = (1..).map(|number| format!("refs/sbx-{id}-{number}").into_bytes());
-        let is_free = |name: &Vec<u8>| !self.clashes_with(name) && self.get(name).is_none_or(|other| other == id);
-        let aside = BString::from(std::iter::once(first).chain(fallbacks).find(is_free).unwrap_or_default());
+        let is_free = |name: &Vec<u8>| {
+            !self.clashes_with(name) && self.get(name).is_none_or(|other| other == id)
+        };
+        let aside = BString::from(
+            std::iter::once(first).chain(fallbacks).find(is_free).unwrap_or_default(),
+        );
         self.0.insert(aside.clone(), id.clone());
         aside
     }

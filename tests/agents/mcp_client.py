@@ -1,0 +1,94 @@
+"""Drives `sbx mcp` in the current workspace. The argument is a commit of another repo."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from mcp import ClientSession, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.types import TextContent
+
+MAX_BYTES = 32 << 10
+TOOLS = {"status", "commit", "log", "diff", "fork", "merge", "rollback", "undo"}
+
+
+async def call(session: ClientSession, tool: str, /, **arguments: Any) -> Any:
+    result = await session.call_tool(tool, arguments)
+    assert not result.is_error, result
+    [content] = result.content
+    assert isinstance(content, TextContent)
+    assert len(content.text.encode()) <= MAX_BYTES
+    assert json.loads(content.text) == result.structured_content
+    return result.structured_content
+
+
+async def history(session: ClientSession) -> None:
+    file = Path("a")
+    file.write_text("0\n")
+    assert (await call(session, "status"))["changes"] == [{"path": "a", "kind": "added"}]
+    first = await call(session, "commit", message="first", metadata={"turn": "1"})
+    # An idle server leaves the store to others.
+    assert subprocess.check_output(["sbx", "show", "-q"], text=True).strip() == first["id"]
+
+    forks = (await call(session, "fork", count=2))["forks"]
+    for number, fork in enumerate(forks, 1):
+        Path(fork["dir"], "a").write_text(f"{number}\n")
+    assert "-0\n+2\n" in (await call(session, "diff", fork="try/2"))["patch"]
+    await asyncio.gather(*(call(session, "commit", fork=fork["fork"]) for fork in forks))
+    assert (await call(session, "fork"))["forks"][0]["fork"] == "try2/1"
+
+    assert (await call(session, "merge", rev="try/1"))["outcome"] == "fast_forward"
+    stopped = await call(session, "merge", rev="try/2")
+    assert (stopped["outcome"], stopped["conflicts"][0]["kind"]) == ("in_progress", "content")
+    assert (await session.call_tool("merge", {"action": "continue"})).is_error
+    file.write_text("3\n")
+    merged = await call(session, "merge", action="continue")
+    assert (await call(session, "log", limit=1))["commits"][0]["id"] == merged["id"]
+    [found] = (await call(session, "log", where={"turn": "1"}))["commits"]
+
+    file.write_text("unsaved\n")
+    assert (await call(session, "rollback", rev=found["id"]))["saved"]
+    assert file.read_text() == "0\n"
+    await call(session, "undo")
+    assert file.read_text() == "unsaved\n"
+
+
+async def bounds(session: ClientSession, foreign: str) -> None:
+    for number in range(300):
+        Path(f"{number:0200}").write_text("text\n" * 100)
+    for tool in ("status", "diff"):
+        result = await call(session, tool)
+        assert result["truncated"] and result["changes"]
+    await call(session, "commit", message="long " * 100_000)
+    assert (await call(session, "log", limit=1000))["truncated"]
+
+    refused: list[tuple[str, dict[str, Any]]] = [
+        ("log", {"rev": foreign}),
+        ("diff", {"old": foreign[:12]}),
+        ("merge", {"rev": foreign}),
+        ("rollback", {"rev": foreign}),
+        ("fork", {"rev": foreign}),
+        ("fork", {"name": "../escape"}),
+        ("fork", {"count": 1000}),
+        ("status", {"fork": "../other"}),
+        ("rollback", {"revision": "HEAD~1"}),
+    ]
+    for tool, arguments in refused:
+        assert (await session.call_tool(tool, arguments)).is_error, (tool, arguments)
+
+
+async def main(foreign: str) -> None:
+    server = StdioServerParameters(command="sbx", args=["mcp"], env=dict(os.environ))
+    async with stdio_client(server) as streams, ClientSession(*streams) as session:
+        await session.initialize()
+        tools = (await session.list_tools()).tools
+        assert {tool.name for tool in tools if tool.description} == TOOLS
+        await history(session)
+        await bounds(session, foreign)
+
+
+asyncio.run(main(sys.argv[1]))
