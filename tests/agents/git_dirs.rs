@@ -138,3 +138,25 @@ fn reverting_a_step_that_committed_leaves_a_sound_repository() {
     );
     forked.ours.sh("echo p > p; git add .; git commit -qm second; sbx commit; sbx revert HEAD~1; git fsck --no-dangling; test ! -e o");
 }
+
+#[test]
+fn refs_in_tables_merge_as_those_in_files_do() {
+    for hash in ["sha1", "sha256"] {
+        // Enough refs for a table to have several blocks.
+        let base = format!(
+            "git init -q --ref-format=reftable --object-format={hash}; {REPOSITORY}
+             seq 400 | sed 's|.*|create refs/tags/many-& HEAD|' | git update-ref --stdin"
+        );
+        let forked = Forked::new(
+            &base,
+            "git commit -q --allow-empty -m ours",
+            "git commit -q --allow-empty -m theirs; git branch new; git tag -am v1 v1; git tag -d many-400; git branch -qD old",
+        );
+        let short = &forked.theirs.sh("git rev-parse HEAD")[..8];
+        merge(&forked, ".");
+        assert_eq!(
+            forked.ours.sh("git branch --format='%(refname:short)' | xargs; git tag | wc -l; git log -1 --format=%s v1"),
+            format!("main new sbx/main-{short}\n401\ntheirs\n")
+        );
+    }
+}

@@ -134,8 +134,8 @@ async fn a_token_merges_only_what_it_may_write_and_names_no_host_path() {
         })
     };
     let (mut reader, mut writer) = (
-        client("reader --role read --repos ws"),
-        client("writer --role write --repos ws"),
+        client("reader --access read --repos ws"),
+        client("writer --access write --repos ws"),
     );
     assert_eq!(
         reader.merge(request("", &[])).await.unwrap_err().code(),

@@ -23,7 +23,15 @@ fn follow(page: &str) {
     printed
         .split(SEPARATOR)
         .zip(expected)
-        .for_each(|(printed, expected)| assert_contains(printed, expected));
+        .for_each(|(printed, expected)| assert_contains(printed, without_last_id(expected)));
+}
+
+/// An id differs from run to run.
+fn without_last_id(output: &str) -> &str {
+    let rest = output
+        .trim_end()
+        .trim_end_matches(|c: char| c.is_ascii_hexdigit());
+    if rest.ends_with('-') { rest } else { output }
 }
 
 #[test]

@@ -77,3 +77,31 @@ fn changes_to_different_parts_are_still_a_conflict() {
     env.sbx("restore side memory vmstate disks --repo vm").ok();
     assert_eq!(state(&env), "aac");
 }
+
+#[test]
+fn restore_brings_files_out_of_a_disk() {
+    let env = new_env();
+    env.sh("mkdir -p guest/etc; echo root > guest/etc/passwd; ln guest/etc/passwd guest/etc/same; echo top > guest/top
+            PATH=$PATH:/sbin:/usr/sbin mke2fs -q -t ext4 -d guest disk 4M; truncate -s 64K memory; echo 0 > vmstate
+            sbx commit --repo vm --memory memory --vmstate vmstate --disk root=disk");
+    env.sbx("restore --repo vm main disks/root/etc disks/root/top disks/root/ --to out")
+        .ok();
+    assert_eq!(
+        env.sh("cd out; cat etc/passwd top root/top; stat -c %h etc/same"),
+        "root\ntop\ntop\n2\n"
+    );
+    env.sbx("restore --repo vm main disks/root/none --to none")
+        .fails(exit::NOT_FOUND);
+
+    let (ws, vm) = (
+        env.workspace("ws"),
+        env.sbx("show -q --repo vm main").line(),
+    );
+    ws.sh(&format!(
+        "sbx restore {vm} disks/root/etc/passwd; sbx commit; sbx verify"
+    ));
+    assert_eq!(ws.sbx("cat HEAD:disks/root/etc/passwd").ok(), "root\n");
+    env.sbx("checkout main --repo vm --to machine").ok();
+    env.sbx("restore -C machine main disks/root/top")
+        .fails(exit::REFUSED);
+}

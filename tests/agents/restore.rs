@@ -47,7 +47,7 @@ fn restore_follows_no_symlink_out_of_the_workspace() {
 #[test]
 fn restore_copies_out_or_commits_to_a_branch() {
     let env = new_env();
-    env.workspace("ws").sh("mkdir -p d/e; echo 0 | tee a d/a d/e/c; ln d/e/c d/e/l; sbx commit; echo 1 | tee a d/a; sbx commit");
+    env.workspace("ws").sh("mkdir -p d/e; echo 0 | tee a d/a d/e/c; ln d/e/c d/e/l; sbx commit; echo 1 > a; echo 2 > d/a; sbx commit");
     env.sbx("restore main~1 a d/e --repo ws --to out").ok();
     assert_eq!(env.sh("cat out/a; stat -c %h out/e/c"), "0\n2\n");
     env.sbx("restore main a --repo ws --to out")

@@ -8,9 +8,9 @@ use nix::errno::Errno;
 use nix::libc::SI_KERNEL;
 use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
 use nix::sys::signal::{self, SigSet, SigmaskHow, Signal};
-use nix::sys::signalfd::SignalFd;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpid, getsid};
-use rustix::process::{WaitId, WaitIdOptions, waitid};
+use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid};
 
 const PASSED_ON: [Signal; 7] = [
     Signal::SIGHUP,
@@ -35,6 +35,7 @@ enum Stage {
 pub struct Supervisor {
     stage: Arc<Mutex<Stage>>,
     original_mask: SigSet,
+    original_file_limit: Rlimit,
 }
 
 impl Supervisor {
@@ -42,7 +43,10 @@ impl Supervisor {
     pub fn start() -> nix::Result<Self> {
         let signals = SigSet::from_iter(PASSED_ON);
         let original_mask = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        let (incoming, stage) = (SignalFd::new(&signals)?, Arc::new(Mutex::new(Stage::Alone)));
+        let (incoming, stage) = (
+            SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?,
+            Arc::new(Mutex::new(Stage::Alone)),
+        );
         let shared = Arc::clone(&stage);
         std::thread::spawn(move || {
             while let Ok(Some(info)) = incoming.read_signal() {
@@ -58,10 +62,24 @@ impl Supervisor {
                 }
             }
         });
-        Ok(Self {
+        let supervisor = Self {
             stage,
             original_mask,
-        })
+            original_file_limit: getrlimit(Resource::Nofile),
+        };
+        supervisor.limit_files(supervisor.original_file_limit.maximum);
+        Ok(supervisor)
+    }
+
+    /// A commit wants all the descriptors that it can get, and the command what it was given.
+    fn limit_files(&self, current: Option<u64>) {
+        let _ = setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current,
+                ..self.original_file_limit
+            },
+        );
     }
 
     /// Returns the exit code as a shell gives it: 128 + N for signal N.
@@ -86,6 +104,7 @@ impl Supervisor {
             arguments.first().ok_or(Errno::ENOENT)?,
             PosixSpawnFileActions::init()?,
         );
+        self.limit_files(self.original_file_limit.current);
         let child = match posix_spawnp(program, &actions, &attributes, &arguments, &variables) {
             // As `execvp` has it, a script without `#!` is for the shell.
             Err(Errno::ENOEXEC) => {
@@ -102,6 +121,7 @@ impl Supervisor {
         };
         *starting = Stage::Running(child);
         drop(starting);
+        self.limit_files(self.original_file_limit.maximum);
 
         // It is never reaped here, so its id cannot pass to another process while signals go to it.
         let pid = rustix::process::Pid::from_raw(child.as_raw()).ok_or(Errno::ECHILD)?;

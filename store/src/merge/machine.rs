@@ -6,25 +6,36 @@ use super::graft::Grafter;
 use super::tree::Merger;
 use super::{Conflict, ConflictKind, Resolution, Three, Version, agreed, try_each};
 use crate::content::{dir, path};
-use crate::objects::Tree;
+use crate::objects::{Body, Content, Tree};
 use crate::storage::Objects;
-use crate::workflows::{Captured, DISKS, MEMORY, VMSTATE, VmParts};
+use crate::workflows::{Captured, DISKS, MEMORY, VMSTATE};
 use crate::{Error, Result};
 
 pub(super) const PARTS: [&str; 3] = [MEMORY, VMSTATE, DISKS];
 
-/// What tells one instant of a machine from another.
+/// What tells one instant of a machine from another: its parts, with `disks` opened.
 #[derive(PartialEq)]
-pub(super) struct Machine(VmParts);
+pub(super) struct Machine(Vec<(BString, Body)>);
 
 impl Machine {
     pub fn of(objects: &dyn Objects, tree: &Tree) -> Result<Self> {
-        Ok(Self(VmParts { files: None, ..VmParts::of(objects, tree)? }))
+        let mut parts = Vec::new();
+        for name in PARTS.map(str::as_bytes) {
+            let Some(part) = dir::find(objects, tree.root, name)? else { continue };
+            match part.dir().filter(|_| name == DISKS.as_bytes()) {
+                Some(disks) => {
+                    let disks = dir::load(objects, disks)?.into_iter();
+                    parts.extend(disks.map(|disk| (path::join(name, &disk.name), disk.body)));
+                }
+                None => parts.push((part.name, part.body)),
+            }
+        }
+        Ok(Self(parts))
     }
 
     /// Ordinary files that happen to have these names are not images, so they are no machine.
     pub fn exists(&self) -> bool {
-        self.0.memory.is_some() || !self.0.disks.is_empty()
+        self.0.iter().any(|(_, body)| matches!(body, Body::File(Content::Image(_))))
     }
 }
 
@@ -46,7 +57,7 @@ impl Merger<'_> {
         }
         let winner = match agreed(machines.each_ref()) {
             Some(machine) => sides[if *machine == machines[1] { 1 } else { 2 }],
-            None => self.pick_machine(sides)?,
+            None => self.pick_machine(sides, machines.each_ref().map(|(machine, _)| machine))?,
         };
         for tree in trees {
             let mut grafter = Grafter::new(self.writer, tree)?;
@@ -56,7 +67,11 @@ impl Merger<'_> {
         Ok(winner.machine.clone())
     }
 
-    fn pick_machine<'s>(&mut self, sides: Three<&'s Captured>) -> Result<&'s Captured> {
+    fn pick_machine<'s>(
+        &mut self,
+        sides: Three<&'s Captured>,
+        machines: Three<&Machine>,
+    ) -> Result<&'s Captured> {
         let versions = try_each(sides, |side| {
             let mut parts =
                 PARTS.iter().map(|part| dir::find(self.writer, side.tree.root, part.as_bytes()));
@@ -64,7 +79,9 @@ impl Merger<'_> {
             Ok(first.map(|entry| Version { path: entry.name.clone(), entry }))
         })?;
         let conflict = Conflict::new(MEMORY.as_bytes(), ConflictKind::Machine, versions);
-        let resolution = self.choose(&PARTS.map(BString::from));
+        let parts =
+            machines.iter().flat_map(|machine| machine.0.iter().map(|(path, _)| path.clone()));
+        let resolution = self.choose(&Vec::from_iter([MEMORY.into()].into_iter().chain(parts)));
         self.record(conflict, resolution.is_some());
         match resolution {
             None => Ok(sides[1]),

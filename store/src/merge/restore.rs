@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use bstr::BString;
+use bytes::Bytes;
 
 use super::graft::{self, Grafter};
 use super::machine::Machine;
@@ -12,9 +13,10 @@ use super::workflow::rehearse;
 use super::{MergeError, links};
 use crate::content::diff::{self, Change};
 use crate::content::{dir, links as link_table, path};
+use crate::ext4::View;
 use crate::history::{Context, Held, Role, Workspace, WorkspaceError};
 use crate::host::{self, ApplyOptions, StatCache};
-use crate::objects::{CommitId, Entry, Meta, Timestamp, Tree};
+use crate::objects::{Body, CommitId, Content, Entry, Kind, Meta, ObjectId, Timestamp, Tree};
 use crate::storage::{Intent, Objects, Transaction, Writer};
 use crate::workflows::capture::{Description, Ingest};
 use crate::workflows::{
@@ -85,6 +87,36 @@ impl Capture for EditedTip<'_> {
     }
 }
 
+/// A few objects made for the occasion, over those of a commit and its disks.
+struct Layered<'a> {
+    top: &'a Writer<'a>,
+    rest: &'a View<'a>,
+}
+
+impl Objects for Layered<'_> {
+    fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
+        self.rest.get(id, kind).or_else(|error| self.top.get(id, kind).map_err(|_| error))
+    }
+}
+
+/// The entry for a `path` inside a disk, from the tree that it was extracted as.
+fn guest_entry(
+    view: &View,
+    objects: &dyn Objects,
+    source: &Held,
+    path: &[u8],
+    extracted: &Tree,
+) -> Result<Entry> {
+    let name = path::split(path).1;
+    let found = view.lookup(&source.tree, path)?;
+    // The disk itself stands for its root directory.
+    if found.is_some_and(|entry| matches!(entry.body, Body::Dir(_) | Body::File(Content::Image(_))))
+    {
+        return Ok(Entry { name: name.into(), ..extracted.root_entry() });
+    }
+    dir::find(objects, extracted.root, name)?.ok_or_else(|| Error::not_found("path", path))
+}
+
 impl Store {
     /// Makes `paths` what they are in `source`. A workspace keeps its other unsaved work, and nothing
     /// is committed; without one, the context's branch gets a commit.
@@ -126,14 +158,28 @@ impl Store {
         paths: &[BString],
         dir: &Path,
     ) -> Result<Restored> {
-        let writer = Writer::new(self.objects(), task);
-        let paths = paths.iter().map(|path| path::normalize(path)).collect::<Result<Vec<_>>>()?;
-        let mut entries = Vec::new();
-        for path in &paths {
-            let entry = self.entry_to_restore(&writer, source, path)?;
-            match entry.dir().filter(|_| path.is_empty()) {
-                Some(root) => entries.extend(dir::load(&writer, root)?),
-                None => entries.push(Entry { name: path::split(path).1.into(), ..entry }),
+        let (writer, view) = (Writer::dry(self.objects(), task), self.view(task));
+        let links = link_table::load(&writer, &source.tree)?;
+        let (mut entries, mut groups) = (Vec::new(), vec![Vec::new(); links.len()]);
+        for typed in paths {
+            let path = path::normalize(typed)?;
+            let (parent, name) = path::split(&path);
+            if view.is_inside_disk(&source.tree, typed)? {
+                let extracted = view.extract(&source.tree, typed)?;
+                entries.push(guest_entry(&view, &view, source, &path, &extracted)?);
+                let inner = link_table::load(&view, &extracted)?.into_iter();
+                groups.extend(
+                    inner.map(|group| group.iter().map(|link| path::join(name, link)).collect()),
+                );
+                continue;
+            } else if path.is_empty() {
+                entries.extend(dir::load(&writer, source.tree.root)?);
+            } else {
+                entries.push(self.entry_at(source, &path)?);
+            }
+            for (group, moved) in links.iter().zip(&mut groups) {
+                let taken = group.iter().filter(|link| path::below(&path, link).is_some());
+                moved.extend(taken.filter_map(|link| path::below(parent, link)).map(BString::from));
             }
         }
         entries.sort_by(|a, b| a.name.cmp(&b.name));
@@ -141,15 +187,9 @@ impl Store {
         if let Some(pair) = entries.windows(2).find(|pair| pair[0].name == pair[1].name) {
             return Err(Error::invalid("name", &pair[0].name, "two of the paths end in it"));
         }
-        let moved = |link: &BString| {
-            let taken = paths.iter().find(|path| path::below(path, link).is_some())?;
-            path::below(path::split(taken).0, link).map(BString::from)
-        };
-        let groups = link_table::load(&writer, &source.tree)?;
-        let groups = groups.iter().map(|group| group.iter().filter_map(moved).collect()).collect();
         let (root, links) =
             (dir::write(&writer, &entries, None)?, link_table::write(&writer, groups)?);
-        writer.flush()?;
+        let objects = &Layered { top: &writer, rest: &view };
 
         std::fs::create_dir_all(dir).context("create", dir)?;
         if dir.read_dir().context("list", dir)?.next().is_some() {
@@ -166,7 +206,7 @@ impl Store {
         let tree = Tree { meta, root, links };
         task.begin("writing", 0);
         if !host::apply(
-            &writer,
+            objects,
             task,
             dir,
             None,
@@ -176,11 +216,7 @@ impl Store {
         )? {
             task.warn("some owners, devices or xattrs could not be restored by this user");
         }
-        Ok(Restored { changes: diff::trees(&writer, None, &tree, &[])?, ..Restored::default() })
-    }
-
-    fn entry_to_restore(&self, _writer: &Writer, source: &Held, path: &[u8]) -> Result<Entry> {
-        self.entry_at(source, path)
+        Ok(Restored { changes: diff::trees(objects, None, &tree, &[])?, ..Restored::default() })
     }
 
     fn with_paths(
@@ -194,11 +230,21 @@ impl Store {
             return Err(MergeError::LacksData.into());
         }
         let mut grafter = Grafter::new(writer, &present.tree)?;
+        let view = self.view(writer.task());
         for path in paths {
-            let entry = self.entry_to_restore(writer, source, path)?;
             if let Some(file) = graft::obstacle(writer, &present.tree, path)? {
                 return Err(MergeError::InTheWay(file.into()).into());
             }
+            let entry = match view.is_inside_disk(&source.tree, path)? {
+                true => guest_entry(
+                    &view,
+                    writer,
+                    source,
+                    path,
+                    &view.copy(writer, &source.tree, path)?,
+                )?,
+                false => self.entry_at(source, path)?,
+            };
             grafter.put(path, Some(&entry), &[&source.tree])?;
         }
         let tree = links::take(writer, &present.tree, &source.tree, paths, grafter.finish()?)?;

@@ -4,12 +4,13 @@
 //! come together from one side, the leader. A commit that loses its name gets another.
 
 mod refs;
+mod reftable;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::{BString, ByteSlice};
 
-use self::refs::{Refs, bytes_of, is_id};
+use self::refs::{Refs, Stack, bytes_of, is_id};
 use super::graft::{self, Grafter};
 use super::text::TextMerge;
 use super::tree::{Merger, Sides};
@@ -115,14 +116,16 @@ impl Merger<'_> {
         let empty = dir::write(self.writer, &[], None)?;
         let trees = sides
             .map(|entry| graft::tree_of(&merged.meta, entry.and_then(Entry::dir).unwrap_or(empty)));
-        let refs = try_each(trees.each_ref(), |tree| Refs::read(self.writer, tree))?;
         let named = |name: &[u8]| lists.each_ref().map(|list| dir::named(list, name));
-        let has_reftable = named(b"reftable").iter().any(Option::is_some);
-        if has_reftable
-            || refs[1].id_len().zip(refs[2].id_len()).is_some_and(|(ours, theirs)| ours != theirs)
-        {
-            return self.whole(path, ConflictKind::Binary, sides, &merged);
-        }
+        let formats = named(b"reftable").map(|entry| entry.is_some());
+        let refs = match try_each(trees.each_ref(), |tree| Refs::read(self.writer, tree))? {
+            [base, Some(ours), Some(theirs)]
+                if formats[1] == formats[2] && ours.has_ids_like(&theirs) =>
+            {
+                [base.unwrap_or_default(), ours, theirs]
+            }
+            _ => return self.whole(path, ConflictKind::Binary, sides, &merged),
+        };
         let positions = refs.each_ref().map(Refs::position);
         let leader = if positions[1] == positions[0] && positions[2] != positions[0] {
             Side::Theirs
@@ -184,6 +187,17 @@ impl Merger<'_> {
             dir::find(self.writer, git.root, b"HEAD")?.filter(|head| head.content().is_some());
         let meta = head.map_or(Meta { mode: 0o644, ..git.meta.clone() }, |head| head.meta);
         let gone: Vec<_> = old.0.keys().filter(|name| new.refs.get(name).is_none()).collect();
+        if let Some(stack) = Stack::read(self.writer, git)? {
+            let changed = new.refs.0.iter().filter(|(name, value)| old.get(name) != Some(value));
+            let changed = changed.map(|(name, value)| (name.clone(), Some(value.clone())));
+            for (name, bytes) in stack
+                .with(&changed.chain(gone.into_iter().map(|name| (name.clone(), None))).collect())?
+            {
+                let file = self.file(name.as_bytes(), &meta, &bytes)?;
+                grafter.put(&path::join(b"reftable", &file.name), Some(&file), &[])?;
+            }
+            return grafter.finish();
+        }
         for name in &gone {
             grafter.put(name, None, &[])?;
             grafter.put(&path::join(b"logs", name), None, &[])?;
@@ -278,13 +292,12 @@ impl Merger<'_> {
             let [led, other] = [leader, leader.other()].map(|side| sides[side as usize]);
             entries.extend(agreed(sides).unwrap_or(led.or(other)).cloned());
             if let Some(lost) = other.and_then(Entry::dir).filter(|_| agreed(sides).is_none()) {
-                let head = bytes_of(self.writer, dir::find(self.writer, lost, b"HEAD")?.as_ref())?;
-                if is_id(head.trim_ascii()) {
-                    stranded.push((
-                        [b"worktrees/", name.as_slice(), b"/HEAD"].concat().into(),
-                        head.trim_ascii().into(),
-                    ));
-                }
+                let refs = Refs::read(self.writer, &graft::tree_of(&folder.meta, lost))?
+                    .unwrap_or_default();
+                let head = refs.get(b"HEAD").filter(|head| is_id(head)).cloned();
+                stranded.extend(
+                    head.map(|id| ([b"worktrees/", name.as_slice(), b"/HEAD"].concat().into(), id)),
+                );
             }
         }
         Ok(Some(Entry {

@@ -1,9 +1,10 @@
-//! A git directory's refs, loose and packed.
+//! A git directory's refs: loose, packed or in tables.
 
 use std::collections::BTreeMap;
 
 use bstr::{BString, ByteSlice};
 
+use super::reftable::{self, Header, Records};
 use crate::content::{dir, path, read};
 use crate::merge::graft;
 use crate::objects::{Entry, Tree};
@@ -49,8 +50,59 @@ pub(super) fn filter_packed(packed: &[u8], keeps: impl Fn(&[u8]) -> bool) -> Vec
     lines.collect::<Vec<_>>().concat()
 }
 
+/// The tables of a git directory in the `reftable` format.
+pub(super) struct Stack {
+    list: Vec<u8>,
+    newest: Header,
+    records: Records,
+}
+
+impl Stack {
+    /// `None` if there is none, or it cannot be read.
+    pub fn read(objects: &dyn Objects, git: &Tree) -> Result<Option<Self>> {
+        let file = |name: &[u8]| {
+            bytes_of(objects, dir::lookup(objects, git, &path::join(b"reftable", name))?.as_ref())
+        };
+        let (list, mut records, mut newest) = (file(b"tables.list")?, Records::new(), None);
+        for name in list.lines().filter(|name| !name.is_empty()) {
+            newest = reftable::read(&file(name)?, &mut records);
+            if newest.is_none() {
+                break;
+            }
+        }
+        Ok(newest.map(|newest| Self { list, newest, records }))
+    }
+
+    /// The files to write, by name, to make these changes.
+    pub fn with(&self, changes: &Records) -> Result<Vec<(String, Vec<u8>)>> {
+        if changes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let table = reftable::write(self.newest, changes);
+        let table = table.ok_or_else(|| {
+            Error::limit("the size in bytes of a git directory's changed refs", 1 << 24)
+        })?;
+        let list = [self.list.trim_ascii_end(), b"\n", table.0.as_bytes(), b"\n"].concat();
+        Ok(vec![table, ("tables.list".into(), list)])
+    }
+}
+
 impl Refs {
-    pub fn read(objects: &dyn Objects, git: &Tree) -> Result<Self> {
+    /// `None` if they are in tables that cannot be read.
+    pub fn read(objects: &dyn Objects, git: &Tree) -> Result<Option<Self>> {
+        if dir::find(objects, git.root, b"reftable")?.is_none() {
+            return Self::read_files(objects, git).map(Some);
+        }
+        Ok(Stack::read(objects, git)?.map(|stack| {
+            let records = stack
+                .records
+                .into_iter()
+                .filter(|(name, _)| name == "HEAD" || name.starts_with(b"refs/"));
+            Self(records.filter_map(|(name, value)| Some((name, value?))).collect())
+        }))
+    }
+
+    fn read_files(objects: &dyn Objects, git: &Tree) -> Result<Self> {
         let find = |name: &[u8]| dir::find(objects, git.root, name);
         let packed = bytes_of(objects, find(b"packed-refs")?.as_ref())?;
         let mut refs: BTreeMap<BString, BString> = packed
@@ -93,9 +145,10 @@ impl Refs {
         [self.get(b"HEAD"), self.branch().and_then(|branch| self.get(branch))]
     }
 
-    /// How many digits an id has here.
-    pub fn id_len(&self) -> Option<usize> {
-        self.0.values().find(|value| is_id(value)).map(|id| id.len())
+    /// Whether both use the same hash function, as far as can be told.
+    pub fn has_ids_like(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|refs| refs.0.values().find(|value| is_id(value)));
+        ours.zip(theirs).is_none_or(|(ours, theirs)| ours.len() == theirs.len())
     }
 
     /// Git cannot have both `a` and `a/b`.
