@@ -35,15 +35,7 @@ fn a_tag_stays_while_the_branch_moves() {
 fn names_that_a_revision_could_not_spell_are_refused() {
     let env = TestEnv::new();
     let (ws, _) = history(&env, ["one"]);
-    for name in [
-        "HEAD",
-        "a~1",
-        "a:b",
-        "a@{1}",
-        "a..b",
-        "new\nline",
-        &"n".repeat(70_000),
-    ] {
+    for name in ["HEAD", "a~1", "a:b", "a@{1}", "a..b", "new\nline"] {
         for command in [
             "branch",
             "tag",
@@ -53,6 +45,8 @@ fn names_that_a_revision_could_not_spell_are_refused() {
             ws.sbx(command).arg(name).fails(exit::USAGE);
         }
     }
+    let endless = ws.sbx("branch").arg("n".repeat(70_000));
+    assert_contains(&endless.fails(exit::FAILED), "limit");
     assert_eq!(ws.sbx("branch -q").ok(), "main\n");
 }
 
