@@ -1,8 +1,10 @@
 //! Why a mount cannot be made, and what the kernel is told when a request fails.
 
 use std::io;
+use std::path::PathBuf;
 
 use fuser::Errno;
+use sbx_store::objects::CommitId;
 use sbx_store::{Error, ErrorKind, Fault};
 
 #[derive(Debug, thiserror::Error)]
@@ -20,11 +22,25 @@ pub(crate) enum MountError {
     },
     #[error("other users cannot be let in: /etc/fuse.conf lacks `user_allow_other`")]
     OthersForbidden,
+    #[error("the kernel refused an overlay with the upper {}", .0.display())]
+    UpperRefused(PathBuf),
+    #[error("nothing is mounted at {}", .0.display())]
+    NotMounted(PathBuf),
+    #[error("something else is mounted at {} already", .0.display())]
+    AlreadyMounted(PathBuf),
+    #[error("{} now leads elsewhere, through a symlink", .0.display())]
+    Diverted(PathBuf),
+    #[error("commit {} is not a VM's, and this lazy workspace can only hold one", .0.short())]
+    NotAVm(CommitId),
 }
 
 impl Fault for MountError {
     fn kind(&self) -> ErrorKind {
-        ErrorKind::Failed
+        match self {
+            Self::NotMounted(_) => ErrorKind::NotFound,
+            Self::AlreadyMounted(_) | Self::Diverted(_) | Self::NotAVm(_) => ErrorKind::Refused,
+            _ => ErrorKind::Failed,
+        }
     }
 
     fn hint(&self) -> Option<String> {
@@ -34,6 +50,13 @@ impl Fault for MountError {
             }
             Self::NoFusermount => "install the fuse3 package, or run as root",
             Self::NoOverlay => "install fuse-overlayfs, run as root, or leave out --lazy",
+            Self::UpperRefused(_) => {
+                "keep the store on a local filesystem such as ext4 or XFS, or leave out --lazy"
+            }
+            Self::NotMounted(_) => "`sbx mount` with no arguments lists what is",
+            Self::AlreadyMounted(_) => "remove it first with `sbx unmount`",
+            Self::Diverted(_) => "remove the symlink",
+            Self::NotAVm(_) => "make another workspace with `sbx checkout REV --to DIR`",
             Self::Helper { .. } => "`sbx doctor` shows what this host can do",
             Self::OthersForbidden => "add that line, run as root, or leave out --allow-other",
         };

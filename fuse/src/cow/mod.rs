@@ -17,10 +17,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use sbx_store::content::PAGE_BYTES;
 use sbx_store::history::Held;
 use sbx_store::objects::Image;
+use sbx_store::storage::Writer;
 use sbx_store::{IoContext, Result, Store};
 
 pub(crate) use self::folder::sync_dir;
@@ -52,6 +53,7 @@ struct State {
     stack: Stack,
     first_layer: u64,
     next_layer: u64,
+    writes: u64,
     /// The folder is no longer ours to change.
     is_closed: bool,
 }
@@ -155,7 +157,7 @@ impl Disk {
             stack,
             first_layer,
             next_layer,
-            is_closed: false,
+            writes: 0, is_closed: false,
         });
         Arc::new(Self {
             folder,
@@ -252,6 +254,7 @@ impl Disk {
         if state.is_closed {
             return Err(io::Error::other("the disk is closed")).context("write", &self.folder.0);
         }
+        state.writes += 1;
         if let Some(top) = state.stack.layers.last().filter(|top| !top.is_sealed()) {
             return Ok(Arc::clone(top));
         }
@@ -269,6 +272,25 @@ impl Disk {
     pub fn seal(self: &Arc<Self>) -> Sealed {
         let state = self.state.lock();
         Sealed::new(Arc::clone(self), state.stack.clone(), state.next_layer)
+    }
+
+    /// Seals them at one instant.
+    pub fn seal_all(disks: &[Arc<Self>]) -> Vec<Sealed> {
+        let states: Vec<_> = disks.iter().map(|disk| disk.state.lock()).collect();
+        let seal = |(disk, state): (&Arc<Self>, &MutexGuard<State>)| {
+            Sealed::new(Arc::clone(disk), state.stack.clone(), state.next_layer)
+        };
+        disks.iter().zip(&states).map(seal).collect()
+    }
+
+    /// For a comparison: with writes going on, the result is no single instant.
+    pub fn store_unsealed(&self, writer: &Writer) -> Result<Image> {
+        self.stack().store(writer)
+    }
+
+    /// A number that grows with each write.
+    pub fn writes(&self) -> u64 {
+        self.state.lock().writes
     }
 
     /// Makes `base` stand for the layers below `first_layer`. Until the folder has caught up, its
@@ -344,7 +366,14 @@ impl Disk {
 
     /// Afterwards nothing changes the folder.
     pub fn close(&self) {
+        self.close_unless_written(None);
+    }
+
+    /// Leaves it open, and returns false, if [`writes`](Self::writes) has moved on from `seen`.
+    pub fn close_unless_written(&self, seen: Option<u64>) -> bool {
         let _durable = self.durable.lock();
-        self.state.lock().is_closed = true;
+        let mut state = self.state.lock();
+        state.is_closed |= seen.is_none_or(|seen| seen == state.writes);
+        state.is_closed
     }
 }

@@ -16,7 +16,7 @@ use fuser::{
 };
 use parking_lot::RwLock;
 use sbx_store::content::{PAGE_BYTES, read};
-use sbx_store::objects::{Content, Image};
+use sbx_store::objects::Content;
 
 use crate::cow::Disk;
 use crate::error::errno;
@@ -25,21 +25,21 @@ use crate::reader::Reader;
 
 #[derive(Clone)]
 pub(super) enum ImageFile {
-    Memory(Image),
+    ReadOnly(Content),
     Disk(Arc<Disk>),
 }
 
 impl ImageFile {
     fn name(&self, inode: u64) -> String {
         match self {
-            Self::Memory(_) => format!("memory-{inode:x}"),
+            Self::ReadOnly(_) => format!("memory-{inode:x}"),
             Self::Disk(_) => format!("disk-{inode:x}"),
         }
     }
 
     fn len(&self) -> u64 {
         match self {
-            Self::Memory(image) => image.len,
+            Self::ReadOnly(content) => content.size(),
             Self::Disk(disk) => disk.len(),
         }
     }
@@ -80,7 +80,7 @@ impl Listed {
     fn disk(&self, inode: INodeNo) -> Result<Arc<Disk>, Errno> {
         match self.get(inode)? {
             ImageFile::Disk(disk) => Ok(disk),
-            ImageFile::Memory(_) => Err(Errno::EROFS),
+            ImageFile::ReadOnly(_) => Err(Errno::EROFS),
         }
     }
 }
@@ -108,7 +108,7 @@ impl ImageFs {
             .transpose()?;
         let (kind, perm) = match file {
             None => (FileType::Directory, 0o555),
-            Some(ImageFile::Memory(_)) => (FileType::RegularFile, 0o444),
+            Some(ImageFile::ReadOnly(_)) => (FileType::RegularFile, 0o444),
             Some(ImageFile::Disk(_)) => (FileType::RegularFile, 0o666),
         };
         let size = file.map_or(0, |file| file.len());
@@ -225,7 +225,7 @@ impl Filesystem for ImageFs {
 
     fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         match self.files.get(ino) {
-            Ok(ImageFile::Memory(_)) if flags.acc_mode() != OpenAccMode::O_RDONLY => {
+            Ok(ImageFile::ReadOnly(_)) if flags.acc_mode() != OpenAccMode::O_RDONLY => {
                 reply.error(Errno::EROFS)
             }
             Ok(_) => reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE),
@@ -245,7 +245,7 @@ impl Filesystem for ImageFs {
         reply: ReplyData,
     ) {
         let bytes = self.on_file(ino, |file| match file {
-            ImageFile::Memory(image) => self.reader.read(Content::Image(*image), offset, size),
+            ImageFile::ReadOnly(content) => self.reader.read(*content, offset, size),
             ImageFile::Disk(disk) => disk.read(offset, size),
         });
         match bytes {
@@ -287,7 +287,7 @@ impl Filesystem for ImageFs {
 
     fn fsync(&self, _: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         let synced = self.on_file(ino, |file| match file {
-            ImageFile::Memory(_) => Ok(()),
+            ImageFile::ReadOnly(_) => Ok(()),
             ImageFile::Disk(disk) => disk.sync(),
         });
         match synced {
@@ -327,11 +327,11 @@ impl Filesystem for ImageFs {
             self.on_file(ino, |file| match (file, wants_data) {
                 (ImageFile::Disk(disk), true) => disk.next_data(offset),
                 (ImageFile::Disk(disk), false) => disk.next_hole(offset).map(Some),
-                (ImageFile::Memory(image), true) => {
-                    read::next_data(objects, Content::Image(*image), offset)
+                (ImageFile::ReadOnly(content), true) => {
+                    read::next_data(objects, *content, offset)
                 }
-                (ImageFile::Memory(image), false) => {
-                    read::next_hole(objects, Content::Image(*image), offset).map(Some)
+                (ImageFile::ReadOnly(content), false) => {
+                    read::next_hole(objects, *content, offset).map(Some)
                 }
             })
         });

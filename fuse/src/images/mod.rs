@@ -12,6 +12,8 @@ use std::sync::Arc;
 use fuser::INodeNo;
 use parking_lot::Mutex;
 use rustix::fs::{Advice, fadvise};
+use sbx_store::history::Held;
+use sbx_store::objects::Content;
 use sbx_store::{IoContext, Result, Store};
 
 use self::filesystem::{ImageFile, ImageFs, Listed};
@@ -52,12 +54,13 @@ impl Images {
 
     /// One image is always one inode, so all who use it share its pages in the kernel's cache.
     pub fn memory(&self, image: StoredImage) -> Result<MemoryFile> {
-        let inode = self.inodes.hash_one(image.image) | 1 << 63;
-        let file = ImageFile::Memory(image.image);
-        Ok(MemoryFile {
-            name: self.name(Some(inode), file)?,
-            image,
-        })
+        self.read_only(image.commit, Content::Image(image.image))
+    }
+
+    pub(crate) fn read_only(&self, commit: Held, content: Content) -> Result<MemoryFile> {
+        let inode = self.inodes.hash_one(content) | 1 << 63;
+        let name = self.name(Some(inode), ImageFile::ReadOnly(content))?;
+        Ok(MemoryFile { name, len: content.size(), _lease: commit })
     }
 
     /// A clean disk that keeps its written blocks in `state_dir`, in place of any other there.
@@ -116,7 +119,8 @@ impl Drop for Name {
 /// A read-only image, leased against collection.
 pub struct MemoryFile {
     name: Name,
-    image: StoredImage,
+    len: u64,
+    _lease: Held,
 }
 
 impl MemoryFile {
@@ -128,7 +132,7 @@ impl MemoryFile {
     pub fn prefetch(&self, ranges: &[Range<u64>]) -> Result<()> {
         let file = File::open(self.path()).context("open", self.path())?;
         for range in ranges {
-            let end = range.end.min(self.image.image.len);
+            let end = range.end.min(self.len);
             for offset in (range.start..end).step_by(PREFETCH_STEP as usize) {
                 let len = NonZeroU64::new(PREFETCH_STEP.min(end - offset));
                 fadvise(&file, offset, len, Advice::WillNeed).context("read", self.path())?;
@@ -165,6 +169,11 @@ impl CowDisk {
 
     pub fn dirty_bytes(&self) -> u64 {
         self.disk.dirty_bytes()
+    }
+
+    /// Has the kernel write out what programs have stored through `mmap`, as it does at a `close`.
+    pub(crate) fn flush_mappings(&self) -> Result<()> {
+        File::open(self.path()).map(drop).context("open", self.path())
     }
 
     /// Fixes the disk as it is after every `write` that has returned. It does no I/O.

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use sbx_store::{IoContext, Result, Store};
 
-pub(crate) use probe::may_mount;
+pub(crate) use probe::{may_mount, overlay_driver_for};
 pub use probe::{OverlayDriver, fuse_available, overlay_driver};
 pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
 pub(crate) use session::{Access, Session};
@@ -49,6 +49,14 @@ pub(crate) fn detach(path: &Path) -> Result<()> {
     }
 }
 
+/// Fails if a program is using it.
+pub(crate) fn unmount_if_idle(path: &Path) -> Result<()> {
+    match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
+        Err(Errno::PERM) => run("fusermount3", |command| command.arg("-u").arg("--").arg(path)),
+        unmounted => unmounted.context("unmount", path),
+    }
+}
+
 /// Removes what a killed server left mounted at `path`, and no one else's mount.
 pub(crate) fn clear_stale(path: &Path) -> Result<()> {
     const TABLE: &str = "/proc/self/mountinfo";
@@ -65,8 +73,8 @@ pub(crate) fn clear_stale(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Runs a mount helper to its end.
-fn run(program: &'static str, with: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
+/// Runs a helper to its end.
+pub(crate) fn run(program: &'static str, with: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
     let mut command = Command::new(probe::find_program(program).unwrap_or(program.into()));
     let output = with(&mut command)
         .stdin(Stdio::null())
@@ -78,6 +86,9 @@ fn run(program: &'static str, with: impl FnOnce(&mut Command) -> &mut Command) -
     let message = String::from_utf8_lossy(&output.stderr)
         .trim()
         .replace('\n', "; ");
+    if message.contains("user_allow_other") {
+        return Err(MountError::OthersForbidden.into());
+    }
     Err(MountError::Helper { program, message }.into())
 }
 
@@ -91,4 +102,20 @@ pub(crate) fn private_mount_point(store: &Store, name: &str) -> Result<PathBuf> 
         .create(&dir)
         .context("create", &dir)?;
     Ok(dir)
+}
+
+/// Makes the canonical path `dir` a directory with none of our mounts on it.
+pub(crate) fn prepare_mount_point(dir: &Path) -> Result<()> {
+    // A link on the way would put the mount where nobody has allowed it.
+    if Store::canonical(dir)? != dir {
+        return Err(MountError::Diverted(dir.into()).into());
+    }
+    clear_stale(dir)?;
+    std::fs::create_dir_all(dir).context("create", dir)
+}
+
+/// The name that an overlay shows as `name`, and does not obey.
+pub(crate) fn escape_overlay_xattr(name: &[u8]) -> Vec<u8> {
+    const PREFIX: &[u8] = b"trusted.overlay.";
+    name.strip_prefix(PREFIX).map_or(name.to_vec(), |rest| [PREFIX, b"overlay.", rest].concat())
 }

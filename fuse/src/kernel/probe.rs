@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 use rustix::mount::{FsOpenFlags, fsopen};
@@ -67,4 +67,18 @@ pub fn overlay_driver() -> Result<OverlayDriver> {
     }
     find_program("fuse-overlayfs").ok_or(MountError::NoOverlay)?;
     Ok(OverlayDriver::FuseOverlayfs)
+}
+
+/// The same for an upper at `path`, which the kernel takes on neither an overlay nor FUSE.
+pub(crate) fn overlay_driver_for(path: &Path) -> Result<OverlayDriver> {
+    let driver = overlay_driver()?;
+    let kind = path.ancestors().find_map(|dir| rustix::fs::statfs(dir).ok()).map(|fs| fs.f_type);
+    match kind {
+        Some(libc::OVERLAYFS_SUPER_MAGIC | libc::FUSE_SUPER_MAGIC)
+            if find_program("fuse-overlayfs").is_some() =>
+        {
+            Ok(OverlayDriver::FuseOverlayfs)
+        }
+        _ => Ok(driver),
+    }
 }

@@ -1,11 +1,10 @@
 //! One FUSE mount, and the threads that serve it.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::time::Duration;
 
-use fuser::{Config, Filesystem, MountOption, Notifier, SessionACL, SessionUnmounter};
+use fuser::{Config, Filesystem, MountOption, Notifier, SessionACL};
 use parking_lot::Mutex;
 use sbx_store::{IoContext, Result};
 
@@ -27,8 +26,8 @@ pub(crate) struct Access {
 /// Unmounts when dropped.
 pub(crate) struct Session {
     dir: PathBuf,
+    mount: Option<u64>,
     notifier: Notifier,
-    unmounter: SessionUnmounter,
     /// Nothing is sent: it disconnects when the threads have ended.
     ended: Mutex<Receiver<()>>,
 }
@@ -37,13 +36,13 @@ impl Session {
     /// Returns once the mount is usable.
     pub fn mount(filesystem: impl Filesystem, dir: &Path, access: Access) -> Result<Self> {
         fuse_available()?;
-        let mut session = match fuser::Session::new(filesystem, dir, &config(access)) {
+        let session = match fuser::Session::new(filesystem, dir, &config(access)) {
             Err(error) if error.to_string().contains("user_allow_other") => {
                 return Err(MountError::OthersForbidden.into());
             }
             session => session.context("mount", dir)?,
         };
-        let (notifier, unmounter) = (session.notifier(), session.unmount_callable());
+        let notifier = session.notifier();
         let connection = cached_stat(dir).context("open", dir)?.stx_dev_minor;
         let (running, ended) = mpsc::channel();
         let serve = move || {
@@ -59,9 +58,8 @@ impl Session {
             .spawn(serve)
             .context("serve", dir)?;
         Ok(Self {
-            dir: dir.into(),
-            notifier,
-            unmounter,
+            dir: dir.into(), mount: super::mount_at(dir),
+            notifier, 
             ended: Mutex::new(ended),
         })
     }
@@ -77,11 +75,14 @@ impl Session {
     /// False once something else has unmounted or aborted it.
     pub fn is_alive(&self) -> bool {
         self.ended.lock().try_recv() == Err(TryRecvError::Empty)
-            && super::mount_at(&self.dir).is_some()
+            && super::mount_at(&self.dir) == self.mount
     }
 
-    fn unmount(&mut self) -> io::Result<()> {
-        self.unmounter.unmount()?;
+    fn unmount(&mut self) -> Result<()> {
+        // Whatever else is there now is not ours to remove.
+        if super::mount_at(&self.dir) == self.mount {
+            super::detach(&self.dir)?;
+        }
         if self.ended.get_mut().recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout) {
             tracing::info!(dir = ?self.dir, "unmounted, but still in use");
         }

@@ -1,0 +1,159 @@
+//! Committing a lazy VM workspace, and putting it at another commit.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bstr::BString;
+use parking_lot::Mutex;
+use sbx_store::content::{TreeEditor, dir};
+use sbx_store::history::Held;
+use sbx_store::objects::{Body, CommitId, Content, Image, Meta, Timestamp, Tree};
+use sbx_store::storage::{Objects, Writer};
+use sbx_store::workflows::{Capture, Captured, Goal, MEMORY, RestoreOptions, WorkingCopy};
+use sbx_store::{Error, Result, Task};
+
+use super::vm_files::{VmFiles, disk_image, is_vm, parts};
+use crate::cow::{Disk, Sealed, StoredImage};
+use crate::error::MountError;
+
+/// A lazy VM workspace, for the length of one command.
+pub struct VmCopy {
+    files: Arc<Mutex<VmFiles>>,
+    /// Each disk by path, as the last capture found it.
+    found: BTreeMap<BString, Found>,
+}
+
+struct Found {
+    disk: Arc<Disk>,
+    image: Image,
+    /// How many writes there had been.
+    writes: u64,
+    sealed: Option<Sealed>,
+}
+
+impl VmCopy {
+    pub(super) fn new(files: Arc<Mutex<VmFiles>>) -> Self {
+        Self { files, found: BTreeMap::new() }
+    }
+
+    fn store_disks(&mut self, files: &VmFiles, writer: &Writer) -> Result<()> {
+        self.found.clear();
+        files.disks().try_for_each(|(_, disk)| disk.flush_mappings())?;
+        let disks: Vec<_> = files.disks().map(|(_, disk)| Arc::clone(&disk.disk)).collect();
+        let writes: Vec<_> = disks.iter().map(|disk| disk.writes()).collect();
+        // A seal starts a new layer, which a mere look should not.
+        let mut seals = if writer.is_dry() { Vec::new() } else { Disk::seal_all(&disks) }.into_iter();
+        writer.task().begin("reading", disks.iter().map(|disk| disk.dirty_bytes()).sum());
+        for (((at, _), disk), writes) in files.disks().zip(disks).zip(writes) {
+            let sealed = seals.next();
+            let image = match &sealed {
+                Some(sealed) => {
+                    check_whole(files, &sealed.base().commit)?;
+                    sealed.store(writer)?
+                }
+                None => disk.store_unsealed(writer)?,
+            };
+            self.found.insert(at.clone(), Found { disk, image, writes, sealed });
+        }
+        Ok(())
+    }
+}
+
+fn check_whole(files: &VmFiles, commit: &Held) -> Result<()> {
+    let reason = "it lacks data, so nothing can be laid over it";
+    let is_whole = files.host.store.is_reusable(commit)?;
+    is_whole.then_some(()).ok_or(Error::DamagedObject { id: commit.id.0, reason })
+}
+
+impl Capture for VmCopy {
+    fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        if let Some(target) = &goal.target
+            && !is_vm(writer, &target.tree)?
+        {
+            return Err(MountError::NotAVm(target.id).into());
+        }
+        let files = Arc::clone(&self.files);
+        let files = files.lock();
+        if !writer.is_dry() {
+            check_whole(&files, &files.shown)?;
+        }
+        if let Some(stray) = files.stray() {
+            writer.task().warn(format!("{stray:?} is not stored: here only disks can change"));
+        }
+        self.store_disks(&files, writer)?;
+
+        let (shown, parent) = (&files.shown, goal.parent.as_ref().unwrap_or(&files.shown));
+        let mut editor = TreeEditor::new(writer, Some(&shown.tree))?;
+        let mut has_changed = false;
+        for (at, found) in &self.found {
+            let body = Body::File(Content::Image(found.image));
+            let old = dir::lookup(writer, &shown.tree, at)?;
+            if old.as_ref().is_some_and(|old| old.body == body) {
+                continue;
+            }
+            let meta = match dir::lookup(writer, &parent.tree, at)? {
+                Some(same) if same.body == body => same.meta,
+                _ => Meta { mtime: Timestamp::now(), ..old.map(|old| old.meta).unwrap_or_default() },
+            };
+            editor.set(at, meta, body)?;
+            has_changed = true;
+        }
+        let tree = if has_changed { editor.finish()? } else { shown.tree.clone() };
+        let same = [parent, shown].into_iter().find(|commit| commit.tree == tree);
+        if same.is_none()
+            && !writer.is_dry()
+            && shown.machine.is_some()
+            && dir::find(writer, tree.root, MEMORY.as_bytes())?.is_some()
+        {
+            writer.task().warn(
+                "the disks are newer than the memory, so they are stored with no machine record, and cannot be resumed",
+            );
+        }
+        Ok(Captured { machine: same.and_then(|commit| commit.machine.clone()), ..tree.into() })
+    }
+
+    fn stored(&mut self, commit: CommitId) {
+        // Without the lease, the blocks just stay dirty.
+        let Ok(commit) = self.files.lock().host.store.hold(commit) else { return };
+        for found in self.found.values_mut() {
+            if let Some(sealed) = found.sealed.take() {
+                sealed.committed(StoredImage { commit: commit.clone(), image: found.image });
+            }
+        }
+    }
+}
+
+impl WorkingCopy for VmCopy {
+    /// A disk that has to change becomes a new file. Whoever still has the old one open gets
+    /// errors, since a filesystem mounted from it would not survive the change.
+    fn restore(
+        &mut self,
+        _: &Task,
+        objects: &dyn Objects,
+        _: Option<&Tree>,
+        to: &Held,
+        options: RestoreOptions,
+    ) -> Result<bool> {
+        let mut files = self.files.lock();
+        let (old, new) = (parts(objects, &files.shown.tree)?, parts(objects, &to.tree)?);
+        let mut kept = Vec::new();
+        for (at, found) in std::mem::take(&mut self.found) {
+            let is_right = new.get(&at).and_then(|new| disk_image(&at, new)) == Some(found.image);
+            if is_right && (!options.discard || found.disk.writes() == found.writes) {
+                kept.push(at);
+            } else if !found.disk.close_unless_written((!options.discard).then_some(found.writes)) {
+                return Err(Error::ChangedMeanwhile(at));
+            } else if let Some(entry) = new.get(&at) {
+                files.show(&at, entry, to, false)?;
+                kept.push(at);
+            }
+        }
+        for (at, entry) in &new {
+            let is_same = disk_image(at, entry).is_none() && old.get(at) == Some(entry);
+            if !is_same && !kept.contains(at) {
+                files.show(at, entry, to, false)?;
+            }
+        }
+        files.settle_on(to, &new).map(|()| true)
+    }
+}

@@ -1,0 +1,95 @@
+//! Everything that a server has mounted for its users, and what it must mount again.
+
+mod claims;
+mod views;
+mod workspaces;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sbx_store::{Result, Store, Task};
+
+use self::claims::Claims;
+pub use self::views::View;
+use crate::images::Images;
+use crate::kernel::Session;
+use crate::lazy::{self, Folder, Host, Mounted};
+use crate::view::Lowers;
+
+/// For what the server does of its own accord.
+const ACTOR: &str = "sbx";
+
+pub struct Mounts {
+    host: Arc<Host>,
+    claims: Claims,
+    views: Mutex<BTreeMap<PathBuf, Session>>,
+    workspaces: Mutex<BTreeMap<PathBuf, Arc<Mounted>>>,
+}
+
+impl Mounts {
+    /// Mounts nothing yet.
+    pub fn new(store: Arc<Store>) -> Self {
+        let images = Images::new(Arc::clone(&store));
+        Self {
+            host: Arc::new(Host { store, images, lowers: Lowers::default() }),
+            claims: Claims::default(),
+            views: Mutex::default(),
+            workspaces: Mutex::default(),
+        }
+    }
+
+    fn store(&self) -> &Arc<Store> {
+        &self.host.store
+    }
+
+    pub fn images(&self) -> &Images {
+        &self.host.images
+    }
+
+    /// Whether [`resume`](Self::resume) has anything to do. It is cheap.
+    pub fn has_work(&self) -> Result<bool> {
+        Ok(Folder::ids(self.store()).next().is_some() || self.has_views()?)
+    }
+
+    /// Mounts again whatever an earlier server had mounted, however that ended. What cannot be
+    /// mounted is logged, and tried again when it is next used.
+    pub fn resume(&self) -> Result<()> {
+        let task = Task::new(ACTOR);
+        let mut workspaces = self.store().workspaces(&task, None)?;
+        self.remove_orphans(&workspaces)?;
+        workspaces.retain(lazy::is_lazy);
+        let views = self.views(&task)?;
+        // By path, since one may lie inside another.
+        let mut all = BTreeMap::new();
+        all.extend(workspaces.iter().map(|workspace| (&workspace.dir, Ok(workspace))));
+        all.extend(views.iter().map(|view| (&view.dir, Err(view))));
+        for (dir, wanted) in all {
+            let mounted = match wanted {
+                Ok(workspace) => self.mounted(workspace).map(drop),
+                Err(view) => self.resume_view(view),
+            };
+            if let Err(error) = mounted {
+                tracing::error!(?dir, "cannot mount it again: {error}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a view or a lazy workspace is mounted. Views unmounted by other means are forgotten.
+    pub fn is_in_use(&self) -> bool {
+        self.forget_lost_views();
+        !self.views.lock().is_empty()
+            || self.workspaces.lock().values().any(|mounted| mounted.is_alive())
+    }
+
+    /// Unmounts everything, and keeps what [`resume`](Self::resume) needs.
+    pub fn suspend(&self) {
+        let views = std::mem::take(&mut *self.views.lock());
+        views.into_values().rev().for_each(drop);
+        let workspaces = std::mem::take(&mut *self.workspaces.lock());
+        workspaces.into_values().rev().for_each(drop);
+        self.host.images.release();
+    }
+}

@@ -1,0 +1,95 @@
+//! One private mount that shows, each under its id, the commits that lazy workspaces stand on.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fuser::INodeNo;
+use parking_lot::Mutex;
+use sbx_store::history::Held;
+use sbx_store::objects::{CommitId, ObjectId};
+use sbx_store::{Result, Store};
+
+use super::filesystem::ViewFs;
+use super::nodes::{Item, Node};
+use crate::kernel::{self, Access, Session};
+use crate::reader::Reader;
+
+/// Each commit with its number of users.
+#[derive(Clone, Default)]
+pub(super) struct Commits(Arc<Mutex<HashMap<CommitId, (Held, usize)>>>);
+
+impl Commits {
+    pub fn find(&self, name: &[u8]) -> Option<Node> {
+        let id = str::from_utf8(name).ok()?.parse().ok()?;
+        self.0.lock().get(&id).map(|(commit, _)| Node::of_commit(id.0, commit.clone()))
+    }
+}
+
+/// Mounts on first use, and unmounts with its last user.
+#[derive(Default)]
+pub(crate) struct Lowers(Arc<Mutex<Option<Mount>>>);
+
+struct Mount {
+    session: Session,
+    commits: Commits,
+}
+
+/// One use of a commit's directory.
+pub(crate) struct Lower {
+    mount: Arc<Mutex<Option<Mount>>>,
+    pub commit: Held,
+    pub dir: PathBuf,
+}
+
+impl Lowers {
+    pub fn add(&self, store: &Store, commit: &Held) -> Result<Lower> {
+        let mut slot = self.0.lock();
+        let mount = match &mut *slot {
+            Some(mount) if mount.session.is_alive() => mount,
+            other => {
+                let commits = other.take().map(|lost| lost.commits).unwrap_or_default();
+                other.insert(Mount::new(store, commits)?)
+            }
+        };
+        mount.commits.0.lock().entry(commit.id).or_insert_with(|| (commit.clone(), 0)).1 += 1;
+        let dir = mount.session.dir().join(commit.id.to_string());
+        Ok(Lower { mount: Arc::clone(&self.0), commit: commit.clone(), dir })
+    }
+}
+
+impl Mount {
+    fn new(store: &Store, commits: Commits) -> Result<Self> {
+        let dir = kernel::private_mount_point(store, "lowers")?;
+        // Parts of it are handed on by bind mounts. Without the privilege only its owner comes in,
+        // whose fuse-overlayfs must read every file and checks modes itself.
+        let privileged = kernel::may_mount();
+        let access =
+            Access { writable: false, allow_other: privileged, check_permissions: privileged };
+        let root = Node { key: ObjectId([0; 32]), item: Item::Lowers(commits.clone()) };
+        let session = Session::mount(ViewFs::new(Reader::of(store), root, access), &dir, access)?;
+        Ok(Self { session, commits })
+    }
+}
+
+impl Drop for Lower {
+    fn drop(&mut self) {
+        let mut slot = self.mount.lock();
+        let Some(mount) = slot.as_ref() else { return };
+        let mut commits = mount.commits.0.lock();
+        if let Some((_, users)) = commits.get_mut(&self.commit.id).filter(|(_, users)| *users > 1) {
+            return *users -= 1;
+        }
+        commits.remove(&self.commit.id);
+        let was_last = commits.is_empty();
+        // A look-up needs that lock, and the kernel waits for look-ups before it forgets.
+        drop(commits);
+        if was_last {
+            *slot = None;
+        } else {
+            let name = self.commit.id.to_string();
+            let _ = mount.session.notifier().inval_entry(INodeNo::ROOT, OsStr::new(&name));
+        }
+    }
+}
