@@ -1,0 +1,6 @@
+mod containers;
+mod disks;
+mod lazy;
+mod restarts;
+mod unprivileged;
+mod views;
