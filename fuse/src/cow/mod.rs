@@ -157,7 +157,8 @@ impl Disk {
             stack,
             first_layer,
             next_layer,
-            writes: 0, is_closed: false,
+            writes: 0,
+            is_closed: false,
         });
         Arc::new(Self {
             folder,

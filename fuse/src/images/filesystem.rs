@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -14,7 +14,7 @@ use fuser::{
     ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite,
     Request, TimeOrNow, WriteFlags,
 };
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use sbx_store::content::{PAGE_BYTES, read};
 use sbx_store::objects::Content;
 
@@ -45,11 +45,14 @@ impl ImageFile {
     }
 }
 
+pub(super) type Alarm = Weak<dyn Fn() + Send + Sync>;
+
 /// The files of the mount by inode, each with its number of users.
 #[derive(Default)]
 pub(super) struct Listed {
     files: RwLock<HashMap<u64, (ImageFile, usize)>>,
     added: AtomicU64,
+    alarms: Mutex<Vec<(u64, Alarm)>>,
 }
 
 impl Listed {
@@ -67,6 +70,19 @@ impl Listed {
             Some((_, users)) if *users > 1 => *users -= 1,
             _ => drop(files.remove(&inode)),
         }
+    }
+
+    pub fn add_alarm(&self, inode: u64, alarm: Alarm) {
+        let mut alarms = self.alarms.lock();
+        alarms.retain(|(_, alarm)| alarm.strong_count() > 0);
+        alarms.push((inode, alarm));
+    }
+
+    fn raise_alarms(&self, inode: INodeNo) {
+        let all = self.alarms.lock().clone();
+        let own = all.iter().filter(|(of, _)| *of == inode.0);
+        own.filter_map(|(_, alarm)| alarm.upgrade())
+            .for_each(|alarm| alarm());
     }
 
     fn get(&self, inode: INodeNo) -> Result<ImageFile, Errno> {
@@ -250,7 +266,10 @@ impl Filesystem for ImageFs {
         });
         match bytes {
             Ok(bytes) => reply.data(&bytes),
-            Err(errno) => reply.error(errno),
+            Err(errno) => {
+                self.files.raise_alarms(ino);
+                reply.error(errno);
+            }
         }
     }
 
@@ -327,9 +346,7 @@ impl Filesystem for ImageFs {
             self.on_file(ino, |file| match (file, wants_data) {
                 (ImageFile::Disk(disk), true) => disk.next_data(offset),
                 (ImageFile::Disk(disk), false) => disk.next_hole(offset).map(Some),
-                (ImageFile::ReadOnly(content), true) => {
-                    read::next_data(objects, *content, offset)
-                }
+                (ImageFile::ReadOnly(content), true) => read::next_data(objects, *content, offset),
                 (ImageFile::ReadOnly(content), false) => {
                     read::next_hole(objects, *content, offset).map(Some)
                 }

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use fuser::INodeNo;
 use parking_lot::Mutex;
@@ -60,7 +60,11 @@ impl Images {
     pub(crate) fn read_only(&self, commit: Held, content: Content) -> Result<MemoryFile> {
         let inode = self.inodes.hash_one(content) | 1 << 63;
         let name = self.name(Some(inode), ImageFile::ReadOnly(content))?;
-        Ok(MemoryFile { name, len: content.size(), _lease: commit })
+        Ok(MemoryFile {
+            name,
+            len: content.size(),
+            _lease: commit,
+        })
     }
 
     /// A clean disk that keeps its written blocks in `state_dir`, in place of any other there.
@@ -128,6 +132,12 @@ impl MemoryFile {
         &self.name.path
     }
 
+    /// Calls `alarm`, for as long as it lives, before any read of this file fails. KVM may show a
+    /// guest zeros for a page that cannot be read, so a VM has to be stopped first.
+    pub fn on_failure(&self, alarm: Weak<dyn Fn() + Send + Sync>) {
+        self.name.mount.files.add_alarm(self.name.inode, alarm);
+    }
+
     /// Has the kernel read those of these bytes that it has not cached, on all the mount's threads.
     pub fn prefetch(&self, ranges: &[Range<u64>]) -> Result<()> {
         let file = File::open(self.path()).context("open", self.path())?;
@@ -173,7 +183,9 @@ impl CowDisk {
 
     /// Has the kernel write out what programs have stored through `mmap`, as it does at a `close`.
     pub(crate) fn flush_mappings(&self) -> Result<()> {
-        File::open(self.path()).map(drop).context("open", self.path())
+        File::open(self.path())
+            .map(drop)
+            .context("open", self.path())
     }
 
     /// Fixes the disk as it is after every `write` that has returned. It does no I/O.

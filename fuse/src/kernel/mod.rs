@@ -15,8 +15,8 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use sbx_store::{IoContext, Result, Store};
 
-pub(crate) use probe::{may_mount, overlay_driver_for};
 pub use probe::{OverlayDriver, fuse_available, overlay_driver};
+pub(crate) use probe::{may_mount, overlay_driver_for};
 pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
 pub(crate) use session::{Access, Session};
 
@@ -52,7 +52,9 @@ pub(crate) fn detach(path: &Path) -> Result<()> {
 /// Fails if a program is using it.
 pub(crate) fn unmount_if_idle(path: &Path) -> Result<()> {
     match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
-        Err(Errno::PERM) => run("fusermount3", |command| command.arg("-u").arg("--").arg(path)),
+        Err(Errno::PERM) => run("fusermount3", |command| {
+            command.arg("-u").arg("--").arg(path)
+        }),
         unmounted => unmounted.context("unmount", path),
     }
 }
@@ -74,7 +76,10 @@ pub(crate) fn clear_stale(path: &Path) -> Result<()> {
 }
 
 /// Runs a helper to its end.
-pub(crate) fn run(program: &'static str, with: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
+pub(crate) fn run(
+    program: &'static str,
+    with: impl FnOnce(&mut Command) -> &mut Command,
+) -> Result<()> {
     let mut command = Command::new(probe::find_program(program).unwrap_or(program.into()));
     let output = with(&mut command)
         .stdin(Stdio::null())
@@ -117,5 +122,6 @@ pub(crate) fn prepare_mount_point(dir: &Path) -> Result<()> {
 /// The name that an overlay shows as `name`, and does not obey.
 pub(crate) fn escape_overlay_xattr(name: &[u8]) -> Vec<u8> {
     const PREFIX: &[u8] = b"trusted.overlay.";
-    name.strip_prefix(PREFIX).map_or(name.to_vec(), |rest| [PREFIX, b"overlay.", rest].concat())
+    name.strip_prefix(PREFIX)
+        .map_or(name.to_vec(), |rest| [PREFIX, b"overlay.", rest].concat())
 }

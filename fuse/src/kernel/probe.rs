@@ -72,7 +72,10 @@ pub fn overlay_driver() -> Result<OverlayDriver> {
 /// The same for an upper at `path`, which the kernel takes on neither an overlay nor FUSE.
 pub(crate) fn overlay_driver_for(path: &Path) -> Result<OverlayDriver> {
     let driver = overlay_driver()?;
-    let kind = path.ancestors().find_map(|dir| rustix::fs::statfs(dir).ok()).map(|fs| fs.f_type);
+    let kind = path
+        .ancestors()
+        .find_map(|dir| rustix::fs::statfs(dir).ok())
+        .map(|fs| fs.f_type);
     match kind {
         Some(libc::OVERLAYFS_SUPER_MAGIC | libc::FUSE_SUPER_MAGIC)
             if find_program("fuse-overlayfs").is_some() =>

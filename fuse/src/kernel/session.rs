@@ -58,8 +58,9 @@ impl Session {
             .spawn(serve)
             .context("serve", dir)?;
         Ok(Self {
-            dir: dir.into(), mount: super::mount_at(dir),
-            notifier, 
+            dir: dir.into(),
+            mount: super::mount_at(dir),
+            notifier,
             ended: Mutex::new(ended),
         })
     }

@@ -7,16 +7,17 @@ use std::sync::Arc;
 
 use sbx_fuse::{Images, Mounts};
 use sbx_proto::{
-    CheckoutReply, CheckoutRequest, CommitReply, CommitRequest, ForkReply, ForkRequest,
-    RemoveWorkspaceReply, RemoveWorkspaceRequest, RollbackReply, RollbackRequest, StatusReply,
-    StatusRequest, UndoReply, UndoRequest,
+    CheckoutReply, CheckoutRequest, CommitReply, CommitRequest, DiffReply, DiffRequest, ForkReply,
+    ForkRequest, RemoveWorkspaceReply, RemoveWorkspaceRequest, RollbackReply, RollbackRequest,
+    StatusReply, StatusRequest, UndoReply, UndoRequest,
 };
 use sbx_store::Store;
 
 use crate::Result;
 use crate::area::{Area, Offer};
 use crate::call::Call;
-use crate::handlers::{commit, place, switch, workspaces};
+use crate::handlers::{commit, diff, place, switch, workspaces};
+use crate::rpc::Sink;
 use crate::service::Service;
 
 rpcs! { "Mounts";
@@ -32,7 +33,9 @@ pub(crate) struct State {
 impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
-        Ok(Self { mounts: Mounts::new(Arc::clone(store)) })
+        Ok(Self {
+            mounts: Mounts::new(Arc::clone(store)),
+        })
     }
 
     pub fn images(&self) -> &Images {
@@ -57,19 +60,31 @@ impl Area for State {
         self.mounts.suspend();
     }
 
-    fn commit(&self, service: &Service, call: &Call, request: &CommitRequest) -> Offer<CommitReply> {
+    fn commit(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &CommitRequest,
+    ) -> Offer<CommitReply> {
         if request.source.is_some() {
             return Ok(None);
         }
         lazy::in_vm(service, call, &request.scope, |copy| {
             let context = place::context(service, call, &request.scope)?;
             let options = commit::options(service, call, &context, request)?;
-            let committed = service.store.commit_workspace(&call.task, &context, &options, copy)?;
+            let committed = service
+                .store
+                .commit_workspace(&call.task, &context, &options, copy)?;
             commit::reply(call, &context, committed)
         })
     }
 
-    fn status(&self, service: &Service, call: &Call, request: &StatusRequest) -> Offer<StatusReply> {
+    fn status(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &StatusRequest,
+    ) -> Offer<StatusReply> {
         lazy::in_vm(service, call, &request.scope, |copy| {
             workspaces::plain_status(service, call, request, copy)
         })
@@ -82,7 +97,10 @@ impl Area for State {
         request: &CheckoutRequest,
     ) -> Offer<CheckoutReply> {
         if !request.to.is_empty() {
-            return request.lazy.then(|| lazy::checkout(service, call, request)).transpose();
+            return request
+                .lazy
+                .then(|| lazy::checkout(service, call, request))
+                .transpose();
         }
         lazy::in_vm(service, call, &request.scope, |copy| {
             switch::plain_checkout(service, call, request, copy)
@@ -112,6 +130,18 @@ impl Area for State {
         }
         lazy::in_vm(service, call, &request.scope, |copy| {
             workspaces::plain_fork(service, call, request, copy)
+        })
+    }
+
+    fn diff(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &DiffRequest,
+        sink: Sink<DiffReply>,
+    ) -> Offer<()> {
+        lazy::in_vm(service, call, &request.scope, |copy| {
+            diff::plain(service, call, request, sink, copy)
         })
     }
 

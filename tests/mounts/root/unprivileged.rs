@@ -14,24 +14,31 @@ fn as_user(env: &TestEnv, device_mode: &str, script: &str) -> String {
     for (name, value) in user.get_envs() {
         call = call.env(name.to_str().unwrap(), value.unwrap());
     }
-    call.args(["--mount", "bash", "-euc", SET_UP, "-", device_mode]).arg(format!("{SERVER}\n{script}")).ok()
+    call.args(["--mount", "bash", "-euc", SET_UP, "-", device_mode])
+        .arg(format!("{SERVER}\n{script}"))
+        .ok()
 }
 
 /// The server must share the namespace.
 const SERVER: &str = r#"
     serve() {
         sbx serve 2>> log & server=$!
-        until test -S own/socket; do read -rt 0.01 <> <(:) || kill -0 $server; done
+        until test -S own/sbx.sock; do read -rt 0.01 <> <(:) || kill -0 $server; done
     }
     trap 'kill $server 2> /dev/null && wait' EXIT"#;
 
 fn user_env() -> TestEnv {
     let maker = TestEnv::direct();
-    maker.sh("mkdir -p src/dir; echo old > src/dir/file; echo gone > src/gone; echo disk > disk
-              chown -R 65534:65534 src; sbx commit --repo src --branch main --dir src");
+    maker.sh(
+        "mkdir -p src/dir; echo old > src/dir/file; echo gone > src/gone; echo disk > disk
+              chown -R 65534:65534 src; sbx commit --repo src --branch main --dir src",
+    );
     commit_vm(&maker);
     let env = TestEnv::unprivileged();
-    maker.sh(&format!("cp -a store {0}/own; chown -R 65534:65534 {0}/own", env.path().display()));
+    maker.sh(&format!(
+        "cp -a store {0}/own; chown -R 65534:65534 {0}/own",
+        env.path().display()
+    ));
     env.with_store("own")
 }
 
@@ -48,7 +55,7 @@ fn views_lazy_workspaces_and_disks_work_and_outlast_a_kill() {
          findmnt -no FSTYPE ws
          echo new >> ws/dir/file; rm ws/gone; mkdir ws/locked; touch ws/locked/f; chmod 555 ws/locked
          printf D | dd of=guest/disks/root conv=notrunc status=none
-         kill -KILL $server; wait $server || true; rm own/socket; serve
+         kill -KILL $server; wait $server || true; rm own/sbx.sock; serve
          cat view/gone ws/dir/file
          id=$(sbx -C ws commit -q); sbx ls -q $id; sbx cat $id:dir/file
          sbx cat $(sbx -C guest commit -q):disks/root
@@ -56,14 +63,20 @@ fn views_lazy_workspaces_and_disks_work_and_outlast_a_kill() {
          for dir in view ws guest; do sbx unmount -q $dir; test ! -e $dir; done
          ls own/lazy",
     );
-    assert_eq!(output, "fuse.fuse-overlayfs\ngone\nold\nnew\ndir\nlocked\nold\nnew\nDisk\n");
+    assert_eq!(
+        output,
+        "fuse.fuse-overlayfs\ngone\nold\nnew\ndir\nlocked\nold\nnew\nDisk\n"
+    );
 }
 
 #[test]
 #[ignore = "needs root"]
 fn what_is_missing_is_named() {
     let lazy = "sbx checkout main --repo src --lazy --to ws 2>&1 || test ! -e ws";
-    assert_contains(&as_user(&user_env(), "600", &format!("serve; {lazy}")), "/dev/fuse");
+    assert_contains(
+        &as_user(&user_env(), "600", &format!("serve; {lazy}")),
+        "/dev/fuse",
+    );
     let only_fusermount = "mkdir few; ln -s $(type -P sbx fusermount3) few; PATH=$PWD/few serve";
     let output = as_user(&user_env(), "666", &format!("{only_fusermount}; {lazy}"));
     assert_contains(&output, "fuse-overlayfs is not installed");
