@@ -183,6 +183,14 @@ impl Error {
     }
 }
 
+/// `None` for data that is missing, if its commit `may_lack` some: a capture then does without.
+pub(crate) fn unless_lost<T>(result: Result<T>, may_lack: bool) -> Result<Option<T>> {
+    match result {
+        Err(Error::MissingObject(_)) if may_lack => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 /// Gives an I/O error its action and path.
 pub trait IoContext<T> {
     fn context(self, action: &'static str, path: impl AsRef<Path>) -> Result<T>;

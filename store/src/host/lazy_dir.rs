@@ -4,12 +4,15 @@ use std::sync::OnceLock;
 
 use crate::Result;
 use crate::content::dir;
+use crate::error::unless_lost;
 use crate::objects::{DirId, Entry};
 use crate::storage::Objects;
 
 pub(super) struct LazyDir<'a> {
     objects: &'a dyn Objects,
     place: Place<'a>,
+    /// A lost directory then counts as empty.
+    may_lack: bool,
     entries: OnceLock<Vec<Entry>>,
 }
 
@@ -19,8 +22,8 @@ enum Place<'a> {
 }
 
 impl<'a> LazyDir<'a> {
-    pub fn new(objects: &'a dyn Objects, dir: Option<DirId>) -> Self {
-        Self { objects, place: Place::Known(dir), entries: OnceLock::new() }
+    pub fn new(objects: &'a dyn Objects, dir: Option<DirId>, may_lack: bool) -> Self {
+        Self { objects, place: Place::Known(dir), may_lack, entries: OnceLock::new() }
     }
 
     pub fn child(&'a self, name: &'a [u8]) -> Self {
@@ -28,7 +31,7 @@ impl<'a> LazyDir<'a> {
             Place::Known(None) => Place::Known(None),
             _ => Place::Inside(self, name),
         };
-        Self { objects: self.objects, place, entries: OnceLock::new() }
+        Self { objects: self.objects, place, may_lack: self.may_lack, entries: OnceLock::new() }
     }
 
     pub fn id(&self) -> Result<Option<DirId>> {
@@ -42,7 +45,8 @@ impl<'a> LazyDir<'a> {
         if let Some(entries) = self.entries.get() {
             return Ok(entries);
         }
-        let entries = dir::load(self.objects, self.id()?)?;
+        let entries =
+            unless_lost(dir::load(self.objects, self.id()?), self.may_lack)?.unwrap_or_default();
         Ok(self.entries.get_or_init(|| entries))
     }
 

@@ -69,7 +69,8 @@ pub(crate) fn scan(
     if options.store.starts_with(root.canonicalize().context("open", root)?) {
         return Err(scanner.store_inside());
     }
-    let side = |tree: Option<&Tree>| LazyDir::new(writer, tree.map(|tree| tree.root));
+    let side =
+        |tree: Option<&Tree>, may_lack| LazyDir::new(writer, tree.map(|tree| tree.root), may_lack);
     let place = Place {
         dir: root_dir.as_fd(),
         path: b"",
@@ -78,9 +79,9 @@ pub(crate) fn scan(
         mapped: mounts::mapped_writes(root_dir.as_fd()).unwrap_or(MappedWrites::Unseen),
         rules: None,
         scope: if options.use_ignore_files { Scope::Ruled } else { Scope::Everything },
-        previous: &side(options.previous),
-        target: &side(options.target),
-        below: &side(options.below),
+        previous: &side(options.previous, !options.reusable),
+        target: &side(options.target, false),
+        below: &side(options.below, false),
     };
     let root_id = parallel::run(|| scanner.dir(place))?;
     let meta =

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use bstr::BString;
 
+use crate::content::diff::{self, Change};
+use crate::error::unless_lost;
 use crate::history::{Held, Role, check_text};
 use crate::host::Owners;
 use crate::objects::{Commit, CommitId, Kind, Timestamp, Tree};
@@ -31,6 +33,15 @@ pub struct Goal {
     pub discarding: bool,
     pub allow_changing: bool,
     pub owners: Owners,
+}
+
+impl Goal {
+    /// How `present` differs from the parent. Where that has lost a directory, all of it does.
+    pub(crate) fn unsaved(&self, objects: &dyn Objects, present: &Tree) -> Result<Vec<Change>> {
+        let parent = self.parent.as_ref().map(|parent| &parent.tree);
+        let changes = unless_lost(diff::trees(objects, parent, present, &[]), !self.reusable)?;
+        changes.map_or_else(|| diff::trees(objects, None, present, &[]), Ok)
+    }
 }
 
 #[derive(Clone, Debug)]

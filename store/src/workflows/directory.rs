@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Capture, Captured, Goal, RestoreOptions, WorkingCopy};
 use crate::content::{Dialect, apply_layer, path};
+use crate::error::unless_lost;
 use crate::history::{Held, Overlay, Workspace, WorkspaceError};
 use crate::host::{
     self, ApplyOptions, Identity, Mounted, Owners, ScanOptions, StatCache, Validity,
@@ -202,7 +203,10 @@ impl Capture for HostCopy<'_> {
                     .map(|entry| entry.map(|entry| entry.body))
             };
             let machine = match goal.parent.as_ref().filter(|parent| parent.machine.is_some()) {
-                Some(parent) if vmstate(&parent.tree)? == vmstate(&captured.tree)? => {
+                Some(parent)
+                    if unless_lost(vmstate(&parent.tree), !goal.reusable)?
+                        == Some(vmstate(&captured.tree)?) =>
+                {
                     parent.machine.clone()
                 }
                 _ => None,

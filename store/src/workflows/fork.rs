@@ -8,7 +8,7 @@ use bstr::{BString, ByteSlice};
 
 use super::capture::Ingest;
 use super::{Goal, RollbackOptions, WorkingCopy};
-use crate::content::{diff, dir, path, read};
+use crate::content::{dir, path, read};
 use crate::history::{
     Context, Head, Held, RefKind, Role, Tie, Workspace, WorkspaceError, check_ref_name,
 };
@@ -166,9 +166,7 @@ impl Store {
             let ingest = Ingest::new(self, task, false)?;
             let goal = ingest.goal(workspace.head.commit, Goal { exact, ..Goal::default() })?;
             let present = copy.capture(&ingest.writer, &goal)?;
-            if let Some(parent) = &goal.parent
-                && diff::trees(&ingest.writer, Some(&parent.tree), &present.tree, &[])?.is_empty()
-            {
+            if goal.parent.is_some() && goal.unsaved(&ingest.writer, &present.tree)?.is_empty() {
                 return Ok(None);
             }
             self.set_aside(

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Capture, Captured, DirectorySource, Goal};
 use crate::content::{FileSource, blob, dir, image, links, path};
+use crate::error::unless_lost;
 use crate::history::check_text;
 use crate::objects::{
     Blob, Body, CommitId, Content, Entry, Image, Meta, Timestamp, Tree, check_name,
@@ -233,7 +234,11 @@ impl SnapshotSource<'_> {
 impl Capture for SnapshotSource<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let parent = goal.parent.as_ref().map(|parent| &parent.tree);
-        let old = parent.map(|tree| VmParts::of(writer, tree)).transpose()?.unwrap_or_default();
+        let old =
+            unless_lost(parent.map(|tree| VmParts::of(writer, tree)).transpose(), !goal.reusable)?
+                .flatten();
+        let parent = parent.filter(|_| old.is_some());
+        let old = old.unwrap_or_default();
         self.check(&old, goal)?;
         if let Some(parent) = goal
             .parent

@@ -228,12 +228,7 @@ impl Store {
             }
             let unsaved = match &goal.parent {
                 Some(parent) if parent.id == target.id => switched.changes.clone(),
-                parent => diff::trees(
-                    &ingest.writer,
-                    parent.as_ref().map(|parent| &parent.tree),
-                    &present.tree,
-                    &[],
-                )?,
+                _ => goal.unsaved(&ingest.writer, &present.tree)?,
             };
             if let Some(first) = unsaved
                 .first()
