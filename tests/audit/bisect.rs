@@ -56,7 +56,10 @@ fn commits_that_cannot_be_tested_are_worked_around() {
     let env = TestEnv::new();
     let (ws, ids) = history(&env, 9);
     let script = |skip| format!("n=$(cat sub/n); test $n = {skip} && exit 125; test $n -lt 6");
-    let found = bisect(&env, &ws, "--json HEAD~8 HEAD", &script(4)).run().expect(0).json();
+    let found = bisect(&env, &ws, "--json HEAD~8 HEAD", &script(4))
+        .run()
+        .expect(0)
+        .json();
     assert_eq!(found["first_bad"]["id"], ids[6]);
     let unsure = bisect(&env, &ws, "HEAD~8 HEAD", &script(5))
         .run()

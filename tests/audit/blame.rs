@@ -75,3 +75,25 @@ fn what_has_no_lines_is_refused() {
     ws.sbx("blame empty -L 3,1").fails(exit::USAGE);
     ws.sbx("blame absent").fails(exit::NOT_FOUND);
 }
+
+#[test]
+fn lines_and_failures_are_followed_into_a_merged_branch() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.sh("seq 9 > f");
+    let base = ws.commit("base");
+    ws.sh("sbx checkout -b side; sed -i s/1/theirs/ f");
+    let theirs = ws.commit("theirs");
+    ws.sh("touch later; sbx commit; sbx checkout main; sed -i s/9/ours/ f");
+    let ours = ws.commit("ours");
+    ws.sh("sbx merge side; touch last; sbx commit");
+    let wanted = [vec![&theirs], vec![&base; 7], vec![&ours]].concat();
+    assert_eq!(Vec::from_iter(ws.sbx("blame -q f").ok().lines()), wanted);
+    for (good, line, bad) in [(&base, 1, &theirs), (&ours, 1, &theirs), (&base, 9, &ours)] {
+        assert_eq!(
+            &ws.sbx(&format!("bisect -q {good} HEAD -- grep -qx {line} f"))
+                .line(),
+            bad
+        );
+    }
+}

@@ -20,7 +20,7 @@ fn each_kind_of_damage_is_named() {
         ("ln / c/up", "ls -r main:disks/root", "form a loop"),
         ("ln a/b a/twice", "ls -r main:disks/root", "form a loop"),
         (
-            "zap_block -f a -o 40 -l 1 -p 7 0",
+            "zap_block -f a -o 500 -l 1 -p 7 0",
             "ls main:disks/root/a",
             "fails its checksum",
         ),
@@ -78,6 +78,21 @@ fn each_kind_of_damage_is_named() {
     guest
         .sbx(&format!("diff {sound} main -- disks/root/a"))
         .fails(exit::FAILED);
+}
+
+#[test]
+fn endless_nesting_is_refused() {
+    let env = TestEnv::new();
+    let guest = Guest::new(&env, "-t ext4", "true");
+    guest.commit();
+    guest.edit(&format!("mkdir {name}\ncd {name}\n", name = "n".repeat(250)).repeat(70));
+    guest.commit();
+    for command in ["ls -r main:disks/root", "diff main~1 main -- disks/root/"] {
+        assert_contains(
+            &guest.sbx(command).run().stderr,
+            "limit of 16384 bytes in one path",
+        );
+    }
 }
 
 #[test]

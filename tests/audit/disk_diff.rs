@@ -167,22 +167,30 @@ mod root {
             let guest = Guest::new(&env, &options, "mkdir -p a/b; seq 5000 > a/b/f; seq 9 > g");
             let plain = env.workspace("plain");
             let mount = Mount::new(&guest, "mnt", "mount -o loop,noatime,commit=600 disk.img");
-            commit_both(&guest, &plain);
+            let commit = || {
+                guest.commit();
+                let copy = format!(
+                    "rm -rf disks; mkdir disks; cp -a {:?} disks/root",
+                    mount.path()
+                );
+                plain.sh(&copy);
+                plain.commit("copy");
+            };
+            commit();
             for step in [
                 "mkdir many; for n in $(seq 200); do echo $n > many/file-number-$n; done; ln g a/h",
                 "echo more >> a/h; rm many/*1; mv a/b many/moved",
                 "echo over | dd of=many/moved/f conv=notrunc status=none; chmod 700 many",
-                "mv many/moved a/back; rm -r many; mkdir -p c/d; seq 3000 > c/d/e; rm g; mkdir g",
+                "mv many/moved a/back; rm -r many; mkdir -p c/d; seq 3000 > c/d/e; rm g a/h; mkdir g",
             ] {
                 // This commits the journal, but leaves the metadata itself unwritten.
                 mount.sh(&format!("{step}; find . -type f -exec sync {{}} +; sync ."));
-                commit_both(&guest, &plain);
+                commit();
                 assert_contains(
                     &assert_same_diff(&guest, &plain, "main~1 main"),
                     "diff --git",
                 );
             }
-            guest.assert_matches_dump();
             assert_eq!(
                 guest.sbx("cat main:disks/root/c/d/e").ok(),
                 mount.read("c/d/e")

@@ -92,3 +92,52 @@ fn a_change_that_is_only_in_the_journal_is_in_the_diff() {
         );
     }
 }
+
+mod root {
+    use super::*;
+    use crate::common::Mount;
+
+    #[test]
+    #[ignore = "needs root, for a loop mount"]
+    fn fast_commits_give_what_the_kernel_shows() {
+        let env = TestEnv::new();
+        let fill = "mkdir d; seq 9000 > grows; seq 9000 > shrinks; echo 1 > goes; echo 2 > moves";
+        let guest = Guest::new(
+            &env,
+            "-t ext4 -b 4096 -O fast_commit -E lazy_itable_init=0",
+            fill,
+        );
+        let mount = Mount::new(&guest, "mnt", "mount -o loop,noatime,commit=600 disk.img");
+        // The first commit after a mount is always a full one.
+        mount.sh("echo 0 > first; sync first");
+        guest.commit();
+        mount.sh(
+            "seq 5000 >> grows; truncate -s 9000 shrinks; rm goes; mv moves d/moved; ln first d/twin
+             mkdir new; seq 7000 > new/f; sync new/f grows
+             fallocate -p -o 8192 -l 4096 grows; chmod 600 first; sync grows",
+        );
+        guest.commit();
+        let log = guest.sh("debugfs -c -R logdump disk.img");
+        assert_contains(&log, "ADD_RANGE");
+        assert_contains(&log, "DEL_RANGE");
+        let names = mount.sh("find . -mindepth 1 -printf '%P\\n' | LC_ALL=C sort");
+        assert_eq!(
+            Vec::from_iter(guest.entries().keys()),
+            Vec::from_iter(names.lines())
+        );
+        for file in mount.sh("find . -type f").lines() {
+            assert_eq!(
+                guest.sbx(&format!("cat main:disks/root/{file}")).ok(),
+                mount.read(file)
+            );
+        }
+        assert_eq!(
+            guest
+                .sbx("diff -q main~1 main")
+                .ok()
+                .replace("disks/root/", "")
+                .replace('\n', " "),
+            "disks/root d/moved d/twin first goes grows moves new/ new/f shrinks "
+        );
+    }
+}

@@ -73,7 +73,7 @@ fn filters_agree_with_a_model_whatever_the_cache_holds() {
     let cached = fs::read_dir(env.store().join("cache"))
         .unwrap()
         .map(|file| file.unwrap().path());
-    let is_summary = |path: &std::path::PathBuf| path.to_string_lossy().contains("/log-");
+    let is_summary = |path: &std::path::PathBuf| path.extension() == Some("summaries".as_ref());
     let [summaries] = &Vec::from_iter(cached.filter(is_summary))[..] else {
         panic!("not one file")
     };

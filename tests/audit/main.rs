@@ -12,3 +12,4 @@ mod disk_diff;
 mod journal;
 mod log;
 mod reading;
+mod thinned;

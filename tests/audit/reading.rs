@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::common::{TestEnv, assert_contains, assert_lacks, exit};
+use crate::common::{MIB, TestEnv, assert_contains, assert_lacks, disk_usage, exit};
 use crate::guest::Guest;
 
 const FILES: &str = "
@@ -151,4 +151,18 @@ fn a_disk_is_entered_only_when_it_is_named() {
         &guest.sbx("cat main:memory/x").fails(exit::NOT_FOUND),
         "no ext2, ext3 or ext4",
     );
+}
+
+#[test]
+fn a_directory_comes_out_as_it_went_in() {
+    let env = TestEnv::new();
+    let fill = "mkdir -p p/d; cd p; seq 50000 > f; ln f d/twin; ln -s ../f d/link; mkfifo pipe
+                echo end | dd of=holes bs=1M seek=20 status=none; chmod 750 d
+                setfattr -n user.k -v v f; find . -exec touch -hd @1000 {} +";
+    let guest = Guest::new(&env, "-t ext4", fill);
+    guest.commit();
+    let wanted = guest.dir("files/p").snapshot();
+    guest.sbx("restore main disks/root/p --to restored").ok();
+    guest.dir("restored/p").snapshot().assert_eq(&wanted);
+    assert!(disk_usage(&guest.join("restored/p/holes")) < MIB);
 }

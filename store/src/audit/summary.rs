@@ -93,7 +93,7 @@ impl Store {
     }
 
     fn batch(&self, task: &Task, head: CommitId, generation: u64) -> Result<Batch> {
-        let path: PathBuf = self.path().join(format!("cache/log-{head}"));
+        let path: PathBuf = self.path().join(format!("cache/{head}.summaries"));
         // Keyed, so that it fails for a file of another commit or another layout.
         let digest = |bytes: &[u8]| {
             let mut hasher = blake3::Hasher::new_keyed(head.as_bytes());

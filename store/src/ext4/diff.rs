@@ -1,13 +1,13 @@
 //! The files that differ between two versions of a disk.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bstr::BString;
 
 use super::View;
 use super::directory::Directory;
 use super::dirty::Dirty;
-use super::error::check_limit;
+use super::error::{check_limit, check_path};
 use super::inode::Inode;
 use super::view::Disk;
 use crate::content::diff::{self, Change};
@@ -43,8 +43,11 @@ impl View<'_> {
             let dirty = Dirty::find(&old.filesystem, &new.filesystem)?;
             shortcut = Some(Shortcut { trail: dirty.trail(&new.filesystem, after.number)?, dirty });
         }
-        let mut differ = Differ { disks, shortcut, mtimes, changes: Vec::new(), bytes: 0 };
-        parallel::run(|| differ.compare(path::join(at, inner), sides, 0))?;
+        let sizes = images.into_iter().flatten().map(|image| image.len);
+        let allowance = sizes.fold(0, u64::saturating_add);
+        let (changes, verdicts) = Default::default();
+        let mut differ = Differ { disks, shortcut, mtimes, changes, bytes: 0, verdicts, allowance };
+        parallel::run(|| differ.compare(path::join(at, inner), sides))?;
         // That path is the image's own.
         differ.changes.retain(|change| change.path != at);
         Ok(differ.changes)
@@ -63,6 +66,10 @@ struct Differ<'a> {
     mtimes: bool,
     changes: Vec<Change>,
     bytes: usize,
+    /// Whether two inodes hold the same bytes, so that hard links are read once.
+    verdicts: HashMap<[u32; 2], bool>,
+    /// The bytes that may still be compared. Only files that share blocks can use them up.
+    allowance: u64,
 }
 
 impl<'a> Differ<'a> {
@@ -79,8 +86,8 @@ impl<'a> Differ<'a> {
         Ok([one(&self.disks[0], old)?, one(&self.disks[1], new)?])
     }
 
-    fn compare(&mut self, path: BString, sides: [Side; 2], depth: usize) -> Result<()> {
-        path::check_depth(depth)?;
+    fn compare(&mut self, path: BString, sides: [Side; 2]) -> Result<()> {
+        check_path(&path)?;
         let present = sides.each_ref().map(Option::as_ref);
         let name = path::split(&path).1;
         let [mut old, new] =
@@ -100,7 +107,7 @@ impl<'a> Differ<'a> {
             inode.is_dir().then(read).transpose()
         })?;
         let numbers = present.map(|side| side.map_or(0, |(inode, _)| inode.number));
-        self.compare_names(&path, dirs.map(Option::unwrap_or_default), numbers, depth)
+        self.compare_names(&path, dirs.map(Option::unwrap_or_default), numbers)
     }
 
     fn compare_names(
@@ -108,7 +115,6 @@ impl<'a> Differ<'a> {
         path: &[u8],
         dirs: [Directory; 2],
         numbers: [u32; 2],
-        depth: usize,
     ) -> Result<()> {
         for name in BTreeSet::from_iter(dirs.iter().flat_map(|dir| &dir.names).map(|it| &it.name)) {
             let found = [0, 1].map(|side| dirs[side].find(name).map(|it| (it, numbers[side])));
@@ -122,23 +128,28 @@ impl<'a> Differ<'a> {
             let sides = self.both(found, |disk, (name, parent)| {
                 Ok(Some((disk.filesystem.named_inode(name)?, parent)))
             })?;
-            self.compare(path::join(path, name), sides, depth + 1)?;
+            self.compare(path::join(path, name), sides)?;
         }
         Ok(())
     }
 
-    fn same_content(&self, sides: &[Side; 2]) -> Result<bool> {
+    fn same_content(&mut self, sides: &[Side; 2]) -> Result<bool> {
         let ([Some(old), Some(new)], [Some((before, _)), Some((after, _))]) = (&self.disks, sides)
         else {
             return Ok(false);
         };
-        let (old, new) = (&*old.filesystem, &*new.filesystem);
-        if let Some(shortcut) = &self.shortcut
-            && shortcut.dirty.is_untouched([(old, before), (new, after)])?
-        {
-            return Ok(true);
+        let (old, new, pair) = (&*old.filesystem, &*new.filesystem, [before.number, after.number]);
+        if before.size() != after.size() {
+            return Ok(false);
         }
-        Ok(before.size() == after.size() && old.file(before)?.equals(&new.file(after)?)?)
+        if let Some(verdict) = self.verdicts.get(&pair) {
+            return Ok(*verdict);
+        }
+        let is_untouched = |it: &Shortcut| it.dirty.is_untouched([(old, before), (new, after)]);
+        let verdict = self.shortcut.as_ref().map_or(Ok(false), is_untouched)?
+            || old.file(before)?.equals(&new.file(after)?, &mut self.allowance)?;
+        self.verdicts.insert(pair, verdict);
+        Ok(verdict)
     }
 
     fn push(&mut self, change: Change) -> Result<()> {

@@ -14,7 +14,8 @@ use crate::objects::check_name;
 
 const MAX_NAMES: usize = 1 << 20;
 const HEADER_BYTES: usize = 8;
-/// The unused record that ends a block with its checksum.
+/// The unused record that ends a block with its checksum. An index block has none, though its
+/// last bytes may still look like one.
 const TAIL: [u8; 8] = [0, 0, 0, 0, 12, 0, 0, 0xde];
 const TYPE_DIR: u8 = 2;
 
@@ -63,20 +64,17 @@ impl Filesystem<'_> {
         if inode.is_inline() {
             let content = self.inline_content(inode)?;
             directory.parent = content.le32(0);
-            self.parse_names(&content[4..], &mut directory)?;
+            self.parse_names(&content[4..], None, &mut directory)?;
         }
+        let seed = inode.seed(self);
         let (end, mut seen) = (inode.size().div_ceil(self.block_bytes()), HashSet::new());
         for extent in self.map(inode)?.extents {
             for block in extent.blocks().take(end.saturating_sub(extent.logical) as usize) {
                 ensure(seen.insert(block), "a directory has one block twice")?;
-                let block = self.own_block(block, inode.number)?;
-                let (records, tail) = block.split_at(block.len() - 12);
-                if let Some(seed) = inode.seed(self).filter(|_| tail.starts_with(&TAIL)) {
-                    ensure(crc(seed, records) == tail.le32(8), "a directory fails its checksum")?;
-                }
-                self.parse_names(&block, &mut directory)?;
+                self.parse_names(&self.own_block(block, inode.number)?, seed, &mut directory)?;
             }
         }
+        self.journal.fast.amend_directory(self, inode.number, &mut directory)?;
         directory.names.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let names = &directory.names;
         ensure(names.is_sorted_by(|a, b| a.name < b.name), "a directory has one name twice")?;
@@ -85,7 +83,13 @@ impl Filesystem<'_> {
         ensure(is_tree, "its directories form a loop").map(|()| directory)
     }
 
-    fn parse_names(&self, mut records: &[u8], directory: &mut Directory) -> Result<()> {
+    fn parse_names(
+        &self,
+        block: &[u8],
+        seed: Option<u32>,
+        directory: &mut Directory,
+    ) -> Result<()> {
+        let mut records = block;
         let malformed = || corrupt("a directory is malformed");
         while !records.is_empty() {
             let len = match records.le16(4) {
@@ -95,6 +99,10 @@ impl Filesystem<'_> {
             let (record, rest) = records.split_at_checked(len).ok_or_else(malformed)?;
             let name = record.get(HEADER_BYTES..HEADER_BYTES + usize::from(record.byte(6)));
             records = rest;
+            if let Some(seed) = seed.filter(|_| rest.is_empty() && record.starts_with(&TAIL)) {
+                let is_intact = crc(seed, &block[..block.len() - len]) == record.le32(8);
+                ensure(is_intact, "a directory fails its checksum")?;
+            }
             match (record.le32(0), name.ok_or_else(malformed)?) {
                 (0, _) | (_, b".") => {}
                 (parent, b"..") => directory.parent = parent,

@@ -143,6 +143,13 @@ impl Dirty {
                 }
             }
         }
+        for number in
+            BTreeSet::from_iter(old.journal.fast.edited().chain(new.journal.fast.edited()))
+        {
+            if let Some(inode) = tolerate(new.inode(number))? {
+                dirty.add(new, &inode, tolerate(old.inode(number))?.is_some(), &mut unexplained)?;
+            }
+        }
         if let Some(journal) = tolerate(new.inode(new.superblock.journal_inode()))? {
             blocks_of(new, &journal)?.into_iter().flatten().for_each(|run| unexplained.remove(run));
         }

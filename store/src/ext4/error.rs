@@ -1,5 +1,7 @@
 use crate::{Error, ErrorKind, Fault, Result};
 
+const MAX_PATH_BYTES: usize = 16 << 10;
+
 /// Why the files in a disk cannot be read. The store itself is sound.
 #[derive(Debug, thiserror::Error)]
 pub enum DiskError {
@@ -32,6 +34,11 @@ pub(super) fn corrupt(what: &'static str) -> Error {
 
 pub(super) fn ensure(sound: bool, what: &'static str) -> Result<()> {
     if sound { Ok(()) } else { Err(corrupt(what)) }
+}
+
+/// Without it, the paths in a deep tree would take memory by the square of its depth.
+pub(crate) fn check_path(path: &[u8]) -> Result<()> {
+    check_limit(path.len(), MAX_PATH_BYTES, "bytes in one path")
 }
 
 pub(super) fn check_limit(count: usize, limit: usize, what: &'static str) -> Result<()> {

@@ -10,6 +10,8 @@ use super::inode::Inode;
 use crate::Result;
 
 const MAGIC: u16 = 0xf30a;
+/// The header of a root with no extents.
+pub(super) const EMPTY_ROOT: [u8; 8] = [0x0a, 0xf3, 0, 0, 4, 0, 0, 0];
 const MAX_DEPTH: u16 = 5;
 const MAX_EXTENTS: usize = 1 << 20;
 /// The size of a node's header, and of each of its items.
@@ -36,6 +38,14 @@ impl Extent {
     }
 }
 
+/// An extent as it is stored, and whether its blocks were written.
+pub(super) fn parse(item: &[u8]) -> (Extent, bool) {
+    let is_written = item.le16(4) <= MAX_WRITTEN;
+    let len = item.le16(4) - if is_written { 0 } else { MAX_WRITTEN };
+    let physical = wide(item.le16(6), item.le32(8));
+    (Extent { logical: item.le32(0).into(), physical, len: len.into() }, is_written)
+}
+
 #[derive(Default)]
 pub(super) struct Map {
     /// In order, and without those that read as zeros.
@@ -49,6 +59,12 @@ impl Filesystem<'_> {
         let mut mapper = Mapper { filesystem: self, inode, map: Map::default(), end: 0, total: 0 };
         if inode.has_blocks() && inode.has_extents() {
             mapper.node(inode.body(), None)?;
+            if let Some(amended) =
+                self.journal.fast.amend_extents(inode.number, &mapper.map.extents)
+            {
+                (mapper.map.extents, mapper.end, mapper.total) = (Vec::new(), 0, 0);
+                amended.into_iter().try_for_each(|extent| mapper.push(extent, true))?;
+            }
         } else if inode.has_blocks() {
             mapper.pointers()?;
         }
@@ -110,10 +126,7 @@ impl Mapper<'_> {
                 self.node(&child, Some(depth - 1))?;
                 continue;
             }
-            let is_written = item.le16(4) <= MAX_WRITTEN;
-            let len = item.le16(4) - if is_written { 0 } else { MAX_WRITTEN };
-            let physical = wide(item.le16(6), item.le32(8));
-            let extent = Extent { logical: item.le32(0).into(), physical, len: len.into() };
+            let (extent, is_written) = parse(item);
             self.push(extent, is_written)?;
         }
         Ok(())

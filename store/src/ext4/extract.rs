@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use bstr::BString;
 
 use super::View;
-use super::error::check_limit;
+use super::error::{check_limit, check_path};
 use super::handle::Handle;
 use super::view::dir_object;
 use crate::content::{blob, dir, links, path};
@@ -81,15 +81,15 @@ impl View<'_> {
         };
         let filesystem = self.disk(disk, root.0)?.filesystem;
         let (mut groups, mut bytes) = (BTreeMap::<u32, links::Group>::new(), 0);
-        let mut pending = vec![(BString::default(), inode, parent, 0)];
-        while let Some((at, number, parent, depth)) = pending.pop() {
-            path::check_depth(depth)?;
+        let mut pending = vec![(BString::default(), inode, parent)];
+        while let Some((at, number, parent)) = pending.pop() {
+            check_path(&at)?;
             bytes -= at.len();
             for name in filesystem.child_directory(number, parent)?.names {
                 let path = path::join(&at, &name.name);
                 if name.is_dir {
                     bytes += path.len();
-                    pending.push((path, name.inode, number, depth + 1));
+                    pending.push((path, name.inode, number));
                 } else if filesystem.inode(name.inode)?.is_linked() {
                     bytes += path.len() + size_of::<BString>();
                     groups.entry(name.inode).or_default().push(path);

@@ -54,8 +54,9 @@ impl File<'_> {
         bytes.start >= self.inline.len() as u64 && self.extents_in(bytes).next().is_none()
     }
 
-    /// Stops at the first difference, and skips the holes that both have.
-    pub fn equals(&self, other: &Self) -> Result<bool> {
+    /// Stops at the first difference, and skips the holes that both have. What is found equal
+    /// is taken from `allowance`.
+    pub fn equals(&self, other: &Self, allowance: &mut u64) -> Result<bool> {
         if self.size != other.size {
             return Ok(false);
         }
@@ -72,6 +73,8 @@ impl File<'_> {
                 if ours != theirs {
                     return Ok(false);
                 }
+                ensure(len <= *allowance, "its files hold more than fits on the disk")?;
+                *allowance -= len;
                 at += len;
             }
         }

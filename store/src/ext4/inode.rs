@@ -1,6 +1,9 @@
 //! What an inode says of its file.
 
+use std::ops::Range;
+
 use super::error::ensure;
+use super::extents::EMPTY_ROOT;
 use super::fields::{Fields, crc, wide};
 use super::filesystem::Filesystem;
 use crate::Result;
@@ -13,6 +16,8 @@ pub(super) const BASE_BYTES: usize = 128;
 const ENCRYPTED: u32 = 0x800;
 const EXTENTS: u32 = 0x8_0000;
 const INLINE: u32 = 0x1000_0000;
+const BODY: Range<usize> = 0x28..0x64;
+const GENERATION: Range<usize> = 0x64..0x68;
 const CHECKSUM_LOW: usize = 0x7c;
 const CHECKSUM_HIGH: usize = 0x82;
 
@@ -84,7 +89,7 @@ impl Inode {
 
     /// The root of the extent tree, or block pointers, or inline content.
     pub fn body(&self) -> &[u8] {
-        &self.raw[0x28..0x64]
+        &self.raw[BODY]
     }
 
     pub fn xattr_block(&self) -> Option<u64> {
@@ -133,10 +138,23 @@ impl Inode {
         self.raw == other.raw || pairs.all(|(at, (a, b))| a == b || varies(self, at))
     }
 
+    /// Takes the fields from a fast commit. Its extents are logged apart, as edits of the old ones.
+    pub fn replace_fields(&mut self, logged: &[u8]) {
+        if self.raw[GENERATION] != logged[GENERATION] || self.file_type().is_none() {
+            self.raw.fill(0);
+            self.raw[BODY][..EMPTY_ROOT.len()].copy_from_slice(&EMPTY_ROOT);
+        }
+        let (root, len) = (self.body().to_vec(), logged.len().min(self.raw.len()));
+        self.raw[..len].copy_from_slice(&logged[..len]);
+        if self.has_extents() {
+            self.raw[BODY].copy_from_slice(&root);
+        }
+    }
+
     /// Starts the checksums of the inode and of its blocks.
     pub fn seed(&self, filesystem: &Filesystem) -> Option<u32> {
         let seed = crc(filesystem.superblock.seed?, &self.number.to_le_bytes());
-        Some(crc(seed, &self.raw[0x64..0x68]))
+        Some(crc(seed, &self.raw[GENERATION]))
     }
 
     fn passes_checksum(&self, seed: u32) -> bool {
@@ -159,7 +177,8 @@ impl Filesystem<'_> {
         let per_group = superblock.inodes_per_group;
         let table = self.group((number - 1) / per_group)?.inode_table.start * self.block_bytes();
         let offset = table + u64::from((number - 1) % per_group) * superblock.inode_bytes as u64;
-        let inode = Inode { number, raw: self.read(offset, superblock.inode_bytes)? };
+        let mut inode = Inode { number, raw: self.read(offset, superblock.inode_bytes)? };
+        let is_amended = self.journal.fast.amend_inode(&mut inode);
         ensure(
             inode.fields_end() <= inode.raw.len()
                 && inode.file_type().is_some()
@@ -167,6 +186,6 @@ impl Filesystem<'_> {
             "an inode is malformed",
         )?;
         let is_intact = inode.seed(self).is_none_or(|seed| inode.passes_checksum(seed));
-        ensure(is_intact, "an inode fails its checksum").map(|()| inode)
+        ensure(is_amended || is_intact, "an inode fails its checksum").map(|()| inode)
     }
 }

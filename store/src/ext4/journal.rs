@@ -10,6 +10,7 @@ use super::DiskError;
 use super::device::Device;
 use super::error::{check_limit, corrupt, ensure};
 use super::extents::Extent;
+use super::fast_commit::FastCommits;
 use super::fields::{Fields, crc, crc_around, wide};
 use super::filesystem::Filesystem;
 use crate::Result;
@@ -40,8 +41,7 @@ const MAX_RECORDS: usize = 1 << 20;
 pub(super) struct Journal {
     /// By the block that each stands in for.
     pub blocks: BTreeMap<u64, Logged>,
-    /// Fast commits follow the last full one.
-    pub has_fast_commits: bool,
+    pub fast: FastCommits,
     features: u32,
     /// Present when blocks carry checksums.
     seed: Option<u32>,
@@ -95,10 +95,8 @@ impl Journal {
         while journal.transaction(&mut log, sequence)? {
             sequence = sequence.wrapping_add(1);
         }
-        if fast_blocks > 0 {
-            let head = log.block(log.ring.end + 1)?;
-            journal.has_fast_commits = head.le16(0) == 9 && head.le32(8) == sequence;
-        }
+        let beyond = log.ring.end + 1..log.ring.end + u64::from(fast_blocks);
+        journal.fast = FastCommits::read(beyond.map(|logical| log.block(logical)), sequence)?;
         Ok(journal)
     }
 

@@ -11,6 +11,7 @@ mod dirty;
 mod error;
 mod extents;
 mod extract;
+mod fast_commit;
 mod fields;
 mod file;
 mod filesystem;
@@ -23,5 +24,6 @@ mod xattrs;
 
 pub(crate) use changes::Descent;
 pub use error::DiskError;
+pub(crate) use error::check_path;
 pub use handle::is_guest;
 pub use view::View;

@@ -116,9 +116,6 @@ impl<'a> View<'a> {
                  writes still in the guest's page cache are not on the disk yet"
             ));
         }
-        if filesystem.journal.has_fast_commits {
-            self.task.warn(format!("{at}: the journal's fast commits are left out"));
-        }
         let disk = Disk { index: disks.len() as u32, filesystem: Arc::new(filesystem) };
         disks.push(disk.clone());
         Ok(disk)

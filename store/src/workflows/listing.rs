@@ -3,11 +3,14 @@
 use bstr::BString;
 
 use crate::content::{dir, path};
-use crate::ext4::{DiskError, View};
+use crate::ext4::{self, DiskError, View};
 use crate::history::Held;
 use crate::objects::{Content, DirId, Entry, Tree};
 use crate::storage::Objects;
 use crate::{Error, Result, Store, parallel};
+
+/// Far more than one message holds.
+const MAX_LISTED_BYTES: usize = 32 << 20;
 
 impl Store {
     /// The entry at a path as a user typed it, from the root. It does not look into disks.
@@ -31,7 +34,8 @@ impl View<'_> {
     }
 
     /// Up to `limit` entries of the directory or the disk at `typed`, or that one entry if it is
-    /// neither, each with its whole path. They come depth first, starting after the path `after`.
+    /// neither, each with its whole path. They come depth first, starting after the path `after`,
+    /// and end early once they take 32 MiB.
     pub fn list(
         &self,
         tree: &Tree,
@@ -53,7 +57,7 @@ impl View<'_> {
         let Some(dir) = entry.dir() else {
             return Ok(Vec::from_iter(after.is_empty().then_some((path, entry))));
         };
-        let mut lister = Lister { objects: self, recursive, limit, found: Vec::new() };
+        let mut lister = Lister { objects: self, recursive, limit, found: Vec::new(), bytes: 0 };
         let after: Vec<_> = path::names(path::below(&path, after).unwrap_or_default()).collect();
         parallel::run(|| lister.list(dir, &path, &after, 0))?;
         Ok(lister.found)
@@ -65,21 +69,28 @@ struct Lister<'a> {
     recursive: bool,
     limit: usize,
     found: Vec<(BString, Entry)>,
+    bytes: usize,
 }
 
 impl Lister<'_> {
     fn list(&mut self, dir: DirId, at: &[u8], after: &[&[u8]], depth: usize) -> Result<()> {
         path::check_depth(depth)?;
         for entry in dir::load(self.objects, dir)? {
-            if self.found.len() >= self.limit {
+            if self.found.len() >= self.limit || self.bytes > MAX_LISTED_BYTES {
                 break;
             }
             let (path, inner) =
                 (path::join(at, &entry.name), entry.dir().filter(|_| self.recursive));
+            if ext4::is_guest(&entry.body) {
+                ext4::check_path(&path)?;
+            }
             let rest = match after.split_first() {
                 Some((first, _)) if entry.name.as_slice() < *first => continue,
                 Some((first, rest)) if entry.name == *first => rest,
                 _ => {
+                    let xattrs =
+                        entry.meta.xattrs.iter().map(|xattr| xattr.0.len() + xattr.1.len());
+                    self.bytes += path.len() + xattrs.sum::<usize>();
                     self.found.push((path.clone(), entry));
                     &[]
                 }
