@@ -16,7 +16,12 @@ def run(bench: Bench) -> None:
     sbx("commit", cwd=ours)
     sbx("fork", "-n", 1, "--to", forks, "--prefix", "side", cwd=ours)
     theirs, rng = forks / "1", random.Random(0)
-    times: dict[str, list[float]] = {"commit": [], "merge": [], "merge-lines": [], "merge-branch": []}
+    times: dict[str, list[float]] = {
+        "commit": [],
+        "merge": [],
+        "merge-lines": [],
+        "merge-branch": [],
+    }
 
     def diverge(our_files: list[Path], their_files: list[Path]) -> None:
         for path in our_files:
@@ -42,8 +47,14 @@ def run(bench: Bench) -> None:
         diverge(c, d)
         merge("merge-branch", "--repo", "large")
         sbx("checkout", "main", cwd=ours)
-        check(all((ours / path).read_bytes().endswith(b"theirs\n") for path in b + both + d), "their edits are lost")
-        check(all((ours / path).read_bytes().startswith(b"ours\n") for path in a + both + c), "our edits are lost")
+        check(
+            all((ours / path).read_bytes().endswith(b"theirs\n") for path in b + both + d),
+            "their edits are lost",
+        )
+        check(
+            all((ours / path).read_bytes().startswith(b"ours\n") for path in a + both + c),
+            "our edits are lost",
+        )
 
     commit = {"commit of ten": median(times["commit"])}
     for row, title in {
