@@ -1,7 +1,7 @@
 //! Git repositories inside the merged trees, judged by git.
 
-use crate::Forked;
 use crate::common::assert_contains;
+use crate::{Forked, new_env};
 
 const REPOSITORY: &str =
     "git init -q; seq 9 > a; git add .; git commit -qm base; git branch old; git tag -am v0 v0";
@@ -17,7 +17,7 @@ fn merge(forked: &Forked, dir: &str) -> String {
         .ours
         .call(bin.join("sbx"))
         .args(["merge", "side/1"])
-        .env("PATH", &bin)
+        .env("PATH", forked.env.join("nowhere"))
         .ok();
     assert_eq!(forked.ours.sbx("status -q").ok(), "");
     let repository = forked.ours.dir(dir);
@@ -140,6 +140,7 @@ fn reverting_a_step_that_committed_leaves_a_sound_repository() {
 }
 
 #[test]
+#[ignore = "needs git 2.45 or later first on PATH"]
 fn refs_in_tables_merge_as_those_in_files_do() {
     for hash in ["sha1", "sha256"] {
         // Enough refs for a table to have several blocks.
@@ -147,7 +148,13 @@ fn refs_in_tables_merge_as_those_in_files_do() {
             "git init -q --ref-format=reftable --object-format={hash}; {REPOSITORY}
              seq 400 | sed 's|.*|create refs/tags/many-& HEAD|' | git update-ref --stdin"
         );
-        let forked = Forked::new(
+        let env = new_env();
+        env.call("sh")
+            .args(["-c", "ln -s $(command -v git) home/bin/git"])
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .ok();
+        let forked = Forked::in_env(
+            env,
             &base,
             "git commit -q --allow-empty -m ours",
             "git commit -q --allow-empty -m theirs; git branch new; git tag -am v1 v1; git tag -d many-400; git branch -qD old",

@@ -43,7 +43,7 @@ impl Fault for MergeError {
                 "take memory, vmstate and disks together, or copy a part out with --to DIR"
             }
             Self::InTheWay(_) => "copy the files out with --to DIR",
-            Self::LacksData => "`sbx verify` shows what is affected; leave it out with `-- PATH`",
+            Self::LacksData => "`sbx verify` shows what is affected; name only other paths",
         };
         Some(hint.to_owned())
     }

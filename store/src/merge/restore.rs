@@ -12,6 +12,7 @@ use super::plan::contents;
 use super::workflow::rehearse;
 use super::{MergeError, links};
 use crate::content::diff::{self, Change};
+use crate::content::walk::{Link, walk};
 use crate::content::{dir, links as link_table, path};
 use crate::ext4::View;
 use crate::history::{Context, Held, Role, Workspace, WorkspaceError};
@@ -226,9 +227,7 @@ impl Store {
         source: &Held,
         paths: &[BString],
     ) -> Result<Captured> {
-        if !self.is_reusable(source)? {
-            return Err(MergeError::LacksData.into());
-        }
+        let is_whole = self.is_reusable(source)?;
         let mut grafter = Grafter::new(writer, &present.tree)?;
         let view = self.view(writer.task());
         for path in paths {
@@ -245,6 +244,17 @@ impl Store {
                 )?,
                 false => self.entry_at(source, path)?,
             };
+            if !is_whole {
+                writer.flush()?;
+                let objects = self.objects().as_ref();
+                let is_there = |link: Link| {
+                    objects
+                        .contains(link.object().0)?
+                        .then_some(true)
+                        .ok_or(MergeError::LacksData.into())
+                };
+                walk(objects, Link::of_body(&entry.body), &is_there)?;
+            }
             grafter.put(path, Some(&entry), &[&source.tree])?;
         }
         let tree = links::take(writer, &present.tree, &source.tree, paths, grafter.finish()?)?;
