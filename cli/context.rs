@@ -89,11 +89,6 @@ impl Context {
         self.scope.repo.clone()
     }
 
-    /// The value of `--branch`, or empty.
-    pub fn branch_flag(&self) -> String {
-        self.scope.branch.clone()
-    }
-
     /// A path that the user typed, as seen from `-C`.
     pub fn absolute(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         absolute(self.base.as_deref(), path.as_ref())

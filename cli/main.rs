@@ -46,7 +46,9 @@ fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return failure::report_usage(&error),
     };
-    raise_open_file_limit();
+    if !cli.command.runs_a_program() {
+        raise_open_file_limit();
+    }
     let json = cli.global.json;
     match run(cli) {
         Ok(()) => ExitCode::SUCCESS,

@@ -77,6 +77,13 @@ pub enum Command {
     Man(man::Args),
 }
 
+impl Command {
+    /// Such a command sees to its own limits, so that the program gets the user's.
+    pub fn runs_a_program(&self) -> bool {
+        matches!(self, Self::Merges(merges::Command::Exec(_)))
+    }
+}
+
 pub fn run(cx: &Context, command: Command) -> Result {
     match command {
         Command::Init(args) => init::run(cx, args),
