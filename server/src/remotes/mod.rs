@@ -1,22 +1,160 @@
 //! Remotes, export and import.
 
+mod archives;
+mod background;
+mod registry;
+mod transfer;
+
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use sbx_proto::{self as proto, AwsCredentials};
 use sbx_store::Store;
+use sbx_store::history::{Context, RefKind};
+use sbx_store::remote::Credentials;
 
 use crate::Result;
-use crate::area::Area;
+use crate::area::{Area, Offer};
+use crate::call::Call;
+use crate::grant::Need;
+use crate::handlers::place;
+use crate::service::Service;
 
 rpcs! { "Remotes";
+    unary AddRemote(AddRemoteRequest) -> RemoteReply, Owner, registry::add;
+    unary RemoveRemote(RemoveRemoteRequest) -> RemoteReply, Admin, registry::remove;
+    unary ListRemotes(ListRemotesRequest) -> ListRemotesReply, Read, registry::list;
+    unary ShowRemote(ShowRemoteRequest) -> ShowRemoteReply, Read, registry::show;
+    unary Push(PushRequest) -> TransferReply, Write, transfer::push;
+    unary Pull(PullRequest) -> TransferReply, Write, transfer::pull;
+    unary CollectRemote(CollectRemoteRequest) -> CollectRemoteReply, Admin, transfer::collect;
+    unary Evict(EvictRequest) -> EvictReply, Store, transfer::evict;
+    stream_out Export(ExportRequest) -> ExportReply, Read, archives::export;
+    unary Import(ImportRequest) -> ImportReply, Write, archives::import;
+    stream_in ImportStream(ImportStreamRequest) -> ImportReply, Write, archives::import_stream;
 }
 
-pub(crate) struct State {}
+pub(crate) struct State {
+    background: Mutex<Option<background::Background>>,
+}
 
 impl State {
     /// Runs for every command, so it must be cheap.
-    pub fn new(_store: &Arc<Store>) -> Result<Self> {
-        Ok(Self {})
+    pub fn new(store: &Arc<Store>) -> Result<Self> {
+        store.set_ambient_credentials(from_environment());
+        Ok(Self {
+            background: Mutex::default(),
+        })
     }
 }
 
-impl Area for State {}
+impl crate::Client {
+    /// What this process's AWS variables say, for a request.
+    pub fn aws_credentials() -> AwsCredentials {
+        let Credentials {
+            access_key_id,
+            secret_access_key,
+            session_token,
+            region,
+            endpoint,
+        } = from_environment();
+        AwsCredentials {
+            access_key_id,
+            secret_access_key,
+            session_token,
+            region,
+            endpoint,
+        }
+    }
+}
+
+fn from_environment() -> Credentials {
+    Credentials::from_variables(|name| std::env::var(name).ok())
+}
+
+fn credentials(call: &Call, given: Option<AwsCredentials>) -> Result<Credentials> {
+    let AwsCredentials {
+        access_key_id,
+        secret_access_key,
+        session_token,
+        region,
+        endpoint,
+    } = given.unwrap_or_default();
+    if !(endpoint.is_empty() && region.is_empty()) {
+        // Either decides which host is contacted.
+        call.require(Need::Owner)?;
+    }
+    Ok(Credentials {
+        access_key_id,
+        secret_access_key,
+        session_token,
+        region,
+        endpoint,
+    })
+}
+
+fn is_behind(store: &Store, context: &Context) -> Result<bool> {
+    let Some(workspace) = &context.workspace else {
+        return Ok(false);
+    };
+    let Some(branch) = &workspace.head.branch else {
+        return Ok(false);
+    };
+    Ok(store.read_ref(&workspace.tie.repo, RefKind::Branch, branch)? != workspace.head.commit)
+}
+
+impl Area for State {
+    fn start(&self, service: &Service) -> Result<()> {
+        *self.background.lock() = Some(background::Background::start(Arc::clone(&service.store))?);
+        Ok(())
+    }
+
+    fn shutdown(&self, _: &Service) {
+        drop(self.background.lock().take());
+    }
+
+    fn amend_status(
+        &self,
+        service: &Service,
+        call: &Call,
+        reply: &mut proto::StatusReply,
+    ) -> Result<()> {
+        let Some(workspace) = &reply.workspace else {
+            return Ok(());
+        };
+        let unpushed = service
+            .store
+            .unpushed(&call.task, &workspace.repo, &workspace.branch)?;
+        reply.unpushed.extend(
+            unpushed
+                .into_iter()
+                .map(|(remote, commits)| proto::Unpushed { remote, commits }),
+        );
+        Ok(())
+    }
+
+    /// Fetches in bulk what the checkout would fetch piece by piece, and leaves it to the core.
+    fn checkout(
+        &self,
+        service: &Service,
+        call: &Call,
+        request: &proto::CheckoutRequest,
+    ) -> Offer<proto::CheckoutReply> {
+        let store = &service.store;
+        if request.lazy || !store.has_borrowed()? {
+            return Ok(None);
+        }
+        let context = place::context(service, call, &request.scope)?;
+        let Ok(target) = place::hold(service, call, &context, &request.rev) else {
+            return Ok(None);
+        };
+        let workspace = context.workspace.filter(|_| request.to.is_empty());
+        let head = workspace.and_then(|workspace| store.hold(workspace.head.commit?).ok());
+        store.prefetch_tree(
+            &call.task,
+            &target.tree,
+            head.as_ref().map(|head| &head.tree),
+        )?;
+        Ok(None)
+    }
+}

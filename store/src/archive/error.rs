@@ -20,6 +20,12 @@ pub enum ArchiveError {
     Malformed { offset: u64, reason: &'static str },
     #[error("the archive's entry {path:?} is refused: {reason}")]
     Entry { path: BString, reason: String },
+    #[error("the image is malformed: {0}")]
+    Image(String),
+    #[error("the image's blob {0} does not match its digest")]
+    Digest(String),
+    #[error("{}; it has: {}", if wanted.is_some() { "the archive has no such image" } else { "the archive has several images" }, names.join(", "))]
+    WhichImage { wanted: Option<String>, names: Vec<String> },
 }
 
 impl ArchiveError {
@@ -35,7 +41,7 @@ impl ArchiveError {
         }
     }
 
-    pub(super) fn writing(error: io::Error) -> Error {
+    pub(crate) fn writing(error: io::Error) -> Error {
         error.downcast::<Error>().unwrap_or_else(|error| Self::Write(error).into())
     }
 }
@@ -44,13 +50,17 @@ impl Fault for ArchiveError {
     fn kind(&self) -> ErrorKind {
         match self {
             Self::Write(error) if error.kind() == io::ErrorKind::StorageFull => ErrorKind::NoSpace,
+            Self::Digest(_) => ErrorKind::Damaged,
+            Self::WhichImage { wanted: Some(_), .. } => ErrorKind::NotFound,
+            Self::WhichImage { .. } => ErrorKind::Invalid,
             _ => ErrorKind::Failed,
         }
     }
 
     fn hint(&self) -> Option<String> {
         let hint = match self {
-            Self::Truncated => "copy or download it again; nothing was committed",
+            Self::WhichImage { .. } => "choose one with --image",
+            Self::Truncated | Self::Digest(_) => "copy or download it again; nothing was committed",
             Self::NotTar => "give a tar archive: plain, gzip or zstd",
             Self::Compression(_) => "decompress it first; plain, gzip and zstd are read",
             Self::Entry { .. } => "make the archive with `tar -C DIR -c .`; nothing was committed",

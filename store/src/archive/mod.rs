@@ -2,6 +2,10 @@
 
 mod compression;
 mod error;
+mod export;
+mod image;
+mod image_files;
+mod import;
 mod pax;
 mod tar_reader;
 mod tar_source;
@@ -9,5 +13,17 @@ mod tar_writer;
 
 pub use compression::Compression;
 pub use error::ArchiveError;
+pub use export::{Export, Exported};
+pub use import::{ImportOptions, Imported};
 pub use tar_source::TarSource;
-pub use tar_writer::{write_layer, write_tar};
+pub use tar_writer::write_tar;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Tar,
+    /// The differences from a base, with whiteouts.
+    OciLayer,
+    /// An OCI image layout or a `docker save` archive. Import only.
+    Image,
+    Bundle,
+}

@@ -30,10 +30,7 @@ pub struct TarSource<R> {
 enum Form {
     Tree,
     /// Over this commit, or else over the new commit's parent.
-    Layer {
-        base: Option<Held>,
-        vouched: bool,
-    },
+    Layer(Option<Held>),
 }
 
 impl<R: Read + Send> TarSource<R> {
@@ -44,24 +41,33 @@ impl<R: Read + Send> TarSource<R> {
 
     /// The archive is an OCI layer, with whiteouts, over `base` or else over the commit's parent.
     pub fn layer(input: R, base: Option<Held>) -> Self {
-        Self { input, form: Form::Layer { base, vouched: false } }
+        Self { input, form: Form::Layer(base) }
     }
 }
 
 impl<R: Read + Send> Capture for TarSource<R> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let parent = goal.parent.as_ref().map(|parent| &parent.tree);
-        let (base, is_layer, vouched) = match &self.form {
-            Form::Tree => (None, false, false),
-            Form::Layer { base, vouched } => {
-                (base.as_ref().map(|base| &base.tree).or(parent), true, *vouched)
-            }
-        };
+        let previous = parent.filter(|_| goal.reusable);
         writer.task().begin("reading", 0);
-        let reader = TarReader::new(decompressed(&mut self.input)?, writer.task(), vouched);
-        let items = store_files(writer, reader, parent.filter(|_| goal.reusable), is_layer)?;
-        Assembly::new(writer, base, is_layer)?.build(items).map(Captured::from)
+        let reader = TarReader::new(decompressed(&mut self.input)?, writer.task(), false);
+        let tree = match (&self.form, &goal.parent) {
+            (Form::Tree, _) => Assembly::new(writer, None, false)?
+                .build(store_files(writer, reader, previous, false)?),
+            (Form::Layer(Some(base)), _) => read_layer(writer, reader, Some(&base.tree)),
+            (Form::Layer(None), Some(parent)) if !goal.reusable => Err(lacks_data(parent)),
+            (Form::Layer(None), _) => read_layer(writer, reader, parent),
+        };
+        tree.map(Captured::from)
     }
+}
+
+pub(super) fn lacks_data(base: &Held) -> Error {
+    Error::DamagedObject { id: base.id.0, reason: "it lacks data, so nothing can be laid over it" }
+}
+
+pub(super) fn read_layer(writer: &Writer, reader: TarReader, base: Option<&Tree>) -> Result<Tree> {
+    Assembly::new(writer, base, true)?.build(store_files(writer, reader, base, true)?)
 }
 
 struct Item {
@@ -147,6 +153,14 @@ impl<'a> Assembly<'a> {
         let (whiteouts, items): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| {
             self.is_layer && path::names(&item.path).any(|name| name.starts_with(WHITEOUT_PREFIX))
         });
+        // A symlink that the layer turns into a directory leads its whiteouts nowhere.
+        for item in
+            items.iter().filter(|item| !whiteouts.is_empty() && matches!(item.what, Stored::Dir))
+        {
+            if let Some((_, Body::Symlink(_))) = self.editor.file(&item.path)? {
+                self.editor.remove(&item.path)?;
+            }
+        }
         whiteouts.iter().try_for_each(|whiteout| self.hide(&whiteout.path))?;
         items.into_iter().try_for_each(|item| self.add(item))?;
         let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -158,7 +172,12 @@ impl<'a> Assembly<'a> {
     }
 
     fn hide(&mut self, whiteout: &[u8]) -> Result<()> {
-        let (parent, name) = path::split(whiteout);
+        // Under something that is no directory below, there is nothing to hide.
+        let whiteout = match self.place(whiteout) {
+            Err(error) if error.fault::<ArchiveError>().is_some() => return Ok(()),
+            placed => placed?,
+        };
+        let (parent, name) = path::split(&whiteout);
         let (Some(base), Some(hidden)) = (self.base, name.strip_prefix(WHITEOUT_PREFIX)) else {
             return Ok(());
         };

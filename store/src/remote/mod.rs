@@ -1,14 +1,89 @@
-//! S3 and file remotes.
+//! S3 and file remotes, and bundles. `docs/remotes.md` has their formats.
+//!
+//! A remote holds one repo: immutable packs, indexes that list their objects, and numbered
+//! manifests. Every index entry promises all that its object names, so a push stops at what the
+//! remote lists and its cost follows the change.
 
-use crate::history::Setting;
+mod address;
+mod auto_push;
+mod bucket;
+pub(crate) mod bundle;
+mod catalog;
+mod collect;
+mod error;
+mod evict;
+mod graph;
+mod install;
+mod journal;
+mod lazy;
+mod lease;
+mod manifest;
+mod names;
+mod packer;
+mod peer;
+mod pull;
+mod push;
+mod reader;
+mod receive;
+mod registry;
+mod send;
+mod workers;
+mod working_set;
+
+use std::sync::Arc;
+
+pub use address::{Address, Credentials};
+pub use auto_push::AutoPusher;
+pub use bucket::Traffic;
+pub use collect::{CollectOptions, Collected};
+pub use error::RemoteError;
+pub use evict::Evicted;
+pub use pull::PullOptions;
+pub use push::PushOptions;
+pub use registry::{Remote, RemoteRefs};
+
+use crate::history::{RefKind, Setting, parse_size};
+use crate::objects::CommitId;
 use crate::{Result, Store};
 
-pub(crate) const SETTINGS: &[Setting] = &[];
+/// The remote that a server pushes the repo's branches to.
+const AUTO_PUSH: Setting =
+    Setting { key: "auto-push", default: "", check: registry::check_remote_name };
+/// Past this size, the store drops data that remotes have.
+const CACHE_SIZE: Setting =
+    Setting { key: "cache-size", default: "", check: |value| parse_size(value).map(drop) };
+
+pub(crate) const SETTINGS: &[Setting] = &[AUTO_PUSH, CACHE_SIZE];
 
 /// The tables whose keys start with a repo's name and a zero byte.
-pub(crate) const REPO_TABLES: &[&str] = &[];
+pub(crate) const REPO_TABLES: &[&str] = &[registry::REMOTES.name, registry::TRACKED.name];
 
-/// Runs whenever a store is opened.
-pub(crate) fn attach(_store: &Store) -> Result<()> {
+/// What a push or a pull did.
+#[derive(Clone, Debug, Default)]
+pub struct Transferred {
+    pub remote: String,
+    /// Every branch asked for, moved or not, and the tags that changed.
+    pub refs: Vec<Moved>,
+    pub commits: u64,
+    pub traffic: Traffic,
+}
+
+/// A ref on the receiving side.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Moved {
+    pub kind: RefKind,
+    pub name: String,
+    pub old: Option<CommitId>,
+    pub new: Option<CommitId>,
+}
+
+/// Runs whenever a store is opened, and reads nothing.
+pub(crate) fn attach(store: &Store) -> Result<()> {
+    let pins = Arc::clone(&store.pins);
+    let held = Box::new(move || pins.lock().keys().map(|(id, ..)| *id).collect());
+    store
+        .objects()
+        .fallback
+        .get_or_init(|| Box::new(lazy::Fallback { lender: store.extension(), held }));
     Ok(())
 }

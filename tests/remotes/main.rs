@@ -1,0 +1,15 @@
+//! Remotes, export and import, through the command line.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod bundles;
+mod damage;
+mod faults;
+mod images;
+mod place;
+mod proxy;
+mod seaweed;
+mod suite;
+mod tars;
+mod tokens;

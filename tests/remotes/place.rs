@@ -1,0 +1,207 @@
+//! A remote, and the hosts that use it.
+
+use std::fs;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::common::{Call, Dir, MIB, TestEnv, Workspace, noise, write_at};
+use crate::proxy::Proxy;
+use crate::seaweed::{self, BUCKET, KEY_ID, SECRET};
+
+pub enum Place {
+    Directory(TempDir),
+    Bucket { prefix: String, proxy: Proxy },
+}
+
+impl Place {
+    pub fn directory() -> Self {
+        Self::Directory(tempfile::tempdir().unwrap())
+    }
+
+    pub fn bucket() -> Self {
+        Self::Bucket {
+            prefix: format!("tests/{:016x}", fastrand::u64(..)),
+            proxy: Proxy::start(seaweed::port()),
+        }
+    }
+
+    pub fn proxy(&self) -> &Proxy {
+        let Self::Bucket { proxy, .. } = self else {
+            panic!("a directory has no proxy")
+        };
+        proxy
+    }
+
+    pub fn path(&self) -> PathBuf {
+        let Self::Directory(dir) = self else {
+            panic!("a bucket has no path")
+        };
+        dir.path().join("remote")
+    }
+
+    /// What follows the name in `remote add`.
+    pub fn address(&self) -> String {
+        match self {
+            Self::Directory(_) => format!("file://{}", self.path().display()),
+            Self::Bucket { prefix, proxy } => format!(
+                "s3://{BUCKET}/{prefix} --endpoint http://127.0.0.1:{}",
+                proxy.port
+            ),
+        }
+    }
+
+    /// A host whose repo `ws` has this remote as `origin`.
+    pub fn host(&self) -> Host {
+        self.host_in(TestEnv::new())
+    }
+
+    pub fn host_in(&self, env: TestEnv) -> Host {
+        let ws = env.workspace("ws");
+        ws.sbx(&format!("remote add origin {}", self.address()))
+            .ok();
+        Host { ws, env }
+    }
+
+    /// A new host that has pulled `main` and checked it out.
+    pub fn cloned(&self) -> Host {
+        let host = self.host();
+        host.keyed("pull").ok();
+        host.sbx("checkout main").ok();
+        host
+    }
+}
+
+/// Derefs to its workspace.
+pub struct Host {
+    pub ws: Workspace,
+    pub env: TestEnv,
+}
+
+impl Deref for Host {
+    type Target = Workspace;
+
+    fn deref(&self) -> &Workspace {
+        &self.ws
+    }
+}
+
+impl Host {
+    /// `sbx` with the test server's keys.
+    pub fn keyed(&self, args: &str) -> Call {
+        self.sbx(args)
+            .env("AWS_ACCESS_KEY_ID", KEY_ID)
+            .env("AWS_SECRET_ACCESS_KEY", SECRET)
+    }
+
+    pub fn commit_noise(&self, name: &str, seed: u64, bytes: u64) -> String {
+        self.write(name, noise(seed, bytes));
+        self.commit(name)
+    }
+
+    pub fn tip(&self, rev: &str) -> String {
+        self.sbx(&format!("log {rev} -n 1 -q")).line()
+    }
+
+    pub fn checked_out(&self, rev: &str) -> Dir {
+        let out = self.env.spare();
+        self.keyed(&format!("checkout {rev} --to"))
+            .arg(out.path())
+            .ok();
+        out
+    }
+
+    pub fn pack_bytes(&self) -> u64 {
+        bytes_under(&self.env.store().join("packs"))
+    }
+
+    /// Commits the next state of a small VM to the branch `vm`: a few bytes of many pages change.
+    pub fn commit_vm(&self, step: u64) -> Vec<u8> {
+        let memory = self.env.join("memory");
+        if !memory.exists() {
+            fs::write(&memory, noise(77, 2 * MIB)).unwrap();
+        }
+        (0..200).for_each(|page| {
+            write_at(
+                &memory,
+                page * 8192 + step * 16,
+                &noise(step * 1000 + page, 8),
+            )
+        });
+        self.env.write("vmstate", format!("state {step}"));
+        self.env
+            .sbx("commit --repo ws --branch vm --memory memory --vmstate vmstate")
+            .ok();
+        fs::read(memory).unwrap()
+    }
+}
+
+/// A number in a reply, in which 64-bit ones may be strings.
+pub fn number(value: &Value) -> u64 {
+    value
+        .as_u64()
+        .or_else(|| value.as_str()?.parse().ok())
+        .unwrap_or_else(|| panic!("{value} is no number"))
+}
+
+pub fn sent(call: Call) -> u64 {
+    number(&call.json()["traffic"]["sent_bytes"])
+}
+
+pub fn received(call: Call) -> u64 {
+    number(&call.json()["traffic"]["received_bytes"])
+}
+
+/// Sorted.
+pub fn files_under(dir: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> = paths
+        .flat_map(|path| {
+            if path.is_dir() {
+                files_under(&path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect();
+    files.retain(|path| path.is_file());
+    files.sort();
+    files
+}
+
+pub fn bytes_under(dir: &Path) -> u64 {
+    files_under(dir)
+        .iter()
+        .filter_map(|path| Some(path.metadata().ok()?.len()))
+        .sum()
+}
+
+pub fn any_file_holds(dir: &Path, needle: &[u8]) -> bool {
+    let holds = |bytes: Vec<u8>| bytes.windows(needle.len()).any(|window| window == needle);
+    files_under(dir)
+        .iter()
+        .filter_map(|path| fs::read(path).ok())
+        .any(holds)
+}
+
+pub fn flip_byte(path: &Path, offset: u64) {
+    write_at(path, offset, &[!crate::common::read_at(path, offset, 1)[0]]);
+}
+
+/// Names, links, modes, an xattr and holes.
+pub fn fill(dir: &Dir) {
+    dir.write("big", noise(1, MIB));
+    dir.sh(r#"
+        mkdir -p a/b empty; echo one > a/b/file; ln a/b/file a/twin; ln -s b/file a/link; mkfifo pipe
+        long=$(printf 'n%.0s' $(seq 120)); mkdir $long; echo long > $long/$long; ln -s $long/$long far
+        echo odd > $'bad\xff name\n'; : > nothing; chmod 4750 big; chmod 1777 empty
+        setfattr -n user.note -v 0x000a3dff a/b/file; setfattr -n 'user.a=b%' -v x a
+        truncate -s 9M holes; echo middle | dd of=holes bs=1 seek=5000000 conv=notrunc status=none
+        touch -d '1960-01-02 03:04:05.25' nothing
+    "#);
+}

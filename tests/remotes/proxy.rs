@@ -1,0 +1,139 @@
+//! An HTTP proxy in front of the test's S3 server, which fails as it is told to.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    None,
+    /// Answers 503, and forwards nothing.
+    Unavailable,
+    /// Answers 403, and forwards nothing.
+    Forbidden,
+    /// Hangs up, and forwards nothing.
+    Cut,
+    /// Forwards the request, and hangs up with no reply.
+    LoseReply,
+    /// Hangs up halfway through the reply.
+    CutReply,
+    /// Reports success for a write whose condition failed.
+    IgnoreCondition,
+}
+
+/// One request, as it was seen.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    /// Such as `PUT /bucket/key HTTP/1.1`.
+    pub line: String,
+    pub received: u64,
+}
+
+impl Seen {
+    pub fn is(&self, method: &str, folder: &str) -> bool {
+        self.line.starts_with(method) && self.line.contains(&format!("/{folder}/"))
+    }
+}
+
+type Rule = Arc<dyn Fn(&Seen) -> Fault + Send + Sync>;
+
+pub struct Proxy {
+    pub port: u16,
+    rule: Arc<Mutex<Rule>>,
+    log: Arc<Mutex<Vec<Seen>>>,
+}
+
+impl Proxy {
+    pub fn start(upstream: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let proxy = Self {
+            port,
+            rule: Arc::new(Mutex::new(Arc::new(|_| Fault::None))),
+            log: Arc::default(),
+        };
+        let (rule, log) = (Arc::clone(&proxy.rule), Arc::clone(&proxy.log));
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let (rule, log) = (Arc::clone(&rule.lock().unwrap()), Arc::clone(&log));
+                thread::spawn(move || drop(relay(client, upstream, &rule, &log)));
+            }
+        });
+        proxy
+    }
+
+    /// The rule may block, which delays the request.
+    pub fn set(&self, rule: impl Fn(&Seen) -> Fault + Send + Sync + 'static) {
+        *self.rule.lock().unwrap() = Arc::new(rule);
+    }
+
+    pub fn heal(&self) {
+        self.set(|_| Fault::None);
+    }
+
+    /// The requests that reached the server since the last call.
+    pub fn take_log(&self) -> Vec<Seen> {
+        std::mem::take(&mut self.log.lock().unwrap())
+    }
+}
+
+/// One request for each connection, so that a reply ends where its stream does.
+fn relay(
+    mut client: TcpStream,
+    upstream: u16,
+    rule: &Rule,
+    log: &Mutex<Vec<Seen>>,
+) -> io::Result<()> {
+    let mut input = BufReader::new(client.try_clone()?);
+    let head: Vec<_> = (&mut input)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let length = head.iter().find_map(|line| {
+        line.to_lowercase()
+            .strip_prefix("content-length: ")?
+            .parse()
+            .ok()
+    });
+    let mut body = vec![0; length.unwrap_or(0)];
+    input.read_exact(&mut body)?;
+    let Some(line) = head.first().cloned() else {
+        return Ok(());
+    };
+    let seen = Seen { line, received: 0 };
+    let answer = |status| {
+        format!(
+            "HTTP/1.1 {status}\r\nETag: \"0\"\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+        )
+    };
+    let fault = rule(&seen);
+    match fault {
+        Fault::Unavailable => return client.write_all(answer("503 Slow Down").as_bytes()),
+        Fault::Forbidden => return client.write_all(answer("403 Forbidden").as_bytes()),
+        Fault::Cut => return Ok(()),
+        _ => {}
+    }
+    let (mut server, mut reply) = (TcpStream::connect(("127.0.0.1", upstream))?, Vec::new());
+    server.write_all(
+        &[
+            format!("{}\r\nConnection: close\r\n\r\n", head.join("\r\n")).as_bytes(),
+            &body,
+        ]
+        .concat(),
+    )?;
+    server.read_to_end(&mut reply)?;
+    log.lock().unwrap().push(Seen {
+        received: reply.len() as u64,
+        ..seen
+    });
+    match fault {
+        Fault::LoseReply => Ok(()),
+        Fault::CutReply => client.write_all(&reply[..reply.len() / 2]),
+        Fault::IgnoreCondition if reply.starts_with(b"HTTP/1.1 412") => {
+            client.write_all(answer("200 OK").as_bytes())
+        }
+        _ => client.write_all(&reply),
+    }
+}
