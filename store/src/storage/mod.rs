@@ -3,6 +3,9 @@
 pub(crate) mod delta;
 mod disk;
 pub(crate) mod frame;
+#[cfg(test)]
+#[path = "../../../fuzz/mod.rs"]
+mod fuzz;
 pub(crate) mod index;
 pub(crate) mod layout;
 pub(crate) mod log;

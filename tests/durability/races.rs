@@ -1,0 +1,176 @@
+//! A collection beside commits and readers.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread;
+
+use fastrand::Rng;
+use sbx_store::history::{Context, RefKind, Thinned};
+use sbx_store::objects::CommitId;
+use sbx_store::storage::{Disk, HostDisk, Writer};
+use sbx_store::workflows::{Capture, Captured, CommitOptions, DirectorySource, Goal};
+use sbx_store::{Result, Store};
+
+use crate::common::{TestEnv, seeds, wait_until};
+use crate::lab::{self, Files, NOW, REPO, assert_holds, task, version};
+
+/// Commits four versions and thins all but the last.
+fn make_garbage(env: &TestEnv, store: &Store) {
+    for number in 0..4 {
+        lab::commit(store, "main", &env.join("main"), &version(number)).unwrap();
+    }
+    assert_eq!(lab::keep_last(store, 1).unwrap().thinned.len(), 3);
+}
+
+/// Reads its directory, and then runs `pause` before the commit goes on.
+struct Pausing<'a, F>(DirectorySource<'a>, F);
+
+impl<F: FnMut() + Send> Capture for Pausing<'_, F> {
+    fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        self.0.capture(writer, goal).inspect(|_| (self.1)())
+    }
+}
+
+#[test]
+fn a_commit_that_reused_dead_chunks_before_the_collection_began_keeps_them() {
+    let env = TestEnv::direct();
+    let store = Store::try_open(env.store()).unwrap();
+    make_garbage(&env, &store);
+    lab::put(&env.join("late"), &version(1));
+    let collector = task();
+    let committed = thread::scope(|scope| {
+        let mut source = Pausing(DirectorySource::new(&store, &env.join("late")), || {
+            let gc = scope.spawn(|| store.gc(&collector, NOW).unwrap());
+            wait_until("gc to wait", || {
+                gc.is_finished() || collector.progress().phase == "waiting for commits"
+            });
+        });
+        let context = Context::of_branch(REPO, "late");
+        store
+            .commit_to_branch(&task(), &context, &CommitOptions::default(), &mut source)
+            .unwrap()
+    });
+    assert!(
+        committed.added.bytes < 3000,
+        "it was to reuse the dead chunks"
+    );
+    assert_holds(&store, &[(committed.id, version(1))]);
+}
+
+/// Commits the dead versions when a collection is about to write or remove a pack.
+#[derive(Default)]
+struct Meddler {
+    store: OnceLock<Weak<Store>>,
+    is_busy: AtomicBool,
+    on_removal: bool,
+    commits: Mutex<Vec<(CommitId, Files)>>,
+}
+
+impl Meddler {
+    fn meddle(&self) {
+        let Some(store) = self.store.get().and_then(Weak::upgrade) else {
+            return;
+        };
+        if !self.is_busy.swap(true, Relaxed) {
+            for number in 0..3 {
+                let dir = store.path().with_file_name("late");
+                let id = lab::commit(&store, "late", &dir, &version(number)).unwrap();
+                self.commits.lock().unwrap().push((id, version(number)));
+            }
+        }
+    }
+}
+
+impl Disk for Meddler {
+    fn open(&self, path: &Path) -> io::Result<File> {
+        if !self.on_removal && path.parent().is_some_and(|folder| folder.ends_with("tmp")) {
+            self.meddle();
+        }
+        HostDisk.open(path)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        self.meddle();
+        HostDisk.remove(path)
+    }
+}
+
+#[test]
+fn a_commit_after_the_last_mark_stores_the_dying_chunks_again() {
+    for on_removal in [false, true] {
+        let (env, disk) = (
+            TestEnv::direct(),
+            Arc::new(Meddler {
+                on_removal,
+                ..Meddler::default()
+            }),
+        );
+        let store = Arc::new(Store::try_open_on(env.store(), Arc::clone(&disk) as _).unwrap());
+        make_garbage(&env, &store);
+        disk.store.set(Arc::downgrade(&store)).unwrap();
+        store.gc(&task(), NOW).unwrap();
+        let commits = disk.commits.lock().unwrap();
+        assert_eq!(commits.len(), 3);
+        assert_holds(&store, &commits);
+    }
+}
+
+#[test]
+fn a_lease_keeps_a_commit_that_nothing_else_does() {
+    let env = TestEnv::direct();
+    let store = Store::try_open(env.store()).unwrap();
+    let id = lab::commit(&store, "side", &env.join("side"), &version(9)).unwrap();
+    let held = store.hold(id).unwrap();
+    store
+        .delete_ref(
+            &task(),
+            &Context::of_branch(REPO, "side"),
+            RefKind::Branch,
+            "side",
+        )
+        .unwrap();
+    assert_eq!(store.gc(&task(), NOW).unwrap().commits, 0);
+    assert_holds(&store, &[(id, version(9))]);
+    drop(held);
+    assert_eq!(store.gc(&task(), NOW).unwrap().commits, 1);
+    assert!(store.hold(id).err().unwrap().fault::<Thinned>().is_some());
+}
+
+#[test]
+fn commits_and_reads_go_on_while_collections_run() {
+    for seed in seeds(1) {
+        let env = TestEnv::direct();
+        let store = Store::try_open(env.store()).unwrap();
+        make_garbage(&env, &store);
+        let work = |branch: u64| {
+            let (mut rng, name) = (Rng::with_seed(seed * 10 + branch), format!("b{branch}"));
+            let mut commits = Vec::new();
+            for _ in 0..40 {
+                let files = version(rng.u64(0..10));
+                commits.push((
+                    lab::commit(&store, &name, &env.join(&name), &files).unwrap(),
+                    files,
+                ));
+                for (age, (id, files)) in commits.iter().rev().take(3).enumerate() {
+                    match lab::files_of(&store, *id) {
+                        Err(error) if age > 0 && error.fault::<Thinned>().is_some() => {}
+                        read => assert!(read.unwrap() == *files),
+                    }
+                }
+            }
+            commits.pop().unwrap()
+        };
+        thread::scope(|scope| {
+            let workers = [0, 1, 2].map(|branch| scope.spawn(move || work(branch)));
+            while !workers.iter().all(|worker| worker.is_finished()) {
+                lab::keep_last(&store, 1).unwrap();
+                store.gc(&task(), NOW).unwrap();
+                assert_holds(&store, &[]);
+            }
+            assert_holds(&store, &workers.map(|worker| worker.join().unwrap()));
+        });
+    }
+}
