@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use sbx_store::content::read;
+use sbx_store::content::{dir, read};
 use sbx_store::history::Context;
 use sbx_store::maintenance::{GcOptions, Policy, PruneOptions, Pruned};
 use sbx_store::objects::CommitId;
@@ -82,13 +82,13 @@ pub fn keep_last(store: &Store, count: u32) -> Result<Pruned> {
 
 pub fn files_of(store: &Store, id: CommitId) -> Result<Files> {
     let (held, mut files) = (store.hold(id)?, Files::new());
-    for (path, entry) in store.list_files(&held, b"", true, b"", usize::MAX)? {
+    for entry in dir::load(store.objects().as_ref(), held.tree.root)? {
         let bytes = read::to_vec(
             store.objects().as_ref(),
             entry.content().unwrap(),
             usize::MAX,
         )?;
-        files.insert(path.to_string(), bytes.unwrap());
+        files.insert(entry.name.to_string(), bytes.unwrap());
     }
     Ok(files)
 }
