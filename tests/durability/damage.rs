@@ -64,6 +64,13 @@ impl Sample {
         paths
     }
 
+    fn sized_files(&self, folder: &str) -> Vec<(PathBuf, u64)> {
+        self.files(folder)
+            .into_iter()
+            .map(|path| (path.clone(), len(&path)))
+            .collect()
+    }
+
     #[track_caller]
     fn assert_whole(&self) {
         self.env.sbx("verify").ok();
@@ -131,8 +138,7 @@ fn verify_names_commits_and_paths_and_committing_the_data_again_heals_them() {
 fn a_flipped_byte_anywhere_in_a_pack_is_found_and_the_store_goes_on() {
     for seed in seeds(1) {
         let (sample, mut rng) = (Sample::new(seed % 2 == 1), Rng::with_seed(seed));
-        for pack in sample.files("packs") {
-            let size = len(&pack);
+        for (pack, size) in sample.sized_files("packs") {
             for offset in [0, 9, 30, rng.u64(0..600), rng.u64(0..size), size - 1] {
                 println!("{pack:?} at {offset}");
                 sample.reset();
@@ -232,14 +238,13 @@ fn commits_whose_operations_are_destroyed_come_back_from_the_packs() {
 fn a_damaged_index_is_rebuilt_without_being_asked() {
     for seed in seeds(1) {
         let (sample, mut rng) = (Sample::new(true), Rng::with_seed(seed));
-        let files = sample.files("index");
+        let files = sample.sized_files("index");
         assert!(
             files
                 .iter()
-                .any(|file| file.extension().is_some_and(|extension| extension == "sst"))
+                .any(|(file, _)| file.extension().is_some_and(|extension| extension == "sst"))
         );
-        for file in files {
-            let size = len(&file);
+        for (file, size) in files {
             for offset in [size / 20, size / 2, rng.u64(0..size)] {
                 println!("{file:?} at {offset}");
                 sample.reset();

@@ -57,6 +57,7 @@ impl Store {
                 let commits = self.drop_unreachable(task, options.now, false)?.len() as u64;
                 let swept = self.sweep(task, "gc", options, &HashSet::new())?;
                 self.drop_stale_records(task)?;
+                self.drop_stale_summaries()?;
                 Ok(Collected { commits, ..swept })
             })
         })
@@ -127,6 +128,20 @@ impl Store {
             packs.index.compact();
         }
         self.finish_purge().map(|()| collected)
+    }
+
+    /// The summaries that `log` keeps name authors, and must not outlast their commits.
+    fn drop_stale_summaries(&self) -> Result<()> {
+        for entry in fs::read_dir(self.path().join("cache")).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            let id = name.to_str().and_then(|name| name.strip_suffix(".summaries")?.parse().ok());
+            if let Some(id) = id
+                && Self::repos_with(self.records(), id)?.is_empty()
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        Ok(())
     }
 
     /// Losing a stat cache costs one full read of its directory, so failures here do not matter.

@@ -10,6 +10,7 @@ mod purge;
 mod quota;
 mod repack;
 mod repair;
+mod rescue;
 mod roots;
 mod sweep;
 mod usage;

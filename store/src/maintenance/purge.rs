@@ -63,7 +63,7 @@ impl Search<'_> {
         while let Some(body) = next.pop() {
             match body {
                 Body::File(content) if Link::of_body(&body).is_some() => {
-                    drop(self.secrets.insert(content))
+                    self.secrets.insert(content);
                 }
                 Body::Dir(id) if seen.insert(id) => {
                     next.extend(dir::load(self.objects, id)?.into_iter().map(|entry| entry.body));

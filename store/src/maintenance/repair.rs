@@ -10,14 +10,13 @@ use rayon::prelude::*;
 use super::repack::{Repacker, Vacated, chunk_shelf};
 use super::{Damage, OPERATION_ITEMS, Verified};
 use crate::content::walk::{Link, walk};
-use crate::history::{HEADS, REFS, Role, split_ref_key};
 use crate::objects::{CommitId, Kind, ObjectId};
 use crate::storage::frame::{self, Frame, Slot};
 use crate::storage::index::Index;
 use crate::storage::layout::Layout;
 use crate::storage::packs::{Location, PackId};
 use crate::storage::{
-    Added, HostDisk, Intent, Lookup, Objects, Shelf, Table, Transaction, Writer, log_salvage,
+    HostDisk, Intent, Lookup, Objects, Shelf, Table, Transaction, Writer, log_salvage,
 };
 use crate::{ErrorKind, Result, Store, Task};
 
@@ -39,7 +38,7 @@ pub struct Repaired {
 }
 
 /// `None` for damage.
-fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
+pub(super) fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
         result => result.map(Some),
@@ -202,138 +201,6 @@ impl Store {
             ),
             false => Ok(()),
         }
-    }
-
-    /// Moves each ref and workspace whose very commit is lost back to where it was before.
-    fn rescue_refs(&self, task: &Task) -> Result<()> {
-        let mut stranded = HashSet::new();
-        for id in self.anchors()? {
-            stranded.extend(self.is_lost(id.0)?.then_some(id));
-        }
-        if stranded.is_empty() {
-            return Ok(());
-        }
-        let intent = Intent::new("repair", None, "move refs off lost commits");
-        self.records().transact(task, intent, |transaction| {
-            for (key, id) in
-                transaction.list(&REFS, b"")?.into_iter().filter(|(_, id)| stranded.contains(id))
-            {
-                let earlier =
-                    self.earlier_commit(task, REFS.name, &key, |old| REFS.decode(old).map(Some))?;
-                transaction.remove(&REFS, &key);
-                earlier.map_or(Ok(()), |earlier| transaction.set(&REFS, &key, &earlier))?;
-                if let Some((repo, kind, name)) = split_ref_key(&key) {
-                    let now = earlier
-                        .map_or("deleted".into(), |earlier| format!("back at {}", earlier.short()));
-                    task.warn(format!(
-                        "commit {} is lost, so {} {name:?} of repo {repo:?} is {now}",
-                        id.short(),
-                        kind.noun()
-                    ));
-                }
-            }
-            for (key, mut head) in transaction.list(&HEADS, b"")? {
-                head.merging.take_if(|id| stranded.contains(id));
-                if head.commit.is_some_and(|id| stranded.contains(&id)) {
-                    head.commit = self.earlier_commit(task, HEADS.name, &key, |old| {
-                        Ok(HEADS.decode(old)?.commit)
-                    })?;
-                }
-                transaction.set(&HEADS, &key, &head)?;
-            }
-            // One that is another's parent stays on record as lost.
-            self.for_each_member(|id, _, _| {
-                let parents = unless_damaged(self.read_commit(id))?.map(|commit| commit.parents);
-                stranded.retain(|id| !parents.iter().flatten().any(|parent| parent == id));
-                Ok(())
-            })?;
-            Self::forget_commits(transaction, &stranded)
-        })
-    }
-
-    /// The last commit that a record named and that can still be held.
-    fn earlier_commit(
-        &self,
-        task: &Task,
-        table: &str,
-        key: &[u8],
-        decode: impl Fn(&[u8]) -> Result<Option<CommitId>>,
-    ) -> Result<Option<CommitId>> {
-        for logged in self.operations(task, None, u64::MAX) {
-            let changes = logged?.operation.changes.into_iter();
-            for old in changes
-                .filter(|change| change.table == table && change.key == key)
-                .filter_map(|change| change.old)
-            {
-                if let Some(id) = decode(&old)?.filter(|id| self.hold(*id).is_ok()) {
-                    return Ok(Some(id));
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    /// Puts back in their repos the commits whose operations were lost.
-    fn recover_commits(&self, task: &Task) -> Result<Vec<CommitId>> {
-        let packs = &self.objects().packs;
-        let mut orphans = HashSet::new();
-        for pack in packs.list()? {
-            for slot in packs.scan(pack)?.0.iter().flat_map(|(_, slots)| slots) {
-                let id = CommitId(slot.id);
-                if slot.kind == Kind::Commit
-                    && !self.is_thinned(id)?
-                    && Self::repos_with(self.records(), id)?.is_empty()
-                {
-                    orphans.extend(
-                        unless_damaged(self.read_commit(id))?
-                            .map(|commit| (commit.generation, id, commit.parents)),
-                    );
-                }
-            }
-        }
-        let mut orphans = Vec::from_iter(orphans);
-        orphans.sort();
-        let intent = Intent::new("repair", None, "recover commits");
-        self.records().transact(task, intent, |transaction| {
-            // Their data is unchecked, so they join at an epoch that has passed.
-            self.advance_epoch(transaction)?;
-            for (key, id) in transaction.list(&REFS, b"")? {
-                let Some((repo, ..)) = split_ref_key(&key) else { continue };
-                for step in self.ancestry(task, vec![id])? {
-                    if Self::member(transaction, repo, step.id)?.is_none() {
-                        Self::enrol(transaction, repo, step.id, Role::Normal, 0, Added::default())?;
-                    }
-                }
-            }
-            let mut recovered = Vec::new();
-            for (_, id, parents) in orphans {
-                if Self::repos_with(transaction, id)?.is_empty() {
-                    let repos = parents
-                        .first()
-                        .map(|parent| Self::repos_with(transaction, *parent))
-                        .transpose()?;
-                    let repo = repos.and_then(|repos| repos.into_iter().next());
-                    Self::enrol(
-                        transaction,
-                        repo.as_deref().unwrap_or("recovered"),
-                        id,
-                        Role::Normal,
-                        0,
-                        Added::default(),
-                    )?;
-                    recovered.push((repo.unwrap_or("recovered".into()), id));
-                }
-            }
-            // Each gets a branch, unless another of them leads to it.
-            let parents = recovered.iter().map(|(_, id)| Ok(self.read_commit(*id)?.parents));
-            let parents: HashSet<_> =
-                parents.collect::<Result<Vec<_>>>()?.concat().into_iter().collect();
-            for (repo, id) in recovered.iter().filter(|(_, id)| !parents.contains(id)) {
-                let name = format!("recovered/{}", id.short());
-                self.set_ref(transaction, repo, crate::history::RefKind::Branch, &name, *id)?;
-            }
-            Ok(recovered.into_iter().map(|(_, id)| id).collect())
-        })
     }
 }
 

@@ -21,7 +21,7 @@ pub(crate) struct Layout {
     pub root: PathBuf,
     pub disk: Arc<dyn Disk>,
     temporaries: AtomicU64,
-    _lock: File,
+    lock: File,
 }
 
 impl Layout {
@@ -44,7 +44,7 @@ impl Layout {
         // The kernel drops the lock with its holder, so none is ever stale.
         let lock = File::open(&root).context("open", &root)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { root, disk, temporaries: AtomicU64::new(0), _lock: lock }),
+            Ok(()) => Ok(Self { root, disk, temporaries: AtomicU64::new(0), lock }),
             Err(TryLockError::WouldBlock) => Err(Error::Busy(root)),
             Err(TryLockError::Error(error)) => Err(error).context("lock", root),
         }
@@ -59,7 +59,7 @@ impl Layout {
             |folder, suffix| layout.numbered(folder, suffix).is_ok_and(|found| !found.is_empty());
         match checked {
             Err(Error::NewerFormat { .. }) => return checked.map(|()| layout),
-            Err(_) if !has("log", ".log") => return Err(Error::NotAStore(layout.root)),
+            Err(_) if !has("log", ".log") => return Err(Error::NotAStore(layout.root.clone())),
             _ => {}
         }
         layout.clear_temporaries()?;
@@ -190,5 +190,12 @@ impl Layout {
                 .context("remove", &path)?;
         }
         Ok(())
+    }
+}
+
+impl Drop for Layout {
+    fn drop(&mut self) {
+        // Closing is not enough while a child, between its fork and its exec, has the file too.
+        let _ = self.lock.unlock();
     }
 }
