@@ -64,3 +64,9 @@ targets! {
     operation: 10_000,
     log: 300,
 }
+
+/// An unknown field is skipped by recursion, which once overflowed the stack.
+#[test]
+fn a_deeply_nested_operation_is_refused() {
+    assert!(!targets::operation(&[&b"\x81\xa1x"[..], &[0x91; 2000]].concat()));
+}

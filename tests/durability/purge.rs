@@ -13,8 +13,11 @@ pub fn find(path: &Path, bytes: &[u8]) -> Option<(PathBuf, u64)> {
             .flatten()
             .find_map(|entry| find(&entry.path(), bytes));
     }
-    let at = fs::read(path)
-        .ok()?
+    // The first test is the quick way past the reserve's zeros.
+    let file = fs::read(path)
+        .ok()
+        .filter(|file| file.contains(&bytes[0]))?;
+    let at = file
         .windows(bytes.len())
         .position(|window| window == bytes)?;
     Some((path.into(), at as u64))

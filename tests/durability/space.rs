@@ -1,6 +1,6 @@
 //! `du` and quotas.
 
-use crate::common::{MIB, TestEnv, assert_contains, disk_usage, exit, noise};
+use crate::common::{MIB, TestEnv, assert_contains, exit, noise};
 use crate::number;
 
 #[track_caller]
@@ -29,7 +29,10 @@ fn du_agrees_with_the_filesystem_and_with_what_deleting_frees() {
 
     let usage = env.sbx("du").json();
     let total = |name: &str| number(&usage["totals"][name]);
-    assert_eq!(total("disk_bytes"), disk_usage(env.store()));
+    assert_eq!(
+        format!("{}\tstore\n", total("disk_bytes")),
+        env.sh("du -sxB1 store")
+    );
     let parts = ["data", "structure", "garbage", "log", "index", "other"];
     assert_eq!(
         parts

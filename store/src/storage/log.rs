@@ -106,7 +106,7 @@ pub(crate) fn parse(bytes: &[u8], previous: Option<OperationHash>) -> Decoded<(L
     let chained = previous.is_none_or(|previous| chain(previous, payload) == hash);
     ensure(input.byte()? == MARK && chained, "a record breaks the hash chain")?;
     let operation =
-        rmp_serde::from_slice(payload).map_err(|_| Malformed("a record is malformed"))?;
+        super::records::decode("log", payload).map_err(|_| Malformed("a record is malformed"))?;
     Ok((Logged { operation, hash }, len))
 }
 

@@ -21,6 +21,8 @@ use crate::{Error, ErrorKind, Result, Task};
 
 /// The index's key for the last operation that it covers.
 const POSITION_KEY: &[u8; 1] = b"L";
+/// Far above any record, and far below what overflows a stack.
+const MAX_NESTING: usize = 32;
 /// The commands that lead to free space, and so may use the reserve on a full disk.
 const FREEING: [&str; 8] =
     ["gc", "prune", "purge", "repair", "branch", "tag", "repo rm", "workspace rm"];
@@ -64,8 +66,10 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     rmp_serde::to_vec_named(value).map_err(|error| Error::invalid("record", "", error))
 }
 
-fn decode<V: DeserializeOwned>(table: &'static str, bytes: &[u8]) -> Result<V> {
-    rmp_serde::from_slice(bytes)
+pub(super) fn decode<V: DeserializeOwned>(table: &'static str, bytes: &[u8]) -> Result<V> {
+    let mut input = rmp_serde::Deserializer::from_read_ref(bytes);
+    input.set_max_depth(MAX_NESTING);
+    V::deserialize(&mut input)
         .map_err(|error| Error::DamagedRecord { table, reason: error.to_string() })
 }
 
