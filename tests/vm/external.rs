@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use crate::common::{assert_contains, exit, seeds};
+use crate::common::{Mount, assert_contains, exit, seeds};
 use crate::guest::Model;
 use crate::lab::{Foreign, Lab};
 
@@ -20,7 +20,7 @@ scenarios! {
         what_is_no_running_firecracker_is_named,
         a_vm_of_sbx_is_not_captured_behind_its_back,
     ],
-    as_root: [absolute_drive_paths_restore_without_touching_the_original],
+    as_root: [drives_are_reflinked_where_the_filesystem_can, absolute_drive_paths_restore_without_touching_the_original],
 }
 
 /// A running guest whose drive has a path relative to Firecracker's directory.
@@ -144,6 +144,23 @@ fn a_vm_of_sbx_is_not_captured_behind_its_back(lab: &Lab) {
     let commit = lab.sbx("commit --repo vm --branch other --firecracker");
     let message = commit.arg(socket.as_str().unwrap()).fails(exit::REFUSED);
     assert_contains(&message, guest.path().to_str().unwrap());
+}
+
+/// The store is elsewhere and too small for a copy of the drive, so only a reflink can succeed.
+fn drives_are_reflinked_where_the_filesystem_can(lab: &Lab) {
+    let _store = Mount::new(lab, "store", "mount -t tmpfs -o size=24m,mode=700 tmpfs");
+    lab.sh("truncate -s 400M xfs.img; mkfs.xfs -q -m reflink=1 xfs.img");
+    let xfs = Mount::new(lab, "xfs", "mount -o loop xfs.img");
+    xfs.sh("cp ../disk.img .; head -c 48M /dev/zero >> disk.img");
+    let mut config = lab.config(64);
+    config["drives"][0]["path_on_host"] = json!(xfs.join("disk.img"));
+    let mut vm = lab.launch("theirs", Some(&config));
+    vm.guest.work(1);
+
+    let saved = vm.commit("");
+    let disk = lab.sbx("cat main:disks/data --repo vm").bytes();
+    assert!(disk.starts_with(&saved.model.disk()));
+    assert_eq!(xfs.sh("ls -A"), "disk.img\n");
 }
 
 fn absolute_drive_paths_restore_without_touching_the_original(lab: &Lab) {

@@ -179,6 +179,21 @@ fn the_next_run_resumes_a_vm_that_a_killed_sbx_had_paused() {
 }
 
 #[test]
+fn an_interrupt_during_the_pause_waits_for_the_resume() {
+    let lab = Lab::with_double();
+    let vm = launch(&lab, |_| {});
+    vm.guest.ask("!stall");
+    let mut capture = vm.capture("").spawn();
+    wait_until("the pause", || {
+        vm.guest.read("console.log").ends_with("stalled\n")
+    });
+    capture.signal(rustix::process::Signal::TERM);
+    assert!(!capture.wait().status.success());
+    assert_eq!(vm.state(), "Running");
+    lab.sbx("repo list").ok();
+}
+
+#[test]
 fn releases_with_corrupt_diffs_get_fulls() {
     let lab = Lab::with(double_of("1.14.1"));
     let mut config = lab.config(64);

@@ -48,7 +48,24 @@ impl Lab {
     }
 
     pub fn with(firecracker: PathBuf) -> Self {
-        let env = TestEnv::direct();
+        Self::within(TestEnv::direct(), firecracker)
+    }
+
+    /// The stand-in, for a user with no privileges.
+    pub fn unprivileged() -> Self {
+        let (env, double) = (TestEnv::unprivileged(), double_of("1.16.1"));
+        let copy = env.join(double.file_name().unwrap());
+        assert!(
+            std::process::Command::new("cp")
+                .args([&double, &copy])
+                .status()
+                .unwrap()
+                .success()
+        );
+        Self::within(env, copy)
+    }
+
+    fn within(env: TestEnv, firecracker: PathBuf) -> Self {
         symlink(&firecracker, env.join("home/bin/firecracker")).unwrap();
         env.write("guest", &*GUEST);
         env.write("disk.img", Model::default().disk());

@@ -12,6 +12,7 @@ scenarios! {
     anywhere: [],
     as_root: [
         forks_share_the_pages_that_they_only_read,
+        damaged_memory_ends_the_vm_and_is_never_served,
         touched_pages_are_prefetched_next_time,
         serve_memory_feeds_vms_that_others_launch,
         a_vm_of_another_size_is_ended_and_not_left_frozen,
@@ -79,6 +80,27 @@ fn touched_pages_are_prefetched_next_time(lab: &Lab) {
     let pid = lab.pid(&second);
     wait_until("the prefetch", || guest_kib(pid, "Rss:") >= DATA_PAGES * 4);
     second.assert_memory(FREE_PAGE + DATA_PAGES - 8..FREE_PAGE + DATA_PAGES + 8);
+}
+
+fn damaged_memory_ends_the_vm_and_is_never_served(lab: &Lab) {
+    let saved = filled(lab);
+    let packs = fs::read_dir(lab.store().join("packs")).unwrap().flatten();
+    let size = |pack: &fs::DirEntry| pack.metadata().unwrap().len();
+    let noisy = packs.max_by_key(size).unwrap();
+    write_at(&noisy.path(), size(&noisy) / 2, b"damage");
+
+    for backend in ["uffd", "fuse"] {
+        lab.sbx(&format!(
+            "vm start filled --repo vm --to {backend} --memory {backend}"
+        ))
+        .ok();
+        let guest = lab.guest(backend, &saved.model);
+        guest.write("console.in", format!("t {FREE_PAGE:x} {DATA_PAGES:x}\n"));
+        wait_until("the VM to end", || {
+            assert_eq!(guest.read("console.log"), "", "the guest read every page");
+            lab.listed(&guest)["state"] == "crashed"
+        });
+    }
 }
 
 /// Loads the files that [`filled`] checked out, with memory from `pages.sock`.

@@ -26,6 +26,20 @@ scenarios! {
     as_root: [],
 }
 
+/// Where such a user has no FUSE or userfaultfd, memory and disks are plain files.
+#[test]
+fn a_plain_user_runs_vms_with_whatever_the_host_allows() {
+    let lab = Lab::unprivileged();
+    let mut guest = lab.boot("");
+    guest.work(1);
+    let saved = guest.commit();
+    guest.sbx("fork -n 1 --to ../forks").ok();
+    lab.guest("forks/1", &saved.model).work(2);
+    guest.work(3);
+    guest.sbx("rollback").ok();
+    guest.assert_back_at(&saved);
+}
+
 fn a_commit_holds_the_files_of_one_instant(lab: &Lab) {
     let mut guest = lab.boot("");
     guest.work(5);

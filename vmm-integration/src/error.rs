@@ -92,6 +92,9 @@ impl Fault for Error {
             Self::Incompatible { .. } => {
                 "use a host and a Firecracker that fit, or try anyway with --force"
             }
+            Self::Rejected { message, .. } if message.to_lowercase().contains("tap device") => {
+                "each VM needs a tap of its own: start it with --net 'IFACE=tap{n}' or --netns"
+            }
             Self::LeftPaused { .. } => "resume it with Firecracker's PATCH /vm",
             Self::NotAVmWorkspace(_) => "see `sbx vm list`, and pass -C DIR",
             Self::NotAVmCommit(_) => "get its files with `sbx checkout REV --to DIR`",

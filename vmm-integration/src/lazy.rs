@@ -12,9 +12,6 @@ use sbx_store::storage::Writer;
 
 /// Makes stored images usable as files without copying them. Each `commit` holds its image.
 pub trait LazyFiles: Send + Sync {
-    /// Says why there can be no mount, if so.
-    fn check(&self) -> Result<()>;
-
     /// The same image gives the same inode, so that its users share the page cache.
     fn share(&self, commit: &Held, image: Image) -> Result<Box<dyn SharedFile>>;
 

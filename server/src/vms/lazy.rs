@@ -39,10 +39,6 @@ impl OnMount {
 }
 
 impl LazyFiles for OnMount {
-    fn check(&self) -> Result<()> {
-        sbx_fuse::fuse_available()
-    }
-
     fn share(&self, commit: &Held, image: Image) -> Result<Box<dyn SharedFile>> {
         Ok(Box::new(self.with_images(|images| {
             images.memory(stored(commit, image))

@@ -137,7 +137,13 @@ impl Subject {
 
     fn give_up(&self, capture: Error, resume: impl FnOnce() -> Result<()>) -> Error {
         match self.running.then(resume) {
-            Some(Err(resume @ Error::Rejected { .. })) => Error::LeftPaused {
+            // It is gone, which the first error tells of.
+            Some(Err(Error::NoAnswer { source, .. }))
+                if source.kind() != std::io::ErrorKind::TimedOut =>
+            {
+                capture
+            }
+            Some(Err(resume)) => Error::LeftPaused {
                 capture: capture.into(),
                 resume: resume.into(),
             },

@@ -1,5 +1,6 @@
 //! VMs that something else launched: capturing them, and serving their memory.
 
+mod interrupts;
 mod marks;
 mod serve;
 mod target;
@@ -159,9 +160,10 @@ impl Foreign<'_> {
             }
             _ => {}
         }
+        let interrupts = interrupts::defer();
         let pausing = subject.running.then(|| mark.pausing()).transpose()?;
         let (snapshot, disks) = subject.capture(&mut self.api, kind, slot, Then::Resume, freeze)?;
-        drop(pausing);
+        drop((pausing, interrupts));
         Ok((snapshot, disks, mark))
     }
 }

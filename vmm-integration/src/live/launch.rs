@@ -101,9 +101,10 @@ impl Launcher<'_> {
             {
                 run.holds_devices |= !found.interfaces.is_empty();
                 run.dir.mark_unsaved(vm.commit.id)?;
-                run.api
-                    .resume()
-                    .map_err(|error| run.process.explain(error))?;
+                if let Err(error) = run.api.resume() {
+                    run.dir.mark_spent();
+                    return Err(run.process.explain(error).into());
+                }
                 return Ok(run);
             }
             machine = found;
@@ -269,13 +270,21 @@ impl Launcher<'_> {
         let lazy = &self.vms.lazy;
         // Writes to pmem stay in the page cache, where a seal would not see them.
         let can_mount = !self.settings.copy_disks && (drive.read_only || !drive.pmem);
-        if can_mount && lazy.check().is_ok() {
-            if drive.read_only {
-                return Ok(Disk::Shared(lazy.share(commit, image)?, image));
-            }
+        if can_mount {
             let state = dir.0.join(COW_DIR).join(&drive.id);
-            files::make_private_dir(&state)?;
-            return Ok(Disk::Cow(lazy.disk(commit, image, &state)?));
+            let mounted = match drive.read_only {
+                true => lazy
+                    .share(commit, image)
+                    .map(|file| Disk::Shared(file, image)),
+                false => lazy.disk(commit, image, &state).map(Disk::Cow),
+            };
+            match mounted {
+                Ok(disk) => return Ok(disk),
+                Err(error) => self.task.warn(format!(
+                    "disks are copied, since there is no mount: {error}"
+                )),
+            }
+            files::discard(&state);
         }
         files::make_private_dir(&dir.0.join(PLAIN_DIR))?;
         let path = dir.0.join(PLAIN_DIR).join(&drive.id);
@@ -284,28 +293,29 @@ impl Launcher<'_> {
         Ok(Disk::Plain(path, drive.read_only.then_some(image)))
     }
 
-    fn choose_memory(&self, machine: &Machine) -> Result<MemoryBackend> {
+    /// The memory as a file on the mount, unless it is to come another way.
+    fn mounted_memory(
+        &self,
+        vm: &VmCommit,
+        machine: &Machine,
+    ) -> Result<Option<Box<dyn SharedFile>>> {
+        let share = || self.vms.lazy.share(&vm.commit, vm.memory);
+        let warn = |error: &_| {
+            self.task.warn(format!(
+                "VMs share no memory, since there is no mount: {error}"
+            ))
+        };
         match self.settings.memory {
-            Some(MemoryBackend::Uffd) | None if machine.huge_pages => Ok(MemoryBackend::Uffd),
-            Some(_) if machine.huge_pages => Err(Error::invalid(
-                "memory backend",
-                "a guest with huge pages loads only through uffd",
-            )
-            .into()),
-            Some(chosen) => Ok(chosen),
-            None => {
-                let Err(error) = self.vms.lazy.check() else {
-                    return Ok(MemoryBackend::Fuse);
-                };
-                self.task.warn(format!(
-                    "without FUSE, VMs share no memory and their disks are copied: {error}"
-                ));
-                Ok(if doctor::userfaultfd().is_ok() {
-                    MemoryBackend::Uffd
-                } else {
-                    MemoryBackend::Copy
-                })
+            Some(MemoryBackend::Fuse | MemoryBackend::Copy) if machine.huge_pages => {
+                Err(Error::invalid(
+                    "memory backend",
+                    "a guest with huge pages loads only through uffd",
+                )
+                .into())
             }
+            Some(MemoryBackend::Fuse) => share().map(Some),
+            None if !machine.huge_pages => Ok(share().inspect_err(warn).ok()),
+            _ => Ok(None),
         }
     }
 
@@ -318,9 +328,13 @@ impl Launcher<'_> {
         hint: PageSet,
     ) -> Result<(Memory, Value)> {
         let (path, seen_as) = site.root.own("memory");
-        let (memory, kind) = match self.choose_memory(machine)? {
-            MemoryBackend::Fuse => {
-                let file: Arc<dyn SharedFile> = self.vms.lazy.share(&vm.commit, vm.memory)?.into();
+        let pages_in = || match self.settings.memory {
+            Some(chosen) => chosen == MemoryBackend::Uffd,
+            None => machine.huge_pages || doctor::userfaultfd().is_ok(),
+        };
+        let (memory, kind) = match self.mounted_memory(vm, machine)? {
+            Some(file) => {
+                let file: Arc<dyn SharedFile> = file.into();
                 site.root.expose_file(file.path(), Path::new(&seen_as))?;
                 let (ranges, ahead) = (hint.ranges(), file.clone());
                 if !ranges.is_empty() {
@@ -328,12 +342,12 @@ impl Launcher<'_> {
                 }
                 (Memory::Mounted(file), "File")
             }
-            MemoryBackend::Uffd => {
+            None if pages_in() => {
                 let server = PageServer::start(&path, vm.pages(&self.vms.store), hint)?;
                 site.root.hand_over(&path)?;
                 (Memory::Paged(server), "Uffd")
             }
-            MemoryBackend::Copy => {
+            None => {
                 images::write_out(&self.vms.store, self.task, vm.memory, &path)?;
                 site.root.hand_over(&path)?;
                 (Memory::Copied, "File")
