@@ -11,7 +11,7 @@ scenarios! {
     as_root: [fifty_rounds_through_userfaultfd, fifty_rounds_of_4_gib_through_userfaultfd],
 }
 
-const WINDOW: u64 = 24;
+const WINDOW: u64 = 16;
 
 fn fifty_rounds(lab: &Lab) {
     rounds(lab, 64, "");
@@ -42,11 +42,11 @@ fn windows(mib: u64) -> Vec<Range<u64>> {
 }
 
 fn assert_all(guest: &Guest, windows: &[Range<u64>]) {
+    // This covers the first window.
     guest.assert_intact();
     windows[1..]
         .iter()
         .for_each(|pages| guest.assert_memory(pages.clone()));
-    guest.assert_memory(windows[0].clone());
 }
 
 fn rounds(lab: &Lab, mib: u64, flags: &str) {

@@ -4,11 +4,14 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Weak;
 
 use sbx_store::Result;
 use sbx_store::history::Held;
 use sbx_store::objects::Image;
 use sbx_store::storage::Writer;
+
+pub type Alarm = dyn Fn() + Send + Sync;
 
 /// Makes stored images usable as files without copying them. Each `commit` holds its image.
 pub trait LazyFiles: Send + Sync {
@@ -27,6 +30,9 @@ pub trait SharedFile: Send + Sync {
 
     /// Fetches byte ranges that are about to be read.
     fn prefetch(&self, ranges: &[Range<u64>]);
+
+    /// Calls `alarm`, for as long as it lives, before any read of the file fails.
+    fn on_failure(&self, alarm: Weak<Alarm>);
 }
 
 pub trait CowDisk: Send + Sync {

@@ -9,7 +9,7 @@ use sbx_store::history::Held;
 use sbx_store::objects::Image;
 use sbx_store::storage::Writer;
 use sbx_store::{Error, Result, Store};
-use sbx_vmm::lazy::{CowDisk, LazyFiles, SealedDisk, SharedFile};
+use sbx_vmm::lazy::{Alarm, CowDisk, LazyFiles, SealedDisk, SharedFile};
 
 use crate::service::Service;
 
@@ -60,6 +60,10 @@ impl LazyFiles for OnMount {
 impl SharedFile for Adapted<sbx_fuse::MemoryFile> {
     fn path(&self) -> &Path {
         self.0.path()
+    }
+
+    fn on_failure(&self, alarm: Weak<Alarm>) {
+        self.0.on_failure(alarm);
     }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {

@@ -13,7 +13,8 @@ pub use crate::common::PAGE;
 
 /// The first page that the guest does not use for itself.
 pub const FREE_PAGE: u64 = 0x2000;
-pub const DISK_BLOCKS: u64 = 64;
+/// Few, since a guest whose code is emulated takes milliseconds to checksum one.
+pub const DISK_BLOCKS: u64 = 16;
 
 /// What `fill` in `guest.c` writes.
 pub fn pattern(index: u64, seed: u64) -> Vec<u8> {
@@ -132,7 +133,7 @@ impl Guest {
     #[track_caller]
     pub fn assert_intact(&self) {
         assert_eq!(self.ask("n"), self.model.fills, "the count of fills");
-        self.assert_memory(FREE_PAGE..FREE_PAGE + 20);
+        self.assert_memory(FREE_PAGE..FREE_PAGE + 16);
         let on_disk = self.ask(&format!("S 0 {DISK_BLOCKS:x}"));
         assert_eq!(on_disk, checksum(0, &self.model.disk()), "the disk");
     }

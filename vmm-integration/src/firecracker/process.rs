@@ -1,13 +1,14 @@
 //! A Firecracker that sbx launched. It ends when this value is dropped, or when sbx is killed.
 
 use std::fs::File;
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, Read, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::api::Api;
 use super::program::{self, Program};
@@ -24,6 +25,8 @@ pub(crate) struct Launch<'a> {
     pub program: &'a Program,
     pub args: Vec<String>,
     pub netns: Option<&'a Path>,
+    /// The file that `args` send its log to.
+    pub log: PathBuf,
     pub console_input: File,
     pub console_output: File,
 }
@@ -31,6 +34,7 @@ pub(crate) struct Launch<'a> {
 pub(crate) struct Process {
     child: Child,
     socket: PathBuf,
+    log: PathBuf,
     /// Reading this kills the process, so it is read only afterwards.
     stderr: PipeReader,
 }
@@ -75,6 +79,7 @@ impl Process {
         let process = Self {
             child: command.spawn().at(action, program)?,
             socket,
+            log: launch.log,
             stderr,
         };
         spawn::kill_with_reader(&lifeline, process.pid()).doing("tie Firecracker to sbx")?;
@@ -97,6 +102,11 @@ impl Process {
 
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
+    }
+
+    /// Readable once the process has ended, and safe to signal even then.
+    pub fn pidfd(&self) -> Result<OwnedFd> {
+        pidfd_open(self.pid(), PidfdFlags::empty()).doing("watch Firecracker")
     }
 
     pub fn socket(&self) -> &Path {
@@ -129,11 +139,24 @@ impl Process {
             let _ = (&self.stderr).take(4096).read_to_end(&mut bytes);
         }
         let last_words = match bytes.trim_ascii() {
-            [] => "see firecracker.log in the VM's directory".to_owned(),
+            [] => self.end_of_log().unwrap_or("it left no message".into()),
             bytes => String::from_utf8_lossy(bytes).into_owned(),
         };
         let status = status.to_string();
         Error::Exited { status, last_words }
+    }
+
+    /// A panic is reported only there.
+    fn end_of_log(&self) -> Option<String> {
+        let mut log = File::open(&self.log).ok()?;
+        let length = log.metadata().ok()?.len();
+        log.seek(SeekFrom::Start(length.saturating_sub(400))).ok()?;
+        let mut bytes = Vec::new();
+        log.take(400).read_to_end(&mut bytes).ok()?;
+        let text = String::from_utf8_lossy(&bytes);
+        // Each record starts with a time and "[instance:thread] ".
+        let (_, last) = text.rsplit_once("] ")?;
+        Some(format!("its log ends with: {last}"))
     }
 
     /// Sends SIGKILL without waiting: tearing a VM down takes longer than starting the next.

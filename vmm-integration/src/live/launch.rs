@@ -122,6 +122,7 @@ impl Launcher<'_> {
         request["mem_backend"] = backend;
         request["snapshot_path"] = site.root.write_own("vmstate", &vm.vmstate)?.into();
         let mut run = self.spawn(site, Vec::new(), machine, &vm.commit, Some(memory))?;
+        run.end_on_lost_memory()?;
         run.api
             .load(request)
             .map_err(|error| run.process.explain(error))?;
@@ -397,6 +398,7 @@ impl Launcher<'_> {
             program,
             args,
             netns: settings.netns.as_deref().map(Path::new),
+            log: workspace.dir.join(console::FIRECRACKER_LOG),
             console_input: console::open_input(&workspace.dir)?,
             console_output: console::open_log(&workspace.dir.join(console::OUTPUT))?,
         };
@@ -413,6 +415,7 @@ impl Launcher<'_> {
             previous: origin.clone(),
             knows_dirty_pages: true,
             working_set: None,
+            alarm: None,
             holds_devices: !machine.interfaces.is_empty() || settings.vsock.is_some(),
         })
     }

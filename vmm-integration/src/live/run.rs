@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Signal, pidfd_send_signal};
 use sbx_store::history::{Held, Workspace};
 use sbx_store::objects::{CommitId, Image};
 use sbx_store::storage::Writer;
@@ -24,7 +25,7 @@ use crate::firecracker::config::Drive;
 use crate::firecracker::process::Process;
 use crate::firecracker::program::Program;
 use crate::firecracker::root::OWN_DIR;
-use crate::lazy::SharedFile;
+use crate::lazy::{Alarm, SharedFile};
 use crate::machine::Machine;
 use crate::uffd::PageServer;
 use crate::working_set::PageSet;
@@ -54,6 +55,7 @@ pub(crate) struct Run {
     pub(super) working_set: Option<PathBuf>,
     /// It has a tap or a socket that the next process needs.
     pub(super) holds_devices: bool,
+    pub(super) alarm: Option<Arc<Alarm>>,
 }
 
 pub(super) struct Staging {
@@ -216,6 +218,18 @@ impl Run {
             captured.tree.links = self.previous.tree.links;
         }
         Ok((captured, pending))
+    }
+
+    /// Has the process killed before a read of its memory file fails. KVM can take a page that it
+    /// cannot read for a device, and Firecracker then lets the guest go on with zeros.
+    pub(super) fn end_on_lost_memory(&mut self) -> Result<()> {
+        if let Some(Memory::Mounted(file)) = &self.memory {
+            let process = self.process.pidfd()?;
+            // It fails only for a process that has ended already.
+            let alarm: Arc<Alarm> = Arc::new(move || _ = pidfd_send_signal(&process, Signal::KILL));
+            file.on_failure(Arc::downgrade(self.alarm.insert(alarm)));
+        }
+        Ok(())
     }
 
     /// One of `drives` that is not on a file that this run made for it.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::Pid;
 use sbx_store::history::Workspace;
 use sbx_store::{Result, Task};
 
@@ -14,7 +14,6 @@ use super::console;
 use super::run::Run;
 use super::settings::Settings;
 use super::working_copy::LiveVm;
-use crate::error::Context;
 use crate::vms::Vms;
 
 /// The actor of what sbx does unasked.
@@ -50,7 +49,7 @@ impl Vms {
             workspace: workspace.clone(),
             cell: cell.clone(),
             pid,
-            ended: pidfd_open(pid, PidfdFlags::empty()).doing("watch Firecracker")?,
+            ended: run.process.pidfd()?,
             commit_every: settings.commit_every,
         };
         self.spawn(move || supervisor.watch())

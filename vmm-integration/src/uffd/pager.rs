@@ -34,6 +34,8 @@ pub(super) struct Pager {
     ahead: VecDeque<Range<u64>>,
     /// Pages that must read as zeros from now on, whatever the snapshot holds.
     removed: PageSet,
+    /// What is filled ahead will get no second chance.
+    is_leaving: bool,
     buffer: Vec<u8>,
 }
 
@@ -46,6 +48,7 @@ impl Pager {
             faults: VecDeque::new(),
             ahead: VecDeque::new(),
             removed: PageSet::default(),
+            is_leaving: false,
             buffer: Vec::new(),
         }
     }
@@ -77,10 +80,13 @@ impl Pager {
         }
         if let Some(range) = self.ahead.pop_front() {
             let cluster = self.cluster_at(range.start);
-            let rest = match self.fill(cluster.clone())? {
-                Filled::All if cluster.is_empty() => cluster,
-                Filled::All => cluster.end..range.end,
-                Filled::Interrupted => range,
+            let rest = match self.fill(cluster.clone()) {
+                Ok(Filled::All) if cluster.is_empty() => cluster,
+                Ok(Filled::All) => cluster.end..range.end,
+                Ok(Filled::Interrupted) => range,
+                // The guest may never ask for these pages.
+                Err(Error::Store(_)) if !self.is_leaving => 0..0,
+                Err(error) => return Err(error),
             };
             if !rest.is_empty() {
                 self.ahead.push_front(rest);
@@ -92,7 +98,7 @@ impl Pager {
     /// Fills everything and lets go, so that the VM runs on with no page server.
     pub fn release(&mut self) -> Result<()> {
         let whole = self.regions.iter().map(|r| r.offset..r.offset + r.size);
-        self.ahead = whole.collect();
+        (self.ahead, self.is_leaving) = (whole.collect(), true);
         while !self.is_idle() {
             self.step(drop)?;
         }
