@@ -56,6 +56,33 @@ fn a_read_only_drive_is_kept_and_refuses_writes(lab: &Lab) {
     restored.assert_intact();
 }
 
+mod many {
+    use super::*;
+    use crate::common::{MIB, noise};
+
+    scenarios!(only_firecracker: [pmem_hotplug_and_a_balloon_are_carried_along]);
+
+    fn pmem_hotplug_and_a_balloon_are_carried_along(lab: &Lab) {
+        lab.write("pmem.img", noise(1, 2 * MIB));
+        let mut config = lab.config(64);
+        config["machine-config"]["vcpu_count"] = json!(2);
+        config["pmem"] = json!([{ "id": "pm", "path_on_host": "pmem.img", "root_device": false }]);
+        config["balloon"] = json!({ "amount_mib": 0, "deflate_on_oom": true });
+        config["memory-hotplug"] = json!({ "total_size_mib": 128 });
+        let mut guest = lab.boot_with(&config, "");
+        guest.work(1);
+        let mut restored = lab.restore(&guest.commit(), "again", "-b again");
+        restored.work(2);
+        lab.restore(&restored.commit(), "paged", "--memory uffd");
+
+        assert!(restored.sbx("cat HEAD:disks/pm").bytes() == noise(1, 2 * MIB));
+        assert_eq!(
+            restored.sbx("cat HEAD:memory").bytes().len(),
+            (64 + 128) << 20
+        );
+    }
+}
+
 fn forks_get_their_own_taps(lab: &Lab) {
     // Firecracker makes the taps, in a network namespace that ends with the test.
     let holder = lab.call("unshare").args(["--net", "sleep", "600"]).spawn();

@@ -45,6 +45,7 @@ mod crashes;
 mod devices;
 mod doctor;
 mod external;
+mod grpc;
 mod guards;
 mod jail;
 mod memory;

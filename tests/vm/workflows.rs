@@ -20,6 +20,8 @@ scenarios! {
         commit_every_checkpoints_by_itself,
         a_refused_or_repeated_commit_costs_no_dirty_pages,
         a_restore_that_fails_leaves_the_vm_as_it_was,
+        gc_keeps_what_a_running_vm_stands_on,
+        concurrent_commands_on_one_vm_take_turns,
         files_beside_a_vm_stay_in_its_commits,
         removing_a_workspace_ends_its_vm_and_leaves_nothing,
     ],
@@ -246,6 +248,48 @@ fn a_restore_that_fails_leaves_the_vm_as_it_was(lab: &Lab) {
         .fails(exit::FAILED);
     assert!(!lab.has("never"));
     lab.sbx("show never --repo vm").fails(exit::NOT_FOUND);
+}
+
+fn gc_keeps_what_a_running_vm_stands_on(lab: &Lab) {
+    // The imported disk is in no commit of a branch yet.
+    let mut guest = lab.boot("");
+    lab.sbx("gc --now").ok();
+    guest.assert_intact();
+    guest.commit();
+
+    // After the undo it runs on a safety commit, and after the fork its Diffs build on another
+    // commit that no branch leads to.
+    guest.work(1);
+    guest.sbx("rollback").ok();
+    guest.sbx("undo").ok();
+    guest.work(2);
+    guest.sbx("fork -n 1 --to ../forks").ok();
+    lab.sbx("workspace rm forks/1 --discard --with-branch").ok();
+    lab.sbx("gc --now").ok();
+
+    guest.assert_intact();
+    guest.work(3);
+    lab.restore(&guest.commit(), "again", "");
+    lab.sbx("verify").ok();
+}
+
+fn concurrent_commands_on_one_vm_take_turns(lab: &Lab) {
+    let mut guest = lab.boot("");
+    guest.work(1);
+    guest.commit();
+    let commands = [
+        "commit",
+        "rollback",
+        "commit",
+        "fork -n 1 --to ../forks",
+        "status",
+        "rollback",
+    ];
+    for running in commands.map(|command| guest.sbx(command).spawn()) {
+        running.wait().expect(0);
+    }
+    guest.assert_intact();
+    lab.restore(&guest.commit(), "again", "");
 }
 
 fn files_beside_a_vm_stay_in_its_commits(lab: &Lab) {

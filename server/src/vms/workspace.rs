@@ -112,7 +112,12 @@ impl Area for State {
         };
         self.vms
             .with_copy(&call.task, &workspace, request.force, |vm| {
-                switch::plain_checkout(service, call, &request, Some(vm)).map(Some)
+                let reply = switch::plain_checkout(service, call, &request, Some(vm))?;
+                // No file is written.
+                Ok(Some(CheckoutReply {
+                    stats: None,
+                    ..reply
+                }))
             })
     }
 
@@ -133,7 +138,11 @@ impl Area for State {
         }
         self.vms
             .with_copy(&call.task, &workspace, request.force, |vm| {
-                switch::plain_rollback(service, call, request, Some(vm)).map(Some)
+                let reply = switch::plain_rollback(service, call, request, Some(vm))?;
+                Ok(Some(RollbackReply {
+                    stats: None,
+                    ..reply
+                }))
             })
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode};
 use rustix::io::Errno;
@@ -15,6 +15,8 @@ use crate::files;
 pub(super) const INPUT: &str = "console.in";
 pub(super) const OUTPUT: &str = "console.log";
 pub(super) const FIRECRACKER_LOG: &str = "firecracker.log";
+const OLDER_OUTPUT: &str = "console.log.1";
+const OLDER_FIRECRACKER_LOG: &str = "firecracker.log.1";
 
 /// A guest can print without end, so a log past this is moved to `NAME.1` and starts again.
 const MAX_LOG_BYTES: u64 = 64 << 20;
@@ -48,6 +50,14 @@ pub(super) fn open_log(path: &Path) -> Result<File> {
     options.open(path).at("open", path)
 }
 
+/// Firecracker writes its log from the start of the file, so each process gets a new one.
+pub(super) fn start_firecracker_log(workspace: &Path) -> Result<PathBuf> {
+    let path = workspace.join(FIRECRACKER_LOG);
+    // For the first process there is none to keep.
+    let _ = fs::rename(&path, workspace.join(OLDER_FIRECRACKER_LOG));
+    open_log(&path).map(|_| path)
+}
+
 /// Makes `disks/` hold a link to each live disk, and no others.
 pub(super) fn link_disks<'a>(
     workspace: &Path,
@@ -79,7 +89,13 @@ pub(super) fn remove_devices(workspace: &Path) {
 /// Removes all of sbx's files, and says whether the directory is then empty.
 pub(super) fn remove_all(workspace: &Path) -> bool {
     remove_devices(workspace);
-    for file in [INPUT, OUTPUT, "console.log.1", FIRECRACKER_LOG] {
+    for file in [
+        INPUT,
+        OUTPUT,
+        OLDER_OUTPUT,
+        FIRECRACKER_LOG,
+        OLDER_FIRECRACKER_LOG,
+    ] {
         let _ = fs::remove_file(workspace.join(file));
     }
     for dir in [DISKS, VSOCK_DIR] {
@@ -89,10 +105,7 @@ pub(super) fn remove_all(workspace: &Path) -> bool {
 }
 
 pub(super) fn rotate_long_log(workspace: &Path) -> Result<()> {
-    let (path, older) = (
-        workspace.join(OUTPUT),
-        workspace.join(format!("{OUTPUT}.1")),
-    );
+    let (path, older) = (workspace.join(OUTPUT), workspace.join(OLDER_OUTPUT));
     if fs::symlink_metadata(&path).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
         // Firecracker holds the file open, so it is emptied where it is.
         files::discard(&older);

@@ -179,8 +179,7 @@ impl Launcher<'_> {
             recorded,
         )?;
         let staging = self.make_staging(&dir, &mut root)?;
-        let log = self.workspace.dir.join(console::FIRECRACKER_LOG);
-        console::open_log(&log)?;
+        let log = console::start_firecracker_log(&self.workspace.dir)?;
         root.hand_over(&log)?;
         root.expose_file(&log, Path::new(&root.own("log").1))?;
         if machine.vsock.is_some() {
