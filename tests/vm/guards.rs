@@ -46,7 +46,7 @@ fn bad_requests_change_nothing(lab: &Lab) {
 
     config["boot-source"]["kernel_image_path"] = json!("disk.img");
     lab.write("vm.json", config.to_string());
-    assert_contains(&start("").fails(exit::FAILED), "Firecracker ended");
+    assert_contains(&start("").fails(exit::FAILED).to_lowercase(), "kernel");
     assert!(!lab.has("vm"));
     assert_eq!(lab.sbx("vm list").json()["vms"], json!([]));
 

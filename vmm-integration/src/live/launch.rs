@@ -53,13 +53,18 @@ impl Launcher<'_> {
     pub fn boot(&self, config: &BootConfig, base: &Held) -> Result<Run> {
         let machine = Machine::describe(&config.config, self.program.version, None)?;
         let disks = VmParts::of(self.vms.store.objects().as_ref(), &base.tree)?.disks;
-        let mut site = self.lay_out(&machine, base, &disks)?;
-        let args = config.install(&mut site.root)?;
-        let mut run = self.spawn(site, args, &machine, base, None)?;
+        let spawn = || {
+            let mut site = self.lay_out(&machine, base, &disks)?;
+            let args = config.install(&mut site.root)?;
+            self.spawn(site, args, &machine, base, None)
+        };
+        let mut run = spawn()?;
         // Firecracker answers once it has built the VM.
-        run.api
-            .instance()
-            .map_err(|error| run.process.explain(error))?;
+        if let Err(error) = run.api.instance() {
+            // If that fails with a call waiting, it panics before it says why. Left alone, it says.
+            drop(run);
+            return Err(spawn()?.process.explain(error).into());
+        }
         run.dir.mark_unsaved(base.id)?;
         Ok(run)
     }
