@@ -38,9 +38,9 @@ fn streams_and_the_exit_code_pass_through_and_the_step_is_recorded() {
 }
 
 #[test]
-fn the_command_gets_the_signal_state_and_descriptors_of_a_plain_one() {
+fn the_command_gets_the_signal_state_limits_and_descriptors_of_a_plain_one() {
     let env = new_env();
-    let script = "probe='grep SigBlk /proc/self/status; yes 2>&3 | head -1; ls /proc/self/fd'
+    let script = "ulimit -Sn 512; probe='ulimit -Sn; grep SigBlk /proc/self/status; yes 2>&3 | head -1; ls /proc/self/fd'
                   echo \"exec 3>&1; $probe\" > probe; chmod +x probe
                   sh probe > ../plain; sbx exec -- ./probe > ../wrapped; diff ../plain ../wrapped";
     env.workspace("ws").sh(script);
