@@ -18,7 +18,7 @@ pub type Files = BTreeMap<String, Vec<u8>>;
 pub const REPO: &str = "lab";
 pub const NOW: GcOptions = GcOptions {
     now: true,
-    evict: false,
+
     dry_run: false,
 };
 

@@ -14,14 +14,15 @@ use crate::text::{count, size};
 #[command(after_help = "\
 Examples:
   sbx gc
-  sbx gc --now --dry-run")]
+  sbx gc --now --dry-run
+  sbx gc --remote origin")]
 pub struct Args {
     /// Waive the undo window: safety commits and deleted branches go for good
     #[arg(long)]
     now: bool,
-    /// Also drop the local copies of data that a lazy pull can fetch again
-    #[arg(long)]
-    evict: bool,
+    /// Collect on this remote of the repo instead [default: the only one, else origin]
+    #[arg(long, value_name = "REMOTE", num_args = 0..=1, default_missing_value = "")]
+    remote: Option<String>,
     /// Report what would go, and change nothing
     #[arg(short = 'n', long)]
     dry_run: bool,
@@ -31,15 +32,14 @@ pub fn run(
     cx: &Context,
     Args {
         now,
-        evict,
+        remote,
         dry_run,
     }: Args,
 ) -> Result {
-    let reply = cx.call(GcRequest {
-        now,
-        dry_run,
-        evict,
-    })?;
+    if let Some(remote) = remote {
+        return crate::commands::remotes::collect(cx, &remote, now, dry_run);
+    }
+    let reply = cx.call(GcRequest { now, dry_run })?;
     cx.print(&reply, &reply.freed_bytes.to_string(), |out| {
         let (freed, packs) = (size(reply.freed_bytes), count(reply.removed_packs, "pack"));
         let commits = count(reply.dropped_commits, "unreachable commit");

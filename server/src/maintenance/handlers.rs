@@ -53,19 +53,8 @@ pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Re
 }
 
 pub(super) fn gc(service: &Service, call: &Call, request: GcRequest) -> Result<GcReply> {
-    let GcRequest {
-        now,
-        dry_run,
-        evict,
-    } = request;
-    let collected = service.store.gc(
-        &call.task,
-        GcOptions {
-            now,
-            evict,
-            dry_run,
-        },
-    )?;
+    let GcRequest { now, dry_run } = request;
+    let collected = service.store.gc(&call.task, GcOptions { now, dry_run })?;
     Ok(GcReply {
         dropped_commits: collected.commits,
         freed_bytes: collected.freed_bytes,

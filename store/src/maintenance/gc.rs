@@ -17,6 +17,7 @@ use super::evacuate::Evacuation;
 use super::mark::Marks;
 use super::sweep::{self, Plan};
 use crate::objects::CommitId;
+use crate::storage::frame::ShortId;
 use crate::{Result, Store, Task};
 
 /// With less free space than this, the reserve is released and nothing is rewritten for tidiness.
@@ -28,8 +29,6 @@ const STAT_CACHES: usize = 4096;
 pub struct GcOptions {
     /// Waive the undo window, and leave no dead byte in any pack.
     pub now: bool,
-    /// Also drop the local copies of data that a lazy pull can fetch again.
-    pub evict: bool,
     /// Only work out what would go.
     pub dry_run: bool,
 }
@@ -49,18 +48,24 @@ impl Store {
         self.maintain(task, || {
             if options.dry_run {
                 let dropped = self.drop_unreachable(task, options.now, true)?;
-                let swept = self.sweep(task, "gc", options, &dropped)?;
+                let swept = self.sweep(task, "gc", options, &dropped, HashSet::new())?;
                 return Ok(Collected { commits: dropped.len() as u64, ..swept });
             }
             self.with_reserve(|| {
                 self.drop_stale_caches();
                 let commits = self.drop_unreachable(task, options.now, false)?.len() as u64;
-                let swept = self.sweep(task, "gc", options, &HashSet::new())?;
+                let swept = self.sweep(task, "gc", options, &HashSet::new(), HashSet::new())?;
                 self.drop_stale_records(task)?;
                 self.drop_stale_summaries()?;
                 Ok(Collected { commits, ..swept })
             })
         })
+    }
+
+    /// Removes `chunks` from the packs. The caller has made sure that remotes keep them.
+    pub(crate) fn drop_local_copies(&self, task: &Task, chunks: HashSet<ShortId>) -> Result<()> {
+        let sweep = || self.sweep(task, "evict", GcOptions::default(), &HashSet::new(), chunks);
+        self.maintain(task, || self.with_reserve(sweep)).map(drop)
     }
 
     fn is_tight(&self) -> bool {
@@ -83,12 +88,13 @@ impl Store {
         command: &str,
         options: GcOptions,
         except: &HashSet<CommitId>,
+        evict: HashSet<ShortId>,
     ) -> Result<Collected> {
         let packs = &self.objects().packs;
         let purged = self.pending_purge()?;
         let (thorough, is_tight) =
-            (options.now || options.evict || purged.is_some(), self.is_tight());
-        let mut marks = Marks::new(self, task, purged.unwrap_or_default(), options.evict);
+            (options.now || !evict.is_empty() || purged.is_some(), self.is_tight());
+        let mut marks = Marks::new(self, task, purged.unwrap_or_default(), evict);
         marks.update(except)?;
         let surveyed = sweep::survey(packs, task, &marks)?;
         let mut condemned = sweep::choose(&surveyed, thorough, !is_tight);

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use parking_lot::Mutex;
 
 use crate::content::walk::{Link, walk};
-use crate::objects::{CommitId, Kind};
+use crate::objects::CommitId;
 use crate::storage::Local;
 use crate::storage::frame::{self, ShortId, Slot};
 use crate::{Error, Result, Store, Task};
@@ -49,7 +49,8 @@ pub(super) struct Marks<'a> {
     task: &'a Task,
     /// Purged chunks, which no lease and no delta may keep.
     pub purged: HashSet<ShortId>,
-    evict: bool,
+    /// Chunks that go although commits need them, since a remote has them.
+    evict: HashSet<ShortId>,
     kept: Shards<u64>,
     /// With each id, an image node's level and whether purged chunks were skipped beneath it.
     visited: Shards<(ShortId, u8, bool)>,
@@ -60,7 +61,12 @@ pub(super) struct Marks<'a> {
 }
 
 impl<'a> Marks<'a> {
-    pub fn new(store: &'a Store, task: &'a Task, purged: HashSet<ShortId>, evict: bool) -> Self {
+    pub fn new(
+        store: &'a Store,
+        task: &'a Task,
+        purged: HashSet<ShortId>,
+        evict: HashSet<ShortId>,
+    ) -> Self {
         let (kept, visited, absent) = Default::default();
         Self { store, task, purged, evict, kept, visited, absent, is_opaque: false }
     }
@@ -126,12 +132,12 @@ impl<'a> Marks<'a> {
 
     /// Whether the object is wanted for its own sake.
     pub fn wants(&self, slot: &Slot) -> Result<bool> {
-        let is_elsewhere = || self.store.objects().is_elsewhere(slot.id);
-        let is_evictable = self.evict && slot.kind == Kind::Chunk;
+        let id = frame::short(slot.id);
         Ok(match self.kept.contains(&slot.id.0) {
-            true => !(is_evictable && is_elsewhere()?),
-            false if is_evictable || self.purged.contains(&frame::short(slot.id)) => false,
-            false => self.is_opaque && is_elsewhere()?,
+            _ if self.evict.contains(&id) => false,
+            true => true,
+            false if self.purged.contains(&id) => false,
+            false => self.is_opaque && self.store.objects().is_elsewhere(slot.id)?,
         })
     }
 
@@ -146,6 +152,6 @@ impl<'a> Marks<'a> {
 
     /// Whether every object that is marked stays.
     pub fn is_complete(&self) -> bool {
-        !self.evict
+        self.evict.is_empty()
     }
 }

@@ -245,7 +245,8 @@ impl Store {
                 })
             })?;
         }
-        self.sweep(task, "purge", GcOptions::default(), &HashSet::new())?;
+        self.sweep(task, "purge", GcOptions::default(), &HashSet::new(), HashSet::new())?;
+        self.forget_fetched();
         chunks
             .into_iter()
             .try_fold(0, |left, id| Ok(left + u64::from(objects.packs.locate(id)?.is_some())))

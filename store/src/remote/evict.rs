@@ -15,7 +15,6 @@ use super::registry::{TRACKED, tracked_key};
 use super::{CACHE_SIZE, Credentials, Remote};
 use crate::content::walk::Link;
 use crate::history::parse_size;
-use crate::maintenance::GcOptions;
 use crate::objects::CommitId;
 use crate::storage::frame::ShortId;
 use crate::storage::{Local, Lookup};
@@ -64,7 +63,7 @@ impl Store {
             let chunks = parallel::run(|| self.evictable(task, credentials))?;
             let evict = self.oldest(chunks, excess)?;
             if !evict.is_empty() {
-                self.gc(task, GcOptions { evict: true, ..GcOptions::default() })?;
+                self.drop_local_copies(task, evict)?;
             }
         }
         let stored_bytes = self.stored_bytes();
