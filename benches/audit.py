@@ -85,8 +85,8 @@ def disk_diffs(bench: Bench) -> None:
 
 def disk_diff(bench: Bench, sbx: Sbx, name: str, title: str, pair: tuple[str, str]) -> None:
     runs = [sbx.timed("diff", *REPO, "--name-status", "--all", "--json", *pair) for _ in range(5)]
-    changes = runs[0].json()["changes"]
-    found = {change["path"].removeprefix(f"{DISK}/") for change in changes} - {DISK}
+    paths = [change["path"] for change in runs[0].json()["changes"]]
+    found = {path.removeprefix(f"{DISK}/") for path in paths if path.startswith(f"{DISK}/")}
 
     def check_out_and_compare() -> Figures:
         home, start = bench.directory(), time.perf_counter()

@@ -1,34 +1,49 @@
 //! A stored image as a block device.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use quick_cache::sync::Cache;
 
 use super::error::ensure;
-use crate::content::read;
+use crate::content::{PAGE_BYTES, read};
 use crate::objects::{Content, Image, Kind, ObjectId};
 use crate::storage::Objects;
 use crate::{Result, Task};
 
-/// Pages and nodes, so at most 16 MiB.
-const CACHED_OBJECTS: usize = 4096;
+/// Of pages and of nodes, so at most 10 MiB in all.
+const CACHED: usize = 2048;
 
 pub(super) struct Device<'a> {
     objects: &'a dyn Objects,
     task: &'a Task,
     pub image: Image,
-    /// Small reads keep passing through the same nodes and inode tables.
-    cache: Cache<ObjectId, Bytes>,
+    /// By offset. Small reads keep coming back to the same descriptors and inode tables.
+    pages: Cache<u64, Arc<[u8]>>,
+    nodes: Cache<ObjectId, Bytes>,
 }
 
 impl<'a> Device<'a> {
     pub fn new(objects: &'a dyn Objects, task: &'a Task, image: Image) -> Self {
-        Self { objects, task, image, cache: Cache::new(CACHED_OBJECTS) }
+        Self { objects, task, image, pages: Cache::new(CACHED), nodes: Cache::new(CACHED) }
     }
 
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         self.task.check()?;
-        let len = read::read_at(self, Content::Image(self.image), offset, buffer)?;
-        ensure(len == buffer.len(), "it reaches past the end of the disk")
+        let end = offset.saturating_add(buffer.len() as u64);
+        ensure(end <= self.image.len, "it reaches past the end of the disk")?;
+        let content = Content::Image(self.image);
+        let within = offset as usize % PAGE_BYTES;
+        if within + buffer.len() > PAGE_BYTES {
+            return read::read_at(self, content, offset, buffer).map(drop);
+        }
+        let start = offset - within as u64;
+        let page = self.pages.get_or_insert_with(&start, || {
+            let mut page = vec![0; PAGE_BYTES];
+            read::read_at(self, content, start, &mut page).map(|_| page.into())
+        })?;
+        buffer.copy_from_slice(&page[within..][..buffer.len()]);
+        Ok(())
     }
 
     pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
@@ -39,8 +54,11 @@ impl<'a> Device<'a> {
 
 impl Objects for Device<'_> {
     fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
+        if kind != Kind::ImageNode {
+            return self.objects.get(id, kind);
+        }
         // Copied, since a slice would keep its whole frame alive.
         let load = || self.objects.get(id, kind).map(|bytes| Bytes::copy_from_slice(&bytes));
-        self.cache.get_or_insert_with(&id, load)
+        self.nodes.get_or_insert_with(&id, load)
     }
 }

@@ -29,12 +29,14 @@ const HEAD: u16 = 9;
 const HEADER_BYTES: usize = 4;
 const MAX_BYTES: usize = 64 << 20;
 
+/// A file's blocks, and where on the disk they now start, unless they are zeros.
+type RangeEdit = (Range<u64>, Option<u64>);
+
 /// All by the number of the inode that they edit.
 #[derive(Default)]
 pub(super) struct FastCommits {
     inodes: HashMap<u32, Vec<u8>>,
-    /// In order: a file's blocks, and where on the disk they now start, unless they are zeros.
-    ranges: HashMap<u32, Vec<(Range<u64>, Option<u64>)>>,
+    ranges: HashMap<u32, Vec<RangeEdit>>,
     /// `None` for a name that was removed.
     names: HashMap<u32, BTreeMap<BString, Option<u32>>>,
     /// The directory that each new inode was made in.
