@@ -48,7 +48,7 @@ fn edit_at_random(guest: &Guest, plain: &Workspace, rng: &mut Rng) {
         4 => format!("sif {file} size {}", rng.u8(1..9)),
         5 => format!("cd {dir}\nln {file} {name}\nunlink {file}"),
         // No inode tells of this one.
-        _ => format!("zap_block -f {file} -l 1 -p {} 0", rng.u8(b'a'..b'z')),
+        _ => format!("zap_block -f {file} -l 1 -p {} 0", rng.u8(b'a'..=b'z')),
     };
     println!("{commands}");
     guest.edit(&commands);
