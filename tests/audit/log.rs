@@ -4,7 +4,7 @@ use std::fs;
 
 use fastrand::Rng;
 
-use crate::common::TestEnv;
+use crate::common::{TestEnv, exit};
 
 struct Step {
     id: String,
@@ -91,4 +91,28 @@ fn filters_agree_with_a_model_whatever_the_cache_holds() {
         ws.sbx(&format!("bisect -q {first} HEAD -- {good}")).line(),
         steps[89].id
     );
+}
+
+#[test]
+fn since_leaves_out_older_commits() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    let id = ws.commit("only");
+    assert_eq!(ws.sbx("log -q --since").arg("1h ago").line(), id);
+    assert_eq!(ws.sbx("log -q --since").arg("2999-01-01 00:00").ok(), "");
+}
+
+#[test]
+fn a_head_kept_elsewhere_is_found_again() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.commit("first");
+    let log = ws.sbx("op log").json();
+    ws.sbx("tag later").ok();
+    ws.sbx("verify --op")
+        .arg(log["head"].as_str().unwrap())
+        .ok();
+    ws.sbx("verify --op")
+        .arg("7".repeat(64))
+        .fails(exit::DAMAGED);
 }
