@@ -185,6 +185,15 @@ impl Mounted {
         }
     }
 
+    /// A disk's unsynced writes would not outlast a reboot, however orderly.
+    pub fn sync(&self) -> Result<()> {
+        let Self::Vm(files) = self else { return Ok(()) };
+        let files = files.lock();
+        files
+            .disks()
+            .try_for_each(|(_, disk)| disk.flush_mappings().and(disk.disk.sync()))
+    }
+
     pub fn vm_copy(&self) -> Option<VmCopy> {
         if let Self::Vm(files) = self {
             Some(VmCopy::new(Arc::clone(files)))

@@ -172,11 +172,10 @@ impl VmFiles {
         Ok(())
     }
 
+    /// Also removes the empty file that a reboot leaves of a bind mount.
     fn hide(&mut self, at: &BString) -> Result<()> {
-        match self.parts.remove(at) {
-            Some(_part) => unexpose(&self.host.store, &self.dir.join(path::as_host(at))),
-            None => Ok(()),
-        }
+        let _part = self.parts.remove(at);
+        unexpose(&self.host.store, &self.dir.join(path::as_host(at)))
     }
 
     /// Ends a switch to `commit`, whose parts are `kept`.
@@ -280,7 +279,10 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
-/// Empties `dir` of all that [`expose`] put there, of which a reboot leaves empty files.
+/// Empties `dir` of all that [`expose`] put there.
 pub(super) fn clear(store: &Store, dir: &Path) -> Result<()> {
-    entries(dir).try_for_each(|at| unexpose(store, &at))
+    let is_ours = |at: &PathBuf| is_exposed(store, at) || *at == dir.join(DISKS);
+    entries(dir)
+        .filter(is_ours)
+        .try_for_each(|at| unexpose(store, &at))
 }

@@ -101,7 +101,11 @@ impl Mounts {
         let views = std::mem::take(&mut *self.views.lock());
         views.into_values().rev().for_each(drop);
         let workspaces = std::mem::take(&mut *self.workspaces.lock());
-        workspaces.into_values().rev().for_each(drop);
+        for (dir, mounted) in workspaces.into_iter().rev() {
+            if let Err(error) = mounted.sync() {
+                tracing::error!(?dir, "cannot sync its disks: {error}");
+            }
+        }
         self.host.images.release();
     }
 }

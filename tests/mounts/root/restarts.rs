@@ -116,3 +116,30 @@ fn a_server_started_for_a_mount_leaves_after_the_last_unmount() {
     env.sbx("unmount view").ok();
     wait_until("the server to leave", || !is_serving());
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_kill_in_the_middle_of_a_fork_leaves_all_or_nothing() {
+    let env = TestEnv::direct();
+    varied(&env);
+    env.write("disk", "disk");
+    commit_vm(&env);
+    for repo in ["src", "vm"] {
+        let server = env.serve("");
+        let fork = env
+            .sbx(&format!("fork main --repo {repo} -n 200 --lazy --to forks"))
+            .spawn();
+        wait_until("some forks to be mounted", || {
+            mounts_under(&env.join("forks")).len() > 3
+        });
+        server.kill();
+        fork.kill();
+        let made = env.sbx("mount -q").ok();
+        assert!(matches!(made.lines().count(), 0 | 200), "{made}");
+        made.lines()
+            .for_each(|dir| drop(env.sbx("unmount").arg(dir).ok()));
+        assert_eq!(env.sh("ls forks"), "");
+        assert_nothing_left(&env);
+        wait_until("the server to leave", || !env.has("store/sbx.sock"));
+    }
+}

@@ -24,6 +24,7 @@ const SERVER: &str = r#"
     serve() {
         sbx serve 2>> log & server=$!
         until test -S own/sbx.sock; do read -rt 0.01 <> <(:) || kill -0 $server; done
+        sbx repo list > /dev/null
     }
     trap 'kill $server 2> /dev/null && wait' EXIT"#;
 
