@@ -11,6 +11,7 @@ import zstandard
 
 from harness import (
     KIB,
+    PAGE,
     Bench,
     Git,
     Row,
@@ -43,7 +44,10 @@ def run(bench: Bench) -> None:
     if bench.wants("checkout", "commit"):
         many_files(bench)
     if bench.wants("cold-image"):
-        cold_image(bench)
+        cold_read(bench, "cold-image", "a memory image", bench.corpus.steps[-1].memory)
+    if bench.wants("cold-data"):
+        dense = without_zeros(bench, bench.corpus.steps[-1].memory)
+        cold_read(bench, "cold-data", "its pages that are not zero", dense)
 
 
 def typical(bench: Bench, job: Callable[[], float], rounds: int = 5) -> float:
@@ -163,9 +167,18 @@ def ten_file_commits(bench: Bench, sbx: Sbx, tree: Path, files: list[Path]) -> N
     bench.report(Row("commit", title, seconds, git, [faster(5)], charted=True))
 
 
-def cold_image(bench: Bench) -> None:
+def without_zeros(bench: Bench, image: Path) -> Path:
+    """Zero pages cost zstd next to nothing, and the kernel as much as any other page."""
+    dense = bench.directory() / "memory"
+    with image.open("rb") as source, dense.open("wb") as sink:
+        pages = iter(lambda: source.read(PAGE), b"")
+        sink.writelines(page for page in pages if page.count(0) < len(page))
+    return dense
+
+
+def cold_read(bench: Bench, name: str, what: str, memory: Path) -> None:
     """Cold means that a new server and a new mount cache nothing. The packs are in memory."""
-    memory, sbx, home = bench.corpus.steps[-1].memory, bench.sbx(), bench.directory()
+    sbx, home = bench.sbx(), bench.directory()
     (home / "vmstate").write_bytes(b"device state")
     parts = ("--memory", memory, "--vmstate", home / "vmstate")
     sbx("commit", "--repo", "vm", "--branch", "main", *parts)
@@ -181,9 +194,9 @@ def cold_image(bench: Bench) -> None:
         return seconds
 
     seconds = typical(bench, read, 3)
-    zstd = bench.peer("zstd", lambda: {"decode": decode_on_one_core(memory)})
+    zstd = bench.peer(f"{name}-zstd", lambda: {"decode": decode_on_one_core(memory)})
     peers = column({"zstd, one core": zstd}, "decode")
-    bench.report(Row("cold-image", "Cold read of a memory image", seconds, peers, [at_most(2)]))
+    bench.report(Row(name, f"Cold read of {what}", seconds, peers, [at_most(2)]))
 
 
 def decode_on_one_core(image: Path) -> float:

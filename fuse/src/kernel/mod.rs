@@ -24,6 +24,8 @@ use crate::error::MountError;
 
 /// What the mount table shows as the source of our mounts.
 pub(crate) const SOURCE: &str = "sbx";
+/// The store's folder of mounts that users do not see.
+const PRIVATE: &str = "mounts";
 
 /// Asks no filesystem, so it also works on a mount whose server is gone.
 fn cached_stat(path: &Path) -> rustix::io::Result<Statx> {
@@ -99,7 +101,7 @@ pub(crate) fn run(
 
 /// An empty directory in the store that only its owner can reach.
 pub(crate) fn private_mount_point(store: &Store, name: &str) -> Result<PathBuf> {
-    let dir = store.path().join("mounts").join(name);
+    let dir = store.path().join(PRIVATE).join(name);
     clear_stale(&dir)?;
     DirBuilder::new()
         .recursive(true)
@@ -107,6 +109,15 @@ pub(crate) fn private_mount_point(store: &Store, name: &str) -> Result<PathBuf> 
         .create(&dir)
         .context("create", &dir)?;
     Ok(dir)
+}
+
+/// For a server that has mounted nothing yet.
+pub(crate) fn clear_private_mounts(store: &Store) -> Result<()> {
+    let mut points = std::fs::read_dir(store.path().join(PRIVATE))
+        .into_iter()
+        .flatten()
+        .flatten();
+    points.try_for_each(|point| clear_stale(&point.path()))
 }
 
 /// Makes the canonical path `dir` a directory with none of our mounts on it.

@@ -14,7 +14,7 @@ use sbx_store::{Result, Store, Task};
 use self::claims::Claims;
 pub use self::views::View;
 use crate::images::Images;
-use crate::kernel::Session;
+use crate::kernel::{self, Session};
 use crate::lazy::{self, Folder, Host, Mounted};
 use crate::view::Lowers;
 
@@ -60,6 +60,9 @@ impl Mounts {
     /// Mounts again whatever an earlier server had mounted, however that ended. What cannot be
     /// mounted is logged, and tried again when it is next used.
     pub fn resume(&self) -> Result<()> {
+        if let Err(error) = kernel::clear_private_mounts(self.store()) {
+            tracing::warn!("an earlier server's mount stays: {error}");
+        }
         let task = Task::new(ACTOR);
         let mut workspaces = self.store().workspaces(&task, None)?;
         self.remove_orphans(&workspaces)?;

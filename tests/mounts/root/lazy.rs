@@ -194,13 +194,10 @@ fn a_thousand_episodes_leave_no_growing_pile() {
         let process = env.dir(format!("/proc/{}", server.pid()));
         let number = |text: String| text.trim().parse::<u64>().unwrap();
         let files = number(env.sh("find store/lazy store/mounts store/cache -xdev | wc -l"));
+        // The index opens its files only once it has enough to write.
+        let descriptors = number(process.sh("find fd -type l ! -lname '*/index*' | wc -l"));
         let memory = number(process.sh("awk '/RssAnon/ { print $2 }' status")) << 10;
-        (
-            mounts_under(env.path()).len(),
-            files,
-            number(process.sh("ls fd | wc -l")),
-            memory,
-        )
+        (mounts_under(env.path()).len(), files, descriptors, memory)
     };
     let (early, late) = (episodes("1..200"), episodes("201..1000"));
     let report = format!("mounts, files, descriptors and memory went from {early:?} to {late:?}");

@@ -108,7 +108,7 @@ fn a_workspace_unmounted_by_hand_comes_back_when_it_is_used() {
 fn a_server_started_for_a_mount_leaves_after_the_last_unmount() {
     let env = TestEnv::direct();
     let ws = varied(&env);
-    let is_serving = || env.sh("find store -maxdepth 1 -type s") != "";
+    let is_serving = || env.has("store/sbx.sock");
     ws.sbx("mount main ../view").ok();
     ws.write("other", "commands go on meanwhile");
     ws.commit("while mounted");

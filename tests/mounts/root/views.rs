@@ -114,7 +114,10 @@ fn others_come_in_only_when_allowed_and_as_modes_permit() {
         "echo a > open; echo b > private; chmod 600 private; sbx commit
            sbx mount main ../closed; sbx mount main ../shared --allow-other",
     );
-    let may_read = |file| env.sh(&format!("{AS_NOBODY} cat {file} || true")) != "";
+    let may_read = |file| {
+        !env.sh(&format!("{AS_NOBODY} cat {file} || true"))
+            .is_empty()
+    };
     assert_eq!(
         ["closed/open", "shared/open", "shared/private"].map(may_read),
         [false, true, false]
