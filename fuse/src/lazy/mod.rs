@@ -92,7 +92,7 @@ impl Folder {
         if self.flag("upper") {
             Ok(())
         } else {
-            vm_files::clear(store, &dir)
+            vm_files::clear_stale(store, self, &dir)
         }
     }
 

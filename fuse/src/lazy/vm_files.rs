@@ -280,9 +280,24 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Empties `dir` of all that [`expose`] put there.
-pub(super) fn clear(store: &Store, dir: &Path) -> Result<()> {
+fn clear(store: &Store, dir: &Path) -> Result<()> {
     let is_ours = |at: &PathBuf| is_exposed(store, at) || *at == dir.join(DISKS);
     entries(dir)
         .filter(is_ours)
         .try_for_each(|at| unexpose(store, &at))
+}
+
+/// The same after a kill, which may have come between making an empty file and mounting on it.
+pub(super) fn clear_stale(store: &Store, folder: &Folder, dir: &Path) -> Result<()> {
+    let id = fs::read_to_string(folder.0.join(SHOWN))
+        .ok()
+        .and_then(|id| id.parse().ok());
+    let shown = id.and_then(|id| store.hold(id).ok());
+    let parts = shown.and_then(|shown| parts(store.objects().as_ref(), &shown.tree).ok());
+    let names = parts.into_iter().flat_map(BTreeMap::into_keys);
+    let known: Vec<_> = names.map(|at| dir.join(path::as_host(&at))).collect();
+    entries(dir)
+        .filter(|at| known.contains(at))
+        .try_for_each(|at| unexpose(store, &at))?;
+    clear(store, dir)
 }
