@@ -35,7 +35,6 @@ pub(crate) enum Folder {
     Captures,
     /// The commit of each foreign process's previous snapshot.
     Parents,
-    WorkingSets,
     Scratch,
 }
 
@@ -110,7 +109,6 @@ impl Vms {
             Folder::Runs => "runs",
             Folder::Captures => "captures",
             Folder::Parents => "parents",
-            Folder::WorkingSets => "working-sets",
             Folder::Scratch => "scratch",
         })
     }

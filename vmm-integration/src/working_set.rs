@@ -5,10 +5,9 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::process::Pid;
-use sbx_store::objects::Kind;
 
 use crate::PAGE_SIZE;
 
@@ -59,15 +58,6 @@ impl PageSet {
             }
         }
         ranges
-    }
-
-    /// Where the hint for a repo's guests of one size is kept. Their commits descend from few
-    /// boots, and wake up much alike.
-    pub fn path(dir: &Path, repo: &str, memory_bytes: u64) -> PathBuf {
-        dir.join(format!(
-            "{}-{memory_bytes}.json",
-            Kind::Chunk.id_of(repo.as_bytes())
-        ))
     }
 
     /// What was saved at `path`, cut to a memory of `memory_bytes`.

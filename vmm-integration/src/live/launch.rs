@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sbx_store::history::{Held, Workspace};
-use sbx_store::objects::Image;
+use sbx_store::objects::{Content, Image};
 use sbx_store::workflows::{DISKS, VmParts};
 use sbx_store::{IoContext, Result, Task};
 use serde_json::{Value, json};
@@ -16,6 +16,7 @@ use super::console;
 use super::disks::{COW_DIR, Disk, PLAIN_DIR};
 use super::run::{Memory, Run, RunDir, Staging, TMPFS_LINK};
 use super::settings::{MemoryBackend, Settings};
+use super::supervisor::ACTOR;
 use crate::capture::staging::StagingDir;
 use crate::error::Error;
 use crate::firecracker::config::Drive;
@@ -120,8 +121,9 @@ impl Launcher<'_> {
     fn load(&self, vm: &VmCommit, machine: &Machine) -> Result<Run> {
         let mut request = self.overrides(machine)?;
         let mut site = self.lay_out(machine, &vm.commit, &vm.parts.disks)?;
-        let hints = self.vms.make(Folder::WorkingSets)?;
-        let hint = PageSet::path(&hints, &self.workspace.tie.repo, vm.memory.len);
+        // One for the repo: its commits descend from few boots, and wake up much alike.
+        let hint = self.vms.store.working_set_file(&self.workspace.tie.repo);
+        hint.parent().map(files::make_private_dir).transpose()?;
         let (memory, backend) =
             self.provide_memory(&mut site, vm, machine, PageSet::load(&hint, vm.memory.len))?;
         request["mem_backend"] = backend;
@@ -324,6 +326,25 @@ impl Launcher<'_> {
         }
     }
 
+    /// In the background, brings hinted pages from a remote, and then into the cache of `file`.
+    fn prefetch(
+        &self,
+        vm: &VmCommit,
+        hint: &PageSet,
+        file: Option<Arc<dyn SharedFile>>,
+    ) -> Result<()> {
+        let (store, memory, ranges) = (self.vms.store.clone(), vm.memory, hint.ranges());
+        if ranges.is_empty() {
+            return Ok(());
+        }
+        self.vms.spawn(move || {
+            if let Err(error) = store.prefetch(&Task::new(ACTOR), Content::Image(memory), &ranges) {
+                tracing::debug!(%error, "cannot fetch a VM's working set");
+            }
+            file.inspect(|file| file.prefetch(&ranges));
+        })
+    }
+
     /// Returns what keeps the memory available, and the `mem_backend` of the load.
     fn provide_memory(
         &self,
@@ -341,13 +362,11 @@ impl Launcher<'_> {
             Some(file) => {
                 let file: Arc<dyn SharedFile> = file.into();
                 site.root.expose_file(file.path(), Path::new(&seen_as))?;
-                let (ranges, ahead) = (hint.ranges(), file.clone());
-                if !ranges.is_empty() {
-                    self.vms.spawn(move || ahead.prefetch(&ranges))?;
-                }
+                self.prefetch(vm, &hint, Some(file.clone()))?;
                 (Memory::Mounted(file), "File")
             }
             None if pages_in() => {
+                self.prefetch(vm, &hint, None)?;
                 let server = PageServer::start(&path, vm.pages(&self.vms.store), hint)?;
                 site.root.hand_over(&path)?;
                 (Memory::Paged(server), "Uffd")
