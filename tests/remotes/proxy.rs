@@ -78,7 +78,27 @@ impl Proxy {
     }
 }
 
-/// One request for each connection, so that a reply ends where its stream does.
+/// The server does not always hang up after a reply, so its head has to say where it ends.
+fn read_reply(server: TcpStream, is_bodiless: bool) -> io::Result<Vec<u8>> {
+    let (mut input, mut reply) = (BufReader::new(server), Vec::new());
+    let mut read_through = |reply: &mut Vec<u8>, end: &[u8]| {
+        while !reply.ends_with(end) && input.read_until(b'\n', reply)? > 0 {}
+        io::Result::Ok(())
+    };
+    read_through(&mut reply, b"\r\n\r\n")?;
+    let head = String::from_utf8_lossy(&reply).to_lowercase();
+    if head.contains("transfer-encoding: chunked") && !is_bodiless {
+        read_through(&mut reply, b"\r\n0\r\n\r\n")?;
+    } else if !is_bodiless {
+        let length = head
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        input.take(length.unwrap_or(0)).read_to_end(&mut reply)?;
+    }
+    Ok(reply)
+}
+
+/// One request for each connection.
 fn relay(
     mut client: TcpStream,
     upstream: u16,
@@ -115,7 +135,7 @@ fn relay(
         Fault::Cut => return Ok(()),
         _ => {}
     }
-    let (mut server, mut reply) = (TcpStream::connect(("127.0.0.1", upstream))?, Vec::new());
+    let mut server = TcpStream::connect(("127.0.0.1", upstream))?;
     server.write_all(
         &[
             format!("{}\r\nConnection: close\r\n\r\n", head.join("\r\n")).as_bytes(),
@@ -123,7 +143,7 @@ fn relay(
         ]
         .concat(),
     )?;
-    server.read_to_end(&mut reply)?;
+    let reply = read_reply(server, seen.line.starts_with("HEAD"))?;
     log.lock().unwrap().push(Seen {
         received: reply.len() as u64,
         ..seen

@@ -235,7 +235,8 @@ fn work_on_a_lazy_pull_is_pushed_back(place: &Place) {
     let (a, b, elsewhere) = (big_tree(place), place.host(), Place::directory());
     b.keyed("pull --lazy").ok();
     b.keyed("checkout main").ok();
-    b.commit_noise("dir1/new", 99, 1000);
+    b.write("dir1/new", noise(99, 1000));
+    b.keyed("commit").ok();
     b.sbx("gc --now").ok();
     assert!(sent(b.keyed("push")) < 20_000);
     a.keyed("pull").ok();

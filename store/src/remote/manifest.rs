@@ -17,7 +17,7 @@ const MAX_BYTES: u64 = 256 << 20;
 const MAX_INDEXES: usize = 256;
 /// The newest manifests that are never deleted.
 const KEPT: u64 = 16;
-const RACERS: usize = 8;
+const RACERS: usize = 4;
 pub(super) const ATTEMPTS: usize = 50;
 /// Exists to be refused: see [`check_conditions`].
 const MARKER: &str = "sbx-remote";
