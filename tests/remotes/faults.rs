@@ -43,10 +43,8 @@ mod s3 {
             Fault::CutReply,
         ];
         place.proxy().set(move |_| {
-            let (delay, choice) = (
-                random.lock().unwrap().u64(..20),
-                random.lock().unwrap().usize(..12),
-            );
+            let delay = random.lock().unwrap().u64(..20);
+            let choice = random.lock().unwrap().usize(..12);
             std::thread::sleep(Duration::from_millis(delay));
             faults.get(choice).copied().unwrap_or(Fault::None)
         });
