@@ -48,7 +48,7 @@ pub struct Head {
     pub branch: Option<String>,
     /// `None` before the first commit.
     pub commit: Option<CommitId>,
-    /// The other side of a merge that is not finished.
+    /// For a merge that is not finished: a draft commit with both parents and the marked-up tree.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub merging: Option<CommitId>,
 }

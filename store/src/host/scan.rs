@@ -317,7 +317,8 @@ impl Scanner<'_> {
             (Scope::Ruled, Some(rules)) => rules.exclude(&path::join(place.path, name), is_dir),
             _ => false,
         };
-        if !ignored && !(is_dir && self.options.target.is_some() && place.rules.is_some()) {
+        let may_hide_files = is_dir && self.options.target.is_some() && place.rules.is_some();
+ if !ignored && !may_hide_files {
             return Ok(Some(place.scope));
         }
         Ok(match place.target.get(name)? {

@@ -196,7 +196,8 @@ impl Store {
                 if !dry_run && goes {
                     Self::set_thinning(transaction, *id, Some(thinning))?;
                 }
-                if !dry_run && !(goes && *degree == Some(memory_only)) {
+                let is_settled = goes && *degree == Some(memory_only);
+ if !dry_run && !is_settled {
                     transaction.set(&RELEASED, &released(repo, *id), &memory_only)?;
                 }
             }

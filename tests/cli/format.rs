@@ -1,0 +1,53 @@
+//! A store in each released format opens whole. `stores/sample.sh` says what they hold.
+
+use crate::common::*;
+
+fn numbers(last: u32) -> Vec<u8> {
+    (1..=last).flat_map(|number| format!("{number}\n").into_bytes()).collect()
+}
+
+fn assert_whole(env: &TestEnv) {
+    assert_eq!(env.sbx("verify").json()["ok"], true);
+    let cat = |file: &str| env.sbx("cat --repo files").arg(file).bytes();
+    assert_eq!(cat("v1:large"), numbers(40_000));
+    assert_eq!(cat("main:large"), numbers(40_001));
+    assert_eq!(cat("main:twin"), b"one\ntwo\n");
+    assert_eq!(cat("main:sparse"), [&vec![0; 1 << 20][..], b"end\n"].concat());
+
+    let listing = env.sbx("ls --repo files main").json();
+    let entries = listing["entries"].as_array().unwrap();
+    let kinds: Vec<_> = entries.iter().map(|entry| entry["kind"].as_str().unwrap()).collect();
+    assert_eq!(kinds.join(" "), "block_device char_device file fifo file file symlink file file directory");
+    assert_eq!(entries[7]["xattrs"][0]["name"], "user.key");
+    assert_eq!(env.sbx("ls --repo files main:wide").ok().lines().count(), 300);
+
+    let log = env.sbx("log --repo files --where reward=1").json();
+    assert_eq!(log["commits"][0]["parents"].as_array().unwrap().len(), 2);
+    let saved = env.sbx("log --repo files --saved").json();
+    assert_eq!(cat(&format!("{}:text", saved["commits"][0]["id"].as_str().unwrap())), b"unsaved\n");
+
+    let mut memory = numbers(60_000);
+    memory.resize(5 << 20, 0);
+    assert!(env.sbx("cat --repo vm main~1:memory").bytes() == memory);
+    memory[5000..5007].copy_from_slice(b"changed");
+    assert!(env.sbx("cat --repo vm main:memory").bytes() == memory);
+    assert_eq!(env.sbx("show --repo vm main~1").json()["commit"]["machine"], r#"{"vcpus":1}"#);
+
+    assert_eq!(env.sbx("cat --repo pruned main:step").bytes(), b"40\n");
+    assert_eq!(env.sbx("log --repo pruned -n 2").json()["commits"][1]["thinned"], true);
+}
+
+#[test]
+fn version_1_opens_whole_with_its_index_and_without() {
+    for with_index in [true, false] {
+        let env = TestEnv::direct();
+        let archive = zstd::decode_all(&include_bytes!("stores/v1.tar.zst")[..]).unwrap();
+        tar::Archive::new(archive.as_slice()).unpack(env.store()).unwrap();
+        if !with_index {
+            std::fs::remove_dir_all(env.store().join("index")).unwrap();
+        }
+        assert_whole(&env);
+        env.sbx("gc").ok();
+        assert_whole(&env);
+    }
+}
