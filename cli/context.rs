@@ -214,11 +214,8 @@ pub fn bytes(path: impl Into<OsString>) -> Vec<u8> {
 
 /// A shell that stood in a workspace while it was mounted again has only `$PWD` to say where it is.
 fn current_dir() -> Option<PathBuf> {
-    let remembered = || {
-        env::var_os("PWD")
-            .map(PathBuf::from)
-            .filter(|dir| dir.is_absolute() && dir.is_dir())
-    };
+    let remembered =
+        || env::var_os("PWD").map(PathBuf::from).filter(|dir| dir.is_absolute() && dir.is_dir());
     env::current_dir().ok().or_else(remembered)
 }
 
@@ -233,11 +230,7 @@ fn absolute(base: Option<&Path>, path: &Path) -> Result<PathBuf> {
 }
 
 fn default_store() -> Result<PathBuf> {
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(store) = variable("SBX_STORE") {
         return Ok(store);
     }
@@ -246,9 +239,6 @@ fn default_store() -> Result<PathBuf> {
         .filter(|data| data.is_absolute())
         .or_else(|| Some(env::home_dir()?.join(".local/share")));
     data.map(|data| data.join("sbx")).ok_or_else(|| {
-        Failure::usage(
-            "there is no home directory to keep the store in",
-            "give --store DIR",
-        )
+        Failure::usage("there is no home directory to keep the store in", "give --store DIR")
     })
 }

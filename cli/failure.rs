@@ -68,9 +68,7 @@ impl From<io::Error> for Failure {
 
 /// Prints help, the version, or what is wrong with the arguments.
 pub fn report_usage(error: &clap::Error) -> ExitCode {
-    let json = std::env::args_os()
-        .take_while(|arg| arg != "--")
-        .any(|arg| arg == "--json");
+    let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
     if !error.use_stderr() {
         let _ = error.print();
         return ExitCode::SUCCESS;

@@ -46,11 +46,7 @@ impl Output {
 
     /// Writes stored content: exactly to a file or a pipe, with controls escaped to a terminal.
     pub fn content(&mut self, bytes: &[u8]) -> io::Result<()> {
-        if self.terminal {
-            write!(self, "{}", Lines(bytes))
-        } else {
-            self.write_all(bytes)
-        }
+        if self.terminal { write!(self, "{}", Lines(bytes)) } else { self.write_all(bytes) }
     }
 
     /// Writes a patch as [`Self::content`] does, in colour on a terminal.
@@ -71,11 +67,7 @@ impl Output {
     }
 
     pub fn paint(&self, color: Color, text: impl Display) -> String {
-        if self.colored {
-            format!("\x1b[{}m{text}\x1b[0m", color as u8)
-        } else {
-            text.to_string()
-        }
+        if self.colored { format!("\x1b[{}m{text}\x1b[0m", color as u8) } else { text.to_string() }
     }
 
     /// Writes rows with their columns aligned. The cells must already be escaped.

@@ -57,11 +57,9 @@ pub fn pair(text: &str) -> Result<(String, String), &'static str> {
 pub fn id_range(text: &str) -> Result<IdRange, &'static str> {
     let numbers: Result<Vec<u32>, _> = text.split(':').map(str::parse).collect();
     match numbers.as_deref() {
-        Ok(&[container_id, host_id, count]) if count > 0 => Ok(IdRange {
-            container_id,
-            host_id,
-            count,
-        }),
+        Ok(&[container_id, host_id, count]) if count > 0 => {
+            Ok(IdRange { container_id, host_id, count })
+        }
         _ => Err("expected CONTAINER:HOST:COUNT, such as 0:100000:65536"),
     }
 }
@@ -75,10 +73,7 @@ pub fn rev_and_path(argument: &OsStr) -> (String, Option<Vec<u8>>) {
         byte == b':' && !in_time
     });
     let rev = &bytes[..colon.unwrap_or(bytes.len())];
-    (
-        pin_times(&String::from_utf8_lossy(rev)),
-        colon.map(|colon| bytes[colon + 1..].to_vec()),
-    )
+    (pin_times(&String::from_utf8_lossy(rev)), colon.map(|colon| bytes[colon + 1..].to_vec()))
 }
 
 #[cfg(test)]
@@ -89,10 +84,7 @@ mod tests {
     fn a_colon_in_a_time_does_not_start_the_path() {
         let split = |text| rev_and_path(OsStr::new(text));
         assert_eq!(split("main@{14:00}"), ("main@{14:00}".into(), None));
-        assert_eq!(
-            split("main@{14:00}:a:b"),
-            ("main@{14:00}".into(), Some(b"a:b".into()))
-        );
+        assert_eq!(split("main@{14:00}:a:b"), ("main@{14:00}".into(), Some(b"a:b".into())));
         assert_eq!(split(":{a"), (String::new(), Some(b"{a".into())));
     }
 }

@@ -23,11 +23,7 @@ impl Bar {
         let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let bar =
             slot.get_or_insert_with(|| ProgressBar::no_length().with_message(message.clone()));
-        let template = if progress.total_bytes > 0 {
-            KNOWN_TOTAL
-        } else {
-            UNKNOWN_TOTAL
-        };
+        let template = if progress.total_bytes > 0 { KNOWN_TOTAL } else { UNKNOWN_TOTAL };
         if let Ok(style) = ProgressStyle::with_template(template) {
             bar.set_style(style.progress_chars("=> "));
         }

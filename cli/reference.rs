@@ -10,43 +10,28 @@ const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md");
 const REWRITE: &str = "SBX_REWRITE=1 cargo test --bin sbx reference";
 
 fn visible(command: &Command) -> impl Iterator<Item = &Command> {
-    command
-        .get_subcommands()
-        .filter(|sub| !sub.is_hide_set() && sub.get_name() != "help")
+    command.get_subcommands().filter(|sub| !sub.is_hide_set() && sub.get_name() != "help")
 }
 
 fn page(out: &mut String) -> fmt::Result {
     let mut root = Cli::command();
     root.build();
-    writeln!(
-        out,
-        "# Commands\n\n<!-- Generated from `sbx --help` by: {REWRITE} -->\n"
-    )?;
+    writeln!(out, "# Commands\n\n<!-- Generated from `sbx --help` by: {REWRITE} -->\n")?;
     writeln!(out, "| Command | Does |\n|---|---|")?;
     for command in visible(&root) {
         let (name, about) = (command.get_name(), command.get_about().unwrap_or_default());
         writeln!(out, "| [`{name}`](#sbx-{name}) | {} |", prose(about))?;
     }
-    writeln!(
-        out,
-        "\n## Everywhere\n\nThese flags go before or after the command."
-    )?;
+    writeln!(out, "\n## Everywhere\n\nThese flags go before or after the command.")?;
     arguments(out, root.get_arguments().filter(|arg| arg.is_global_set()))?;
     examples(out, &root)?;
     visible(&root).try_for_each(|command| section(out, command, "##"))
 }
 
 fn section(out: &mut String, command: &Command, heading: &str) -> fmt::Result {
-    let about = command
-        .get_long_about()
-        .or(command.get_about())
-        .unwrap_or_default();
+    let about = command.get_long_about().or(command.get_about()).unwrap_or_default();
     let usage = command.clone().render_usage().to_string();
-    writeln!(
-        out,
-        "\n{heading} {}\n",
-        command.get_bin_name().unwrap_or_default()
-    )?;
+    writeln!(out, "\n{heading} {}\n", command.get_bin_name().unwrap_or_default())?;
     writeln!(out, "```text\n{usage}\n```\n\n{}", prose(about))?;
     let own = |arg: &&Arg| !arg.is_global_set() && !arg.is_hide_set() && arg.get_id() != "help";
     arguments(out, command.get_arguments().filter(own))?;
@@ -64,9 +49,7 @@ fn arguments<'a>(out: &mut String, all: impl Iterator<Item = &'a Arg>) -> fmt::R
         let mut meaning = prose(arg.get_long_help().or(arg.get_help()).unwrap_or_default());
         if arg.get_action().takes_values() {
             let values = Vec::from_iter(
-                arg.get_possible_values()
-                    .iter()
-                    .map(|value| value.get_name().to_owned()),
+                arg.get_possible_values().iter().map(|value| value.get_name().to_owned()),
             );
             if !values.is_empty() {
                 write!(meaning, " [one of: {}]", values.join(", "))?;
@@ -76,11 +59,7 @@ fn arguments<'a>(out: &mut String, all: impl Iterator<Item = &'a Arg>) -> fmt::R
             }
         }
         let row = [format!("`{short}{arg}`"), meaning.trim().replace('\n', " ")];
-        writeln!(
-            out,
-            "| {} |",
-            row.map(|cell| cell.replace('|', "\\|")).join(" | ")
-        )?;
+        writeln!(out, "| {} |", row.map(|cell| cell.replace('|', "\\|")).join(" | "))?;
     }
     Ok(())
 }
@@ -91,9 +70,7 @@ fn examples(out: &mut String, command: &Command) -> fmt::Result {
         match paragraph.strip_prefix("Examples:\n") {
             Some(lines) => {
                 let lines = Vec::from_iter(
-                    lines
-                        .lines()
-                        .map(|line| line.strip_prefix("  ").unwrap_or(line)),
+                    lines.lines().map(|line| line.strip_prefix("  ").unwrap_or(line)),
                 );
                 writeln!(out, "\n```sh\n{}\n```", lines.join("\n"))?;
             }
@@ -106,16 +83,10 @@ fn examples(out: &mut String, command: &Command) -> fmt::Result {
 /// Help text as Markdown: what is outside backticks must not read as markup.
 fn prose(text: impl ToString) -> String {
     let text = text.to_string();
-    let spans = text
-        .split('`')
-        .enumerate()
-        .map(|(index, span)| match index % 2 {
-            0 => span
-                .replace('*', "\\*")
-                .replace('<', "\\<")
-                .replace('$', "\\$"),
-            _ => span.to_owned(),
-        });
+    let spans = text.split('`').enumerate().map(|(index, span)| match index % 2 {
+        0 => span.replace('*', "\\*").replace('<', "\\<").replace('$', "\\$"),
+        _ => span.to_owned(),
+    });
     Vec::from_iter(spans).join("`")
 }
 
@@ -127,10 +98,7 @@ fn the_command_reference_is_current() {
         std::fs::write(PAGE, &generated).unwrap();
     }
     let committed = std::fs::read_to_string(PAGE).unwrap_or_default();
-    assert!(
-        committed == generated,
-        "docs/commands.md has drifted; run: {REWRITE}"
-    );
+    assert!(committed == generated, "docs/commands.md has drifted; run: {REWRITE}");
 }
 
 #[test]
@@ -138,10 +106,6 @@ fn every_command_is_consistent_and_has_examples() {
     Cli::command().debug_assert();
     for command in visible(&Cli::command()) {
         let help = command.get_after_help().unwrap_or_default().to_string();
-        assert!(
-            help.contains("sbx "),
-            "`sbx {}` has no example",
-            command.get_name()
-        );
+        assert!(help.contains("sbx "), "`sbx {}` has no example", command.get_name());
     }
 }

@@ -62,11 +62,9 @@ pub fn size(bytes: u64) -> String {
     const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
     match bytes.checked_ilog2().unwrap_or(0) as usize / 10 {
         0 => format!("{bytes} B"),
-        power => format!(
-            "{:.1} {}",
-            bytes as f64 / (1u64 << (10 * power)) as f64,
-            UNITS[power - 1]
-        ),
+        power => {
+            format!("{:.1} {}", bytes as f64 / (1u64 << (10 * power)) as f64, UNITS[power - 1])
+        }
     }
 }
 
@@ -81,9 +79,7 @@ pub fn count(number: u64, noun: &str) -> String {
 
 /// A reply's time in the local zone.
 pub fn time(rfc3339: &str) -> String {
-    rfc3339
-        .parse()
-        .map_or_else(|_| Text(rfc3339).to_string(), local)
+    rfc3339.parse().map_or_else(|_| Text(rfc3339).to_string(), local)
 }
 
 /// Seconds since the epoch in the local zone.
@@ -92,9 +88,7 @@ pub fn unix_time(seconds: i64) -> String {
 }
 
 fn local(time: Timestamp) -> String {
-    time.to_zoned_datetime(TimeZone::system())
-        .strftime("%Y-%m-%d %H:%M:%S")
-        .to_string()
+    time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
 #[cfg(test)]
@@ -104,14 +98,8 @@ mod tests {
     #[test]
     fn controls_and_invalid_bytes_are_escaped() {
         let hostile = b"a\x1b[2J\xc2\x9b\xff\r\n\tz\xe2\x80\xae\r";
-        assert_eq!(
-            Text(hostile).to_string(),
-            r"a\x1b[2J\u{9b}\xff\r\n\tz\u{202e}\r"
-        );
-        assert_eq!(
-            Lines(hostile).to_string(),
-            "a\\x1b[2J\\u{9b}\\xff\n\tz\\u{202e}\\r"
-        );
+        assert_eq!(Text(hostile).to_string(), r"a\x1b[2J\u{9b}\xff\r\n\tz\u{202e}\r");
+        assert_eq!(Lines(hostile).to_string(), "a\\x1b[2J\\u{9b}\\xff\n\tz\\u{202e}\\r");
     }
 
     #[test]

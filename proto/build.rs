@@ -51,19 +51,13 @@ fn serde_attributes(compiler: &protox::Compiler) -> Vec<(String, String)> {
         for field in message.fields() {
             let kind = field.kind();
             let function = if let Some(enumeration) = kind.as_enum() {
-                format!(
-                    "crate::json::enumeration::<crate::{}, _>",
-                    enumeration.name()
-                )
+                format!("crate::json::enumeration::<crate::{}, _>", enumeration.name())
             } else if field.field_descriptor_proto().r#type().as_str_name() == "TYPE_BYTES" {
                 "crate::json::bytes".to_owned()
             } else {
                 continue;
             };
-            let path = match field
-                .containing_oneof()
-                .filter(|oneof| !oneof.is_synthetic())
-            {
+            let path = match field.containing_oneof().filter(|oneof| !oneof.is_synthetic()) {
                 Some(oneof) => format!(".{}.{}", oneof.full_name(), field.name()),
                 None => format!(".{}", field.full_name()),
             };

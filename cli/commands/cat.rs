@@ -32,19 +32,11 @@ pub struct Args {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     let (mut rev, Some(path)) = parse::rev_and_path(&args.target) else {
-        return Err(Failure::usage(
-            "cat needs a commit and a path",
-            "try `sbx cat HEAD:PATH`",
-        ));
+        return Err(Failure::usage("cat needs a commit and a path", "try `sbx cat HEAD:PATH`"));
     };
-    let mut whole = ReadFileReply {
-        offset: args.offset,
-        ..ReadFileReply::default()
-    };
+    let mut whole = ReadFileReply { offset: args.offset, ..ReadFileReply::default() };
     let mut offset = args.offset;
-    let mut end = args
-        .length
-        .map_or(u64::MAX, |length| offset.saturating_add(length));
+    let mut end = args.length.map_or(u64::MAX, |length| offset.saturating_add(length));
     loop {
         let length = WINDOW.min(end - offset);
         let request = ReadFileRequest {
@@ -63,10 +55,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
             }
             if end.saturating_sub(args.offset) > WINDOW {
                 let message = format!("--json prints at most {} of a file", size(WINDOW));
-                return Err(Failure::usage(
-                    message,
-                    "leave out --json, or give --length",
-                ));
+                return Err(Failure::usage(message, "leave out --json, or give --length"));
             }
             whole.data.append(&mut part.data);
             whole.warnings.append(&mut part.warnings);

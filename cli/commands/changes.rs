@@ -47,11 +47,8 @@ pub fn kind_name(kind: EntryKind) -> &'static str {
 /// "wrote 3 paths (1.2 KiB), removed 1".
 pub fn restored(stats: Option<RestoreStats>) -> String {
     let stats = stats.unwrap_or_default();
-    let written = format!(
-        "wrote {} ({})",
-        count(stats.written_paths, "path"),
-        size(stats.written_bytes)
-    );
+    let written =
+        format!("wrote {} ({})", count(stats.written_paths, "path"), size(stats.written_bytes));
     match stats.removed_paths {
         0 => written,
         removed => format!("{written}, removed {removed}"),

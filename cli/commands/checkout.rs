@@ -57,12 +57,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
     let workspace = reply.workspace.clone().unwrap_or_default();
     cx.note_saved(&reply.saved)?;
     cx.print(&reply, &workspace.head, |out| {
-        write!(
-            out,
-            "{} is at {}",
-            Text(&workspace.dir),
-            short(&workspace.head)
-        )?;
+        write!(out, "{} is at {}", Text(&workspace.dir), short(&workspace.head))?;
         match workspace.branch.as_str() {
             "" => write!(out, ", on no branch")?,
             branch => write!(out, ", on branch {}", Text(branch))?,

@@ -94,12 +94,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = "VMs", requires = "snapshot")]
     vmstate: Option<PathBuf>,
     /// A disk of the same instant
-    #[arg(
-        long,
-        value_name = "NAME=FILE",
-        help_heading = "VMs",
-        requires = "snapshot"
-    )]
+    #[arg(long, value_name = "NAME=FILE", help_heading = "VMs", requires = "snapshot")]
     disk: Vec<OsString>,
     /// Leave out a disk that the parent has
     #[arg(long, value_name = "NAME", help_heading = "VMs", requires = "snapshot")]
@@ -109,12 +104,7 @@ pub struct Args {
     machine: Option<String>,
     /// Snapshot the running Firecracker behind this API socket. A paused VM stays paused. Any
     /// snapshot resets Firecracker's dirty-page tracking and the guest's vsock connections
-    #[arg(
-        long,
-        value_name = "SOCKET",
-        help_heading = "VMs",
-        conflicts_with = "snapshot"
-    )]
+    #[arg(long, value_name = "SOCKET", help_heading = "VMs", conflicts_with = "snapshot")]
     firecracker: Option<PathBuf>,
     /// Take a Diff, which is right only if nothing else snapshots that Firecracker
     #[arg(long, help_heading = "VMs", requires = "firecracker")]
@@ -156,24 +146,11 @@ pub fn run(cx: &Context, args: Args) -> Result {
         if !reply.created {
             return writeln!(out, "Nothing changed: {branch} is at {id}");
         }
-        writeln!(
-            out,
-            "{}",
-            format!("[{branch} {id}] {}", subject(&message)).trim_end()
-        )?;
+        writeln!(out, "{}", format!("[{branch} {id}] {}", subject(&message)).trim_end())?;
         let stats = reply.stats.unwrap_or_default();
-        write!(
-            out,
-            " {} new, stored in {}",
-            size(stats.new_bytes),
-            size(stats.stored_bytes)
-        )?;
+        write!(out, " {} new, stored in {}", size(stats.new_bytes), size(stats.stored_bytes))?;
         if reply.paused_micros > 0 {
-            write!(
-                out,
-                "; paused for {:.1} ms",
-                reply.paused_micros as f64 / 1e3
-            )?;
+            write!(out, "; paused for {:.1} ms", reply.paused_micros as f64 / 1e3)?;
         }
         writeln!(out)
     })
@@ -189,11 +166,7 @@ fn source(cx: &Context, args: &Args) -> Result<Option<Source>> {
         };
         Source::Overlay(OverlaySource {
             upper: cx.host_path(upper)?,
-            lowers: args
-                .lower
-                .iter()
-                .map(|lower| cx.host_path(lower))
-                .collect::<Result<_>>()?,
+            lowers: args.lower.iter().map(|lower| cx.host_path(lower)).collect::<Result<_>>()?,
             base: args.base.clone().unwrap_or_default(),
             dialect: dialect.into(),
         })
@@ -202,23 +175,13 @@ fn source(cx: &Context, args: &Args) -> Result<Option<Source>> {
             memory: cx.host_path(memory)?,
             memory_is_diff: args.memory_diff.is_some(),
             vmstate: cx.optional_host_path(args.vmstate.as_ref())?,
-            disks: args
-                .disk
-                .iter()
-                .map(|arg| disk(cx, arg))
-                .collect::<Result<_>>()?,
+            disks: args.disk.iter().map(|arg| disk(cx, arg)).collect::<Result<_>>()?,
             drop_disks: args.drop_disk.clone(),
             dir: cx.optional_host_path(args.dir.as_ref())?,
-            machine: args
-                .machine
-                .as_deref()
-                .map_or(Ok(String::new()), |arg| machine(cx, arg))?,
+            machine: args.machine.as_deref().map_or(Ok(String::new()), |arg| machine(cx, arg))?,
         })
     } else if let Some(socket) = &args.firecracker {
-        Source::Firecracker(FirecrackerSource {
-            socket: cx.host_path(socket)?,
-            diff: args.diff,
-        })
+        Source::Firecracker(FirecrackerSource { socket: cx.host_path(socket)?, diff: args.diff })
     } else if let Some(dir) = &args.dir {
         Source::Dir(cx.host_path(dir)?)
     } else {
@@ -229,10 +192,9 @@ fn source(cx: &Context, args: &Args) -> Result<Option<Source>> {
 fn disk(cx: &Context, argument: &OsString) -> Result<Disk> {
     let mut parts = argument.as_bytes().splitn(2, |&byte| byte == b'=');
     match (parts.next().map(str::from_utf8), parts.next()) {
-        (Some(Ok(name)), Some(path)) if !name.is_empty() && !path.is_empty() => Ok(Disk {
-            name: name.to_owned(),
-            path: cx.host_path(OsStr::from_bytes(path))?,
-        }),
+        (Some(Ok(name)), Some(path)) if !name.is_empty() && !path.is_empty() => {
+            Ok(Disk { name: name.to_owned(), path: cx.host_path(OsStr::from_bytes(path))? })
+        }
         _ => Err(Failure::usage(
             format!("--disk {} is not NAME=FILE", Text(argument.as_bytes())),
             "name the disk, as in --disk root=rootfs.ext4",

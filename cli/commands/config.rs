@@ -47,18 +47,12 @@ pub fn run(cx: &Context, args: Args) -> Result {
     let (key, value) = match args.command {
         Command::Get { key } => {
             let one = key.is_some();
-            let reply = cx.call(GetConfigRequest {
-                repo,
-                key: key.unwrap_or_default(),
-            })?;
+            let reply = cx.call(GetConfigRequest { repo, key: key.unwrap_or_default() })?;
             return cx.print_with(&reply, |out| {
-                reply
-                    .settings
-                    .iter()
-                    .try_for_each(|(key, value)| match one {
-                        true => writeln!(out, "{}", Text(value)),
-                        false => writeln!(out, "{}={}", Text(key), Text(value)),
-                    })
+                reply.settings.iter().try_for_each(|(key, value)| match one {
+                    true => writeln!(out, "{}", Text(value)),
+                    false => writeln!(out, "{}={}", Text(key), Text(value)),
+                })
             });
         }
         Command::Set { key, value } => (key, value),

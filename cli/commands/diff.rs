@@ -73,10 +73,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
         }
         cx.print_with(&part, |out| match detail {
             _ if args.name_status => changes::write_names(out, &part.changes),
-            DiffDetail::Patch => part
-                .changes
-                .iter()
-                .try_for_each(|change| write_patch(out, change)),
+            DiffDetail::Patch => {
+                part.changes.iter().try_for_each(|change| write_patch(out, change))
+            }
             _ => part
                 .changes
                 .iter()
@@ -115,14 +114,8 @@ fn write_stat(out: &mut Output, changes: &[Change]) -> io::Result<()> {
         out,
         " {} changed, {}(+), {}(-)",
         count(changes.len() as u64, "path"),
-        count(
-            changes.iter().map(|change| change.lines_added).sum(),
-            "insertion"
-        ),
-        count(
-            changes.iter().map(|change| change.lines_removed).sum(),
-            "deletion"
-        ),
+        count(changes.iter().map(|change| change.lines_added).sum(), "insertion"),
+        count(changes.iter().map(|change| change.lines_removed).sum(), "deletion"),
     )
 }
 
@@ -130,10 +123,7 @@ fn write_stat(out: &mut Output, changes: &[Change]) -> io::Result<()> {
 fn content_note(change: &Change) -> Option<String> {
     let length = |entry: &Option<Entry>| size(entry.as_ref().map_or(0, |entry| entry.size));
     if change.summarized_paths > 0 {
-        Some(format!(
-            "{} changed (--all lists them)",
-            count(change.summarized_paths, "path")
-        ))
+        Some(format!("{} changed (--all lists them)", count(change.summarized_paths, "path")))
     } else if change.total_pages > 0 {
         Some(format!(
             "{} of {} changed ({})",
@@ -142,11 +132,7 @@ fn content_note(change: &Change) -> Option<String> {
             size(change.changed_pages.saturating_mul(4096))
         ))
     } else if change.binary {
-        Some(format!(
-            "binary, {} -> {}",
-            length(&change.old),
-            length(&change.new)
-        ))
+        Some(format!("binary, {} -> {}", length(&change.old), length(&change.new)))
     } else {
         None
     }
@@ -175,25 +161,14 @@ fn metadata_notes(kind: ChangeKind, old: &Entry, new: &Entry) -> Vec<String> {
         notes.push(format!("mode {:04o} -> {:04o}", old.mode, new.mode));
     }
     if (old.uid, old.gid) != (new.uid, new.gid) {
-        notes.push(format!(
-            "owner {}:{} -> {}:{}",
-            old.uid, old.gid, new.uid, new.gid
-        ));
+        notes.push(format!("owner {}:{} -> {}:{}", old.uid, old.gid, new.uid, new.gid));
     }
     let has = |entry: &Entry, name: &[u8]| entry.xattrs.iter().any(|xattr| xattr.name == name);
     for xattr in old.xattrs.iter().filter(|xattr| !has(new, &xattr.name)) {
         notes.push(format!("xattr {} removed", Text(&xattr.name)));
     }
-    for xattr in new
-        .xattrs
-        .iter()
-        .filter(|xattr| !old.xattrs.contains(xattr))
-    {
-        let verb = if has(old, &xattr.name) {
-            "changed"
-        } else {
-            "added"
-        };
+    for xattr in new.xattrs.iter().filter(|xattr| !old.xattrs.contains(xattr)) {
+        let verb = if has(old, &xattr.name) { "changed" } else { "added" };
         notes.push(format!("xattr {} {verb}", Text(&xattr.name)));
     }
     if kind == ChangeKind::Touched {

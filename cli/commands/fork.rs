@@ -53,22 +53,14 @@ pub fn run(cx: &Context, args: Args) -> Result {
     })?;
     cx.print_with(&reply, |out| {
         if cx.quiet {
-            return reply
+            return reply.forks.iter().try_for_each(|fork| writeln!(out, "{}", Text(&fork.dir)));
+        }
+        writeln!(out, "Made {} of {}", count(reply.forks.len() as u64, "fork"), short(&reply.id))?;
+        out.table(
+            reply
                 .forks
                 .iter()
-                .try_for_each(|fork| writeln!(out, "{}", Text(&fork.dir)));
-        }
-        writeln!(
-            out,
-            "Made {} of {}",
-            count(reply.forks.len() as u64, "fork"),
-            short(&reply.id)
-        )?;
-        out.table(reply.forks.iter().map(|fork| {
-            [
-                format!("  {}", Text(&fork.branch)),
-                Text(&fork.dir).to_string(),
-            ]
-        }))
+                .map(|fork| [format!("  {}", Text(&fork.branch)), Text(&fork.dir).to_string()]),
+        )
     })
 }

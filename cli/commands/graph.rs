@@ -18,9 +18,8 @@ pub struct Rows {
 
 impl Graph {
     pub fn advance(&mut self, id: &str, parents: &[String]) -> Rows {
-        let waiting: Vec<usize> = (0..self.lanes.len())
-            .filter(|&lane| self.lanes[lane].as_deref() == Some(id))
-            .collect();
+        let waiting: Vec<usize> =
+            (0..self.lanes.len()).filter(|&lane| self.lanes[lane].as_deref() == Some(id)).collect();
         let (own, joining) = match waiting.split_first() {
             Some((&own, joining)) => (own, joining),
             None => (self.occupy(id), &[][..]),
@@ -31,28 +30,17 @@ impl Graph {
         }
         let commit = self.row(|lane| (lane == own).then_some('*'), 0..0);
         self.lanes[own] = parents.first().cloned();
-        let parting: Vec<usize> = parents
-            .iter()
-            .skip(1)
-            .map(|parent| self.occupy(parent))
-            .collect();
+        let parting: Vec<usize> =
+            parents.iter().skip(1).map(|parent| self.occupy(parent)).collect();
         let after = self.connect(own, &parting, '╮', '╭');
-        Rows {
-            before,
-            commit,
-            after,
-        }
+        Rows { before, commit, after }
     }
 
     fn occupy(&mut self, id: &str) -> usize {
-        let free = self
-            .lanes
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or_else(|| {
-                self.lanes.push(None);
-                self.lanes.len() - 1
-            });
+        let free = self.lanes.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.lanes.push(None);
+            self.lanes.len() - 1
+        });
         self.lanes[free] = Some(id.to_owned());
         free
     }

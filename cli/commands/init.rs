@@ -26,11 +26,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
     let scope = cx.scope().unwrap_or_default();
     let reply = cx.call(InitRequest {
         dir: cx.host_path(args.dir)?,
-        repo: if scope.repo.is_empty() {
-            scope.default_repo
-        } else {
-            scope.repo
-        },
+        repo: if scope.repo.is_empty() { scope.default_repo } else { scope.repo },
         branch: scope.branch,
     })?;
     let workspace = reply.workspace.clone().unwrap_or_default();

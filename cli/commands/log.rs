@@ -90,9 +90,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
 
 fn write_in_graph(out: &mut Output, graph: &mut Graph, commit: &Commit) -> io::Result<()> {
     let rows = graph.advance(&commit.id, &commit.parents);
-    rows.before
-        .iter()
-        .try_for_each(|row| writeln!(out, "{row}"))?;
+    rows.before.iter().try_for_each(|row| writeln!(out, "{row}"))?;
     write!(out, "{} ", rows.commit)?;
     write_line(out, commit)?;
     rows.after.iter().try_for_each(|row| writeln!(out, "{row}"))
@@ -111,10 +109,7 @@ pub fn write_line(out: &mut Output, commit: &Commit) -> io::Result<()> {
 /// " (main, tag: v1)", or nothing.
 pub fn decoration(commit: &Commit) -> String {
     let branches = commit.branches.iter().map(|name| Text(name).to_string());
-    let tags = commit
-        .tags
-        .iter()
-        .map(|name| format!("tag: {}", Text(name)));
+    let tags = commit.tags.iter().map(|name| format!("tag: {}", Text(name)));
     let thinned = commit.thinned.then(|| "thinned".to_owned());
     let names: Vec<_> = branches.chain(tags).chain(thinned).collect();
     match names.is_empty() {

@@ -38,16 +38,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
     };
     cx.print_pages(request, |out, page| {
         for entry in &page.entries {
-            let last = entry
-                .path
-                .rsplit(|&byte| byte == b'/')
-                .next()
-                .unwrap_or_default();
-            let name = Text(if args.recursive {
-                &entry.path[..]
-            } else {
-                last
-            });
+            let last = entry.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+            let name = Text(if args.recursive { &entry.path[..] } else { last });
             if args.long {
                 write!(out, "{} ", details(entry))?;
             }
@@ -69,14 +61,8 @@ fn details(entry: &Entry) -> String {
         EntryKind::Symlink => ('l', entry.link_target.len().to_string()),
         EntryKind::Fifo => ('p', "-".to_owned()),
         EntryKind::Socket => ('s', "-".to_owned()),
-        EntryKind::CharDevice => (
-            'c',
-            format!("{},{}", entry.device_major, entry.device_minor),
-        ),
-        EntryKind::BlockDevice => (
-            'b',
-            format!("{},{}", entry.device_major, entry.device_minor),
-        ),
+        EntryKind::CharDevice => ('c', format!("{},{}", entry.device_major, entry.device_minor)),
+        EntryKind::BlockDevice => ('b', format!("{},{}", entry.device_major, entry.device_minor)),
         EntryKind::File | EntryKind::Image | EntryKind::Unspecified => {
             ('-', entry.size.to_string())
         }

@@ -22,10 +22,6 @@ pub fn run(cx: &Context, args: Args) -> Result {
     std::fs::create_dir_all(&dir)
         .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
         .map_err(|error| {
-            Error::failed(format!(
-                "cannot write man pages to {}: {error}",
-                dir.display()
-            ))
-            .into()
+            Error::failed(format!("cannot write man pages to {}: {error}", dir.display())).into()
         })
 }

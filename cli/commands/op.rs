@@ -45,26 +45,22 @@ enum Command {
 pub fn run(cx: &Context, args: Args) -> Result {
     match args.command {
         Command::Log { max_count, all } => log(cx, max_count, all),
-        Command::Watch { after } => cx.stream(
-            WatchRequest {
-                repo: cx.repo_flag(),
-                after,
-            },
-            |reply| match &reply.operation {
-                Some(operation) => cx.print(&reply, &operation.hash, |out| {
-                    write_operation(out, operation)
-                }),
-                None => Ok(()),
-            },
-        ),
+        Command::Watch { after } => {
+            cx.stream(WatchRequest { repo: cx.repo_flag(), after }, |reply| {
+                match &reply.operation {
+                    Some(operation) => {
+                        cx.print(&reply, &operation.hash, |out| write_operation(out, operation))
+                    }
+                    None => Ok(()),
+                }
+            })
+        }
     }
 }
 
 fn log(cx: &Context, max_count: Option<u32>, all: bool) -> Result {
-    let mut request = ListOperationsRequest {
-        scope: cx.scope().filter(|_| !all),
-        ..Default::default()
-    };
+    let mut request =
+        ListOperationsRequest { scope: cx.scope().filter(|_| !all), ..Default::default() };
     let mut whole = ListOperationsReply::default();
     let mut wanted = max_count.unwrap_or(u32::MAX);
     while wanted > 0 {
@@ -76,12 +72,10 @@ fn log(cx: &Context, max_count: Option<u32>, all: bool) -> Result {
             whole.absorb(&page);
         } else {
             cx.print_with(&page, |out| {
-                page.operations
-                    .iter()
-                    .try_for_each(|operation| match cx.quiet {
-                        true => writeln!(out, "{}", operation.hash),
-                        false => write_operation(out, operation),
-                    })
+                page.operations.iter().try_for_each(|operation| match cx.quiet {
+                    true => writeln!(out, "{}", operation.hash),
+                    false => write_operation(out, operation),
+                })
             })?;
         }
         if request.page_token.is_empty() {
@@ -96,23 +90,14 @@ pub fn summary(operation: &Operation) -> String {
     let description = operation.description.lines().next().unwrap_or_default();
     match description.starts_with(&operation.kind) {
         true => description.to_owned(),
-        false => format!("{} {description}", operation.kind)
-            .trim_end()
-            .to_owned(),
+        false => format!("{} {description}", operation.kind).trim_end().to_owned(),
     }
 }
 
 fn write_operation(out: &mut Output, operation: &Operation) -> io::Result<()> {
-    let name = out.paint(
-        Color::Yellow,
-        format_args!("{} {}", operation.sequence, short(&operation.hash)),
-    );
-    write!(
-        out,
-        "{name} {} {}",
-        time(&operation.time),
-        Text(&operation.actor)
-    )?;
+    let name =
+        out.paint(Color::Yellow, format_args!("{} {}", operation.sequence, short(&operation.hash)));
+    write!(out, "{name} {} {}", time(&operation.time), Text(&operation.actor))?;
     if !operation.repo.is_empty() {
         write!(out, " [{}]", Text(&operation.repo))?;
     }
@@ -120,12 +105,7 @@ fn write_operation(out: &mut Output, operation: &Operation) -> io::Result<()> {
     for update in &operation.updates {
         let [old, new] =
             [&update.old, &update.new].map(|id| if id.is_empty() { "none" } else { short(id) });
-        writeln!(
-            out,
-            "    {} {}: {old} -> {new}",
-            update.kind,
-            Text(&update.name)
-        )?;
+        writeln!(out, "    {} {}: {old} -> {new}", update.kind, Text(&update.name))?;
     }
     if !operation.saved.is_empty() {
         writeln!(out, "    saved {}", short(&operation.saved))?;

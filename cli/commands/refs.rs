@@ -25,60 +25,29 @@ pub struct RefArgs {
 }
 
 pub fn run(cx: &Context, kind: RefKind, args: RefArgs) -> Result {
-    let noun = if kind == RefKind::Tag {
-        "tag"
-    } else {
-        "branch"
-    };
+    let noun = if kind == RefKind::Tag { "tag" } else { "branch" };
     let (scope, kind) = (cx.scope(), kind.into());
     if let Some(name) = args.delete {
         let reply = cx.call(DeleteRefRequest { scope, kind, name })?;
         return cx.print(&reply, &reply.id, |out| {
-            writeln!(
-                out,
-                "Deleted {noun} {} (was {})",
-                Text(&reply.name),
-                short(&reply.id)
-            )
+            writeln!(out, "Deleted {noun} {} (was {})", Text(&reply.name), short(&reply.id))
         });
     }
     if let Some(name) = args.name {
         let rev = args.rev.unwrap_or_default();
-        let reply = cx.call(CreateRefRequest {
-            scope,
-            kind,
-            name,
-            rev,
-            force: args.force,
-        })?;
+        let reply = cx.call(CreateRefRequest { scope, kind, name, rev, force: args.force })?;
         return cx.print(&reply, &reply.id, |out| {
-            writeln!(
-                out,
-                "The {noun} {} is at {}",
-                Text(&reply.name),
-                short(&reply.id)
-            )
+            writeln!(out, "The {noun} {} is at {}", Text(&reply.name), short(&reply.id))
         });
     }
-    let request = ListRefsRequest {
-        scope,
-        kind,
-        page_size: 10_000,
-        ..ListRefsRequest::default()
-    };
+    let request = ListRefsRequest { scope, kind, page_size: 10_000, ..ListRefsRequest::default() };
     cx.print_pages(request, |out, page| {
         if cx.quiet {
-            return page
-                .refs
-                .iter()
-                .try_for_each(|found| writeln!(out, "{}", Text(&found.name)));
+            return page.refs.iter().try_for_each(|found| writeln!(out, "{}", Text(&found.name)));
         }
         out.table(page.refs.iter().map(|found| {
             let mark = if found.name == page.current { '*' } else { ' ' };
-            [
-                format!("{mark} {}", Text(&found.name)),
-                short(&found.id).to_owned(),
-            ]
+            [format!("{mark} {}", Text(&found.name)), short(&found.id).to_owned()]
         }))
     })
 }

@@ -52,9 +52,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         }),
         Command::Rm { name, force } => {
             let reply = cx.call(RemoveRepoRequest { repo: name, force })?;
-            cx.print(&reply, "", |out| {
-                writeln!(out, "Deleted repo {}", Text(&reply.repo))
-            })
+            cx.print(&reply, "", |out| writeln!(out, "Deleted repo {}", Text(&reply.repo)))
         }
     }
 }

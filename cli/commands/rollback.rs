@@ -56,22 +56,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
     })?;
     cx.note_saved(&reply.saved)?;
     cx.print(&reply, &reply.id, |out| {
-        write!(
-            out,
-            "{}",
-            if args.dry_run {
-                "Would roll back"
-            } else {
-                "Rolled back"
-            }
-        )?;
+        write!(out, "{}", if args.dry_run { "Would roll back" } else { "Rolled back" })?;
         if !reply.branch.is_empty() && reply.previous != reply.id {
-            write!(
-                out,
-                " {} from {}",
-                Text(&reply.branch),
-                short(&reply.previous)
-            )?;
+            write!(out, " {} from {}", Text(&reply.branch), short(&reply.previous))?;
         }
         write!(out, " to {}", short(&reply.id))?;
         match reply.stats {

@@ -62,10 +62,9 @@ enum LogFormat {
 pub fn run(cx: &Context, args: Args) -> Result {
     start_logging(cx, &args);
     let tls = match (args.tls_cert, args.tls_key) {
-        (Some(certificate), Some(key)) => Some(Tls {
-            certificate: cx.absolute(certificate)?,
-            key: cx.absolute(key)?,
-        }),
+        (Some(certificate), Some(key)) => {
+            Some(Tls { certificate: cx.absolute(certificate)?, key: cx.absolute(key)? })
+        }
         _ => None,
     };
     let options = ServeOptions {
@@ -82,14 +81,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
 
 fn start_logging(cx: &Context, args: &Args) {
     let terminal = io::stderr().is_terminal();
-    let level = if cx.quiet {
-        args.log_level.min(LevelFilter::WARN)
-    } else {
-        args.log_level
-    };
-    let filter = Targets::new()
-        .with_target("sbx", level)
-        .with_default(level.min(LevelFilter::WARN));
+    let level = if cx.quiet { args.log_level.min(LevelFilter::WARN) } else { args.log_level };
+    let filter =
+        Targets::new().with_target("sbx", level).with_default(level.min(LevelFilter::WARN));
     let logs = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
         .with_target(false)

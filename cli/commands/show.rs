@@ -29,11 +29,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         let reply = cx.call(ResolveRequest { scope, rev })?;
         return cx.print(&reply, &reply.id, |_| Ok(()));
     }
-    let reply = cx.call(ShowRequest {
-        scope,
-        rev,
-        max_changes: MAX_CHANGES,
-    })?;
+    let reply = cx.call(ShowRequest { scope, rev, max_changes: MAX_CHANGES })?;
     let commit = reply.commit.clone().unwrap_or_default();
     cx.print_with(&reply, |out| {
         write_header(out, &commit)?;
@@ -47,10 +43,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         }
         if !commit.message.is_empty() {
             writeln!(out)?;
-            commit
-                .message
-                .lines()
-                .try_for_each(|line| writeln!(out, "    {}", Text(line)))?;
+            commit.message.lines().try_for_each(|line| writeln!(out, "    {}", Text(line)))?;
         }
         if !reply.changes.is_empty() {
             writeln!(out)?;
@@ -59,10 +52,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
         if reply.truncated {
             let id = short(&commit.id);
             match commit.parents.first() {
-                Some(_) => writeln!(
-                    out,
-                    "... `sbx diff --name-status {id}~1 {id}` lists the rest"
-                )?,
+                Some(_) => {
+                    writeln!(out, "... `sbx diff --name-status {id}~1 {id}` lists the rest")?
+                }
                 None => writeln!(out, "... `sbx ls -r {id}` lists the rest")?,
             }
         }

@@ -19,22 +19,14 @@ Examples:
 pub struct Args {}
 
 pub fn run(cx: &Context, _: Args) -> Result {
-    let reply = cx.call(StatusRequest {
-        scope: cx.scope(),
-        max_changes: u32::MAX,
-    })?;
+    let reply = cx.call(StatusRequest { scope: cx.scope(), max_changes: u32::MAX })?;
     cx.print_with(&reply, |out| {
         if !cx.quiet {
             write_position(out, &reply)?;
         }
         for conflict in &reply.conflicts {
             let letter = out.paint(Color::Red, 'U');
-            writeln!(
-                out,
-                "{letter}\t{} ({})",
-                Text(&conflict.path),
-                Text(&conflict.kind)
-            )?;
+            writeln!(out, "{letter}\t{} ({})", Text(&conflict.path), Text(&conflict.kind))?;
         }
         changes::write_names(out, &reply.changes)?;
         if reply.clean && !cx.quiet {
@@ -66,11 +58,7 @@ fn write_position(out: &mut Output, reply: &StatusReply) -> io::Result<()> {
     if !reply.vm_state.is_empty() {
         writeln!(out, "The VM is {}", Text(&reply.vm_state))?;
     }
-    for unpushed in reply
-        .unpushed
-        .iter()
-        .filter(|unpushed| unpushed.commits > 0)
-    {
+    for unpushed in reply.unpushed.iter().filter(|unpushed| unpushed.commits > 0) {
         let commits = count(unpushed.commits, "commit");
         writeln!(out, "{commits} not pushed to {}", Text(&unpushed.remote))?;
     }

@@ -57,12 +57,7 @@ enum AccessArg {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     match args.command {
-        Command::Create {
-            name,
-            mut repos,
-            access,
-            dir,
-        } => {
+        Command::Create { name, mut repos, access, dir } => {
             repos.extend(Some(cx.repo_flag()).filter(|repo| !repo.is_empty()));
             if repos.is_empty() {
                 return Err(Failure::usage(
@@ -75,38 +70,21 @@ pub fn run(cx: &Context, args: Args) -> Result {
                 AccessArg::Write => Access::Write,
                 AccessArg::Admin => Access::Admin,
             };
-            let dirs = dir
-                .iter()
-                .map(|dir| cx.host_path(dir))
-                .collect::<Result<_>>()?;
-            let token = Token {
-                name,
-                repos,
-                access: access.into(),
-                dirs,
-                ..Token::default()
-            };
+            let dirs = dir.iter().map(|dir| cx.host_path(dir)).collect::<Result<_>>()?;
+            let token = Token { name, repos, access: access.into(), dirs, ..Token::default() };
             let reply = cx.call(CreateTokenRequest { token: Some(token) })?;
             cx.print(&reply, &reply.secret, |out| {
-                let _ = writeln!(
-                    io::stderr(),
-                    "Keep this secret now; only its hash is stored."
-                );
+                let _ = writeln!(io::stderr(), "Keep this secret now; only its hash is stored.");
                 writeln!(out, "{}", reply.secret)
             })
         }
         Command::List => cx.print_pages(ListTokensRequest::default(), |out, page| match cx.quiet {
-            true => page
-                .tokens
-                .iter()
-                .try_for_each(|token| writeln!(out, "{}", Text(&token.name))),
+            true => page.tokens.iter().try_for_each(|token| writeln!(out, "{}", Text(&token.name))),
             false => out.table(page.tokens.iter().map(row)),
         }),
         Command::Revoke { name } => {
             let reply = cx.call(RevokeTokenRequest { name })?;
-            cx.print(&reply, "", |out| {
-                writeln!(out, "Revoked token {}", Text(&reply.name))
-            })
+            cx.print(&reply, "", |out| writeln!(out, "Revoked token {}", Text(&reply.name)))
         }
     }
 }
@@ -114,11 +92,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
 fn row(token: &Token) -> [String; 5] {
     [
         Text(&token.name).to_string(),
-        token
-            .access()
-            .as_str_name()
-            .trim_start_matches("ACCESS_")
-            .to_lowercase(),
+        token.access().as_str_name().trim_start_matches("ACCESS_").to_lowercase(),
         Text(token.repos.join(" ")).to_string(),
         time(&token.created),
         Text(token.dirs.join(&b' ')).to_string(),

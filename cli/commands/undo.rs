@@ -22,10 +22,8 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(UndoRequest {
-        scope: cx.scope(),
-        operation: args.operation.unwrap_or_default(),
-    })?;
+    let reply =
+        cx.call(UndoRequest { scope: cx.scope(), operation: args.operation.unwrap_or_default() })?;
     let undone = reply.undone.clone().unwrap_or_default();
     cx.note_saved(&reply.saved)?;
     cx.print(&reply, &reply.head, |out| {

@@ -23,9 +23,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(VerifyRequest {
-        operation_hash: args.op.unwrap_or_default(),
-    })?;
+    let reply = cx.call(VerifyRequest { operation_hash: args.op.unwrap_or_default() })?;
     let printed = cx.print_with(&reply, |out| {
         for damage in &reply.damage {
             let mut place = format!("{} {}", Text(&damage.repo), short(&damage.commit));
@@ -54,13 +52,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
     // Damage outranks a closed pipe, which would otherwise pass for success.
     if !reply.ok {
         let problems = count(reply.damage.len() as u64, "problem");
-        let error = Error::new(
-            ErrorKind::Damaged,
-            format!("the store is damaged: {problems}"),
-        );
-        return Err(Failure::from(
-            error.with_hint("`sbx repair` salvages what is whole"),
-        ));
+        let error = Error::new(ErrorKind::Damaged, format!("the store is damaged: {problems}"));
+        return Err(Failure::from(error.with_hint("`sbx repair` salvages what is whole")));
     }
     printed
 }

@@ -56,10 +56,7 @@ enum Command {
 pub fn run(cx: &Context, args: Args) -> Result {
     match args.command {
         Command::List => {
-            let request = ListWorkspacesRequest {
-                repo: cx.repo_flag(),
-                ..Default::default()
-            };
+            let request = ListWorkspacesRequest { repo: cx.repo_flag(), ..Default::default() };
             cx.print_pages(request, |out, page| match cx.quiet {
                 true => page
                     .workspaces
@@ -76,20 +73,10 @@ pub fn run(cx: &Context, args: Args) -> Result {
             })?;
             let workspace = reply.workspace.clone().unwrap_or_default();
             cx.print(&reply, &workspace.head, |out| {
-                writeln!(
-                    out,
-                    "Attached {} to repo {}",
-                    Text(&workspace.dir),
-                    Text(&workspace.repo)
-                )
+                writeln!(out, "Attached {} to repo {}", Text(&workspace.dir), Text(&workspace.repo))
             })
         }
-        Command::Rm {
-            dir,
-            delete,
-            with_branch,
-            discard,
-        } => {
+        Command::Rm { dir, delete, with_branch, discard } => {
             let reply = cx.call(RemoveWorkspaceRequest {
                 dir: cx.host_path(dir)?,
                 delete,
@@ -98,20 +85,14 @@ pub fn run(cx: &Context, args: Args) -> Result {
             })?;
             let workspace = reply.workspace.clone().unwrap_or_default();
             cx.note_saved(&reply.saved)?;
-            cx.print(&reply, "", |out| {
-                writeln!(out, "Removed workspace {}", Text(&workspace.dir))
-            })
+            cx.print(&reply, "", |out| writeln!(out, "Removed workspace {}", Text(&workspace.dir)))
         }
     }
 }
 
 fn row(workspace: &Workspace) -> [String; 5] {
     let or_dash = |text: &str| {
-        if text.is_empty() {
-            "-".to_owned()
-        } else {
-            Text(text).to_string()
-        }
+        if text.is_empty() { "-".to_owned() } else { Text(text).to_string() }
     };
     let remark = match workspace.kind.as_str() {
         _ if workspace.missing => "missing",

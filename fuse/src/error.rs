@@ -16,10 +16,7 @@ pub(crate) enum MountError {
     #[error("this user may not mount a kernel overlay, and fuse-overlayfs is not installed")]
     NoOverlay,
     #[error("{program} failed: {message}")]
-    Helper {
-        program: &'static str,
-        message: String,
-    },
+    Helper { program: &'static str, message: String },
     #[error("other users cannot be let in: /etc/fuse.conf lacks `user_allow_other`")]
     OthersForbidden,
     #[error("the kernel refused an overlay with the upper {}", .0.display())]

@@ -69,10 +69,7 @@ impl Block {
 
 impl Reader {
     pub fn of(store: &Store) -> Self {
-        Self {
-            objects: Arc::clone(store.objects()),
-            ahead: store.extension(),
-        }
+        Self { objects: Arc::clone(store.objects()), ahead: store.extension() }
     }
 
     pub fn objects(&self) -> &ObjectStore {
@@ -108,25 +105,14 @@ impl Reader {
         // Several threads take requests, so they arrive only roughly in order.
         let continues = |old: &Stream| old.content == content && old.end.abs_diff(start) <= BLOCK;
         let known = recent.streams.iter().rposition(continues);
-        let new = Stream {
-            content,
-            end,
-            bytes_read: 0,
-            next_block: 0,
-        };
-        let mut stream = known
-            .and_then(|at| recent.streams.remove(at))
-            .unwrap_or(new);
+        let new = Stream { content, end, bytes_read: 0, next_block: 0 };
+        let mut stream = known.and_then(|at| recent.streams.remove(at)).unwrap_or(new);
         stream.end = stream.end.max(end);
         if stream.bytes_read >= SEQUENTIAL_BYTES {
             let first = end.div_ceil(BLOCK);
             let last = content.size().div_ceil(BLOCK).min(first + BLOCKS_AHEAD);
             for number in first.max(stream.next_block)..last {
-                let block = Arc::new(Block {
-                    content,
-                    number,
-                    bytes: OnceLock::new(),
-                });
+                let block = Arc::new(Block { content, number, bytes: OnceLock::new() });
                 let job = (Arc::downgrade(&self.objects), Arc::downgrade(&block));
                 // With the queue full, the reader loads the block when it gets there.
                 let _ = self.ahead.queue.get_or_init(start_threads).try_send(job);
@@ -140,9 +126,7 @@ impl Reader {
             let is_it = |block: &&Arc<Block>| block.number == number && block.content == content;
             recent.blocks.iter().rfind(is_it).cloned()
         };
-        (start / BLOCK..end.div_ceil(BLOCK))
-            .map_while(find)
-            .collect()
+        (start / BLOCK..end.div_ceil(BLOCK)).map_while(find).collect()
     }
 }
 
@@ -157,20 +141,15 @@ fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
 fn start_threads() -> SyncSender<(Weak<ObjectStore>, Weak<Block>)> {
     let (queue, jobs) = mpsc::sync_channel::<(Weak<ObjectStore>, Weak<Block>)>(MAX_BLOCKS);
     let jobs = Arc::new(Mutex::new(jobs));
-    for _ in 0..std::thread::available_parallelism()
-        .map_or(1, usize::from)
-        .min(MAX_THREADS)
-    {
+    for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) {
         let jobs = Arc::clone(&jobs);
-        let _ = std::thread::Builder::new()
-            .name("read-ahead".into())
-            .spawn(move || {
-                for (objects, block) in std::iter::from_fn(|| jobs.lock().recv().ok()) {
-                    if let (Some(objects), Some(block)) = (objects.upgrade(), block.upgrade()) {
-                        block.load(&objects);
-                    }
+        let _ = std::thread::Builder::new().name("read-ahead".into()).spawn(move || {
+            for (objects, block) in std::iter::from_fn(|| jobs.lock().recv().ok()) {
+                if let (Some(objects), Some(block)) = (objects.upgrade(), block.upgrade()) {
+                    block.load(&objects);
                 }
-            });
+            }
+        });
     }
     queue
 }

@@ -40,10 +40,7 @@ impl Token {
 impl Call {
     /// A call by the store's owner, or by the server on its own behalf.
     pub fn owner(actor: &str) -> Self {
-        Self {
-            task: Task::new(actor),
-            token: None,
-        }
+        Self { task: Task::new(actor), token: None }
     }
 
     pub fn with_token(grant: Grant, store_dir: &Path) -> Self {
@@ -53,18 +50,12 @@ impl Call {
             let grant = Arc::clone(&grant);
             task = task.seeing_only(move |repo| grant.covers(repo));
         }
-        let token = Token {
-            grant,
-            store_dir: store_dir.to_owned(),
-        };
+        let token = Token { grant, store_dir: store_dir.to_owned() };
         // The store asks this of each directory that it has opened. A lazy workspace's upper lies
         // among the store's mounts.
         let (reach, mounts) = (token.clone(), store_dir.join("mounts"));
         task = task.reaching_only(move |real| reach.may_name(real) || real.starts_with(&mounts));
-        Self {
-            task,
-            token: Some(token),
-        }
+        Self { task, token: Some(token) }
     }
 
     /// The token's name; `None` for the store's owner.
@@ -74,9 +65,7 @@ impl Call {
 
     /// For a handler whose need depends on the request, beyond what its table line says.
     pub fn require(&self, need: Need) -> Result<()> {
-        self.token
-            .as_ref()
-            .map_or(Ok(()), |token| token.grant.require(need))
+        self.token.as_ref().map_or(Ok(()), |token| token.grant.require(need))
     }
 
     /// Refuses a repo outside the token's globs, the same whether or not it exists.
@@ -84,10 +73,7 @@ impl Call {
         if self.task.sees(repo) {
             return Ok(());
         }
-        Err(Error::denied(format!(
-            "token {:?} may not use repo {repo:?}",
-            self.task.actor()
-        )))
+        Err(Error::denied(format!("token {:?} may not use repo {repo:?}", self.task.actor())))
     }
 
     /// Whether the caller may name this canonical host path.
@@ -136,9 +122,7 @@ impl Call {
 
     /// The same, for a field that may be empty.
     pub fn optional_host_path(&self, bytes: &[u8]) -> Result<Option<PathBuf>> {
-        (!bytes.is_empty())
-            .then(|| self.host_path(bytes))
-            .transpose()
+        (!bytes.is_empty()).then(|| self.host_path(bytes)).transpose()
     }
 
     pub fn progress(&self) -> Progress {
@@ -154,10 +138,7 @@ impl Call {
 
 /// The actor's name for a local user.
 pub(crate) fn user_name(uid: Uid) -> String {
-    User::from_uid(uid)
-        .ok()
-        .flatten()
-        .map_or_else(|| format!("uid {uid}"), |user| user.name)
+    User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name)
 }
 
 #[cfg(test)]
@@ -172,19 +153,12 @@ mod tests {
         let root = scratch.path().canonicalize().unwrap();
         let (named, private) = (root.join("granted/image"), root.join("private"));
         fs::create_dir(root.join("granted")).unwrap();
-        fs::write(&named, "mine")
-            .and(fs::write(&private, "secret"))
-            .unwrap();
-        let grant = Grant::new(
-            "t".into(),
-            Access::Write,
-            &["*".into()],
-            vec![root.join("granted")],
-        );
+        fs::write(&named, "mine").and(fs::write(&private, "secret")).unwrap();
+        let grant =
+            Grant::new("t".into(), Access::Write, &["*".into()], vec![root.join("granted")]);
         let call = Call::with_token(grant.unwrap(), &root.join("store"));
         let checked = call.host_path(named.as_os_str().as_bytes()).unwrap();
-        call.check_opened(&File::open(&checked).unwrap(), &checked)
-            .unwrap();
+        call.check_opened(&File::open(&checked).unwrap(), &checked).unwrap();
 
         fs::remove_file(&named).unwrap();
         std::os::unix::fs::symlink(private, named).unwrap();

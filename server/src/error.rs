@@ -46,11 +46,7 @@ const KINDS: [(ErrorKind, Code, &str); 14] = [
     (ErrorKind::Exists, Code::AlreadyExists, "EXISTS"),
     (ErrorKind::NotFound, Code::NotFound, "NOT_FOUND"),
     (ErrorKind::Damaged, Code::DataLoss, "DAMAGED"),
-    (
-        ErrorKind::Unauthenticated,
-        Code::Unauthenticated,
-        "UNAUTHENTICATED",
-    ),
+    (ErrorKind::Unauthenticated, Code::Unauthenticated, "UNAUTHENTICATED"),
     (ErrorKind::Denied, Code::PermissionDenied, "DENIED"),
     (ErrorKind::Cancelled, Code::Cancelled, "CANCELLED"),
     (ErrorKind::TimedOut, Code::DeadlineExceeded, "TIMED_OUT"),
@@ -61,10 +57,7 @@ const KINDS: [(ErrorKind, Code, &str); 14] = [
 
 impl ErrorKind {
     fn row(self) -> (Self, Code, &'static str) {
-        KINDS
-            .into_iter()
-            .find(|row| row.0 == self)
-            .unwrap_or(KINDS[0])
+        KINDS.into_iter().find(|row| row.0 == self).unwrap_or(KINDS[0])
     }
 
     pub(crate) fn code(self) -> Code {
@@ -128,9 +121,7 @@ impl Error {
     }
 
     pub fn with_detail(mut self, key: &str, value: impl Display) -> Self {
-        self.0
-            .details
-            .insert(key.to_owned(), shorten(value.to_string(), MAX_HINT_BYTES));
+        self.0.details.insert(key.to_owned(), shorten(value.to_string(), MAX_HINT_BYTES));
         self
     }
 
@@ -158,10 +149,7 @@ fn shorten(text: String, limit: usize) -> String {
         return text;
     }
     let half = (limit - GAP.len()) / 2;
-    let (head, tail) = (
-        text.floor_char_boundary(half),
-        text.ceil_char_boundary(text.len() - half),
-    );
+    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
     [&text[..head], &text[tail..]].join(GAP)
 }
 
@@ -191,21 +179,11 @@ impl From<store::Error> for Error {
         };
         let error = Self::new(kind, &source).with_hint(source.hint().unwrap_or_default());
         match source {
-            store::Error::BranchMoved {
-                branch,
-                expected,
-                actual,
-            } => error
+            store::Error::BranchMoved { branch, expected, actual } => error
                 .with_reason("BRANCH_MOVED")
                 .with_detail("branch", branch)
-                .with_detail(
-                    "expected",
-                    expected.map(|id| id.to_string()).unwrap_or_default(),
-                )
-                .with_detail(
-                    "actual",
-                    actual.map(|id| id.to_string()).unwrap_or_default(),
-                ),
+                .with_detail("expected", expected.map(|id| id.to_string()).unwrap_or_default())
+                .with_detail("actual", actual.map(|id| id.to_string()).unwrap_or_default()),
             store::Error::NotFound { what, name } | store::Error::Exists { what, name } => {
                 error.with_detail("what", what).with_detail("name", name)
             }
@@ -222,13 +200,7 @@ impl From<store::Error> for Error {
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let Fields {
-            kind,
-            reason,
-            message,
-            hint,
-            mut details,
-        } = *error.0;
+        let Fields { kind, reason, message, hint, mut details } = *error.0;
         if !hint.is_empty() {
             details.insert("hint".to_owned(), hint);
         }
@@ -243,9 +215,7 @@ impl From<Error> for Status {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        let Some(mut info) = status
-            .get_details_error_info()
-            .filter(|info| info.domain == DOMAIN)
+        let Some(mut info) = status.get_details_error_info().filter(|info| info.domain == DOMAIN)
         else {
             return Self::new(
                 ErrorKind::Unavailable,
@@ -253,10 +223,7 @@ impl From<Status> for Error {
             )
             .with_hint("`sbx op log` shows whether the command took effect");
         };
-        let row = KINDS
-            .into_iter()
-            .find(|row| row.1 == status.code())
-            .unwrap_or(KINDS[0]);
+        let row = KINDS.into_iter().find(|row| row.1 == status.code()).unwrap_or(KINDS[0]);
         Self(Box::new(Fields {
             kind: row.0,
             reason: info.reason,
@@ -293,9 +260,7 @@ mod tests {
     #[test]
     fn every_kind_survives_a_trip_through_grpc() {
         for (kind, ..) in KINDS {
-            let error = Error::new(kind, "é\n".repeat(5000))
-                .with_hint("try")
-                .with_detail("a", 1);
+            let error = Error::new(kind, "é\n".repeat(5000)).with_hint("try").with_detail("a", 1);
             assert!(error.message().len() <= MAX_MESSAGE_BYTES);
             assert_eq!(Error::from(Status::from(error.clone())), error);
         }

@@ -40,12 +40,7 @@ impl Grant {
         }
         let globs = globs.build().map_err(invalid)?;
         let everything = repos.iter().any(|glob| glob == "*" || glob == "**");
-        Ok(Self {
-            name,
-            access,
-            repos: (!everything).then_some(globs),
-            dirs,
-        })
+        Ok(Self { name, access, repos: (!everything).then_some(globs), dirs })
     }
 
     pub fn covers_every_repo(&self) -> bool {
@@ -70,10 +65,7 @@ impl Grant {
             Need::Store => "admin access to every repo",
             Need::Owner => "to be the store's owner, on its Unix socket",
         };
-        Err(Error::denied(format!(
-            "token {:?} needs {wanted} for this",
-            self.name
-        )))
+        Err(Error::denied(format!("token {:?} needs {wanted} for this", self.name)))
     }
 
     pub fn may_name(&self, canonical: &Path) -> bool {
@@ -97,10 +89,7 @@ pub(crate) fn resolve(path: &Path) -> Resolved {
                     certain &= matches!(name, Component::Normal(_));
                     resolved.push(name);
                 }
-                return Resolved {
-                    path: resolved,
-                    certain,
-                };
+                return Resolved { path: resolved, certain };
             }
             // A dangling link is not found either, but would be followed by whoever creates it.
             Err(error) => {
@@ -108,8 +97,5 @@ pub(crate) fn resolve(path: &Path) -> Resolved {
             }
         }
     }
-    Resolved {
-        path: path.to_owned(),
-        certain: false,
-    }
+    Resolved { path: path.to_owned(), certain: false }
 }

@@ -13,11 +13,7 @@ pub(crate) const PIECE_BYTES: usize = 1 << 20;
 
 /// How many items a request's `page_size` stands for.
 pub(crate) fn size(page_size: u32) -> usize {
-    if page_size == 0 {
-        DEFAULT_ITEMS
-    } else {
-        MAX_ITEMS.min(page_size as usize)
-    }
+    if page_size == 0 { DEFAULT_ITEMS } else { MAX_ITEMS.min(page_size as usize) }
 }
 
 /// One page being filled. A token is the key of the first item of the next page.

@@ -104,11 +104,7 @@ pub(crate) fn encode(message: &impl Message) -> Bytes {
 }
 
 fn only_request<R: Rpc>(source: Source<Bytes>) -> Result<R> {
-    decode(
-        source
-            .next()
-            .ok_or_else(|| Error::invalid("the call has no request"))??,
-    )
+    decode(source.next().ok_or_else(|| Error::invalid("the call has no request"))??)
 }
 
 fn send(call: &Call, mut reply: impl Reply, sink: Sink<Bytes>) -> Result<()> {
@@ -135,9 +131,7 @@ pub(crate) fn stream_out<R: Rpc>(
     source: Source<Bytes>,
     sink: Sink<Bytes>,
 ) -> Result<()> {
-    handler(service, call, only_request(source)?, &mut |reply| {
-        send(call, reply, sink)
-    })
+    handler(service, call, only_request(source)?, &mut |reply| send(call, reply, sink))
 }
 
 pub(crate) fn stream_in<R: Rpc>(
@@ -147,11 +141,7 @@ pub(crate) fn stream_in<R: Rpc>(
     source: Source<Bytes>,
     sink: Sink<Bytes>,
 ) -> Result<()> {
-    send(
-        call,
-        handler(service, call, &mut source.map(|bytes| decode(bytes?)))?,
-        sink,
-    )
+    send(call, handler(service, call, &mut source.map(|bytes| decode(bytes?)))?, sink)
 }
 
 #[cfg(test)]

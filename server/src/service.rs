@@ -82,10 +82,8 @@ impl Service {
         };
         let (mounts, vms) = (mounts::State::new(&store)?, vms::State::new(&store)?);
         let (merges, audit) = (merges::State::new(&store)?, audit::State::new(&store)?);
-        let (maintenance, remotes) = (
-            maintenance::State::new(&store)?,
-            remotes::State::new(&store)?,
-        );
+        let (maintenance, remotes) =
+            (maintenance::State::new(&store)?, remotes::State::new(&store)?);
         Ok(Some(Arc::new_cyclic(|this| Self {
             mounts,
             vms,
@@ -105,9 +103,7 @@ impl Service {
 
     /// A handle for a thread. The store stays locked until every handle is dropped.
     pub fn handle(&self) -> Arc<Self> {
-        self.this
-            .upgrade()
-            .expect("a service is only ever reached through its Arc")
+        self.this.upgrade().expect("a service is only ever reached through its Arc")
     }
 
     /// For work that must outlive the command. Ask before changing anything: on this error the
@@ -125,31 +121,19 @@ impl Service {
     pub fn check_serving(&self) -> Result<()> {
         match self.draining.load(SeqCst) {
             false => Ok(()),
-            true => Err(
-                Error::new(ErrorKind::Unavailable, "the server is shutting down")
-                    .with_reason(SHUTTING_DOWN),
-            ),
+            true => Err(Error::new(ErrorKind::Unavailable, "the server is shutting down")
+                .with_reason(SHUTTING_DOWN)),
         }
     }
 
     /// In the order in which they are offered requests and shut down. They start in reverse.
     pub fn areas(&self) -> [&dyn Area; 6] {
-        [
-            &self.vms,
-            &self.mounts,
-            &self.merges,
-            &self.audit,
-            &self.maintenance,
-            &self.remotes,
-        ]
+        [&self.vms, &self.mounts, &self.merges, &self.audit, &self.maintenance, &self.remotes]
     }
 
     /// The answer of the first area that takes the request.
     pub fn offer<T>(&self, mut ask: impl FnMut(&dyn Area) -> Offer<T>) -> Offer<T> {
-        self.areas()
-            .into_iter()
-            .find_map(|area| ask(area).transpose())
-            .transpose()
+        self.areas().into_iter().find_map(|area| ask(area).transpose()).transpose()
     }
 
     pub fn run(
@@ -167,13 +151,8 @@ impl Service {
         let mut running = self.running.lock();
         self.check_serving()?;
         let token = call.token_name();
-        let same_token = || {
-            running
-                .calls
-                .values()
-                .filter(|other| other.call.token_name() == token)
-                .count()
-        };
+        let same_token =
+            || running.calls.values().filter(|other| other.call.token_name() == token).count();
         if running.calls.len() >= MAX_CALLS
             || (token.is_some() && same_token() >= MAX_CALLS_PER_TOKEN)
         {
@@ -185,17 +164,8 @@ impl Service {
         }
         running.admitted += 1;
         let number = running.admitted;
-        running.calls.insert(
-            number,
-            RunningCall {
-                call: call.clone(),
-                id: id.to_owned(),
-            },
-        );
-        Ok(Admission {
-            service: self.handle(),
-            number,
-        })
+        running.calls.insert(number, RunningCall { call: call.clone(), id: id.to_owned() });
+        Ok(Admission { service: self.handle(), number })
     }
 
     /// The running calls that `wanted` picks.

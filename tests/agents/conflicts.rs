@@ -40,16 +40,9 @@ fn every_kind_is_reported_and_an_abort_leaves_no_trace() {
         "clean\n2\n3\n4\n<<<<<<< HEAD\nours\n=======\ntheirs\n>>>>>>> side/1\n6\n7\n8\nalso\n"
     );
     assert!(
-        [
-            "both/x",
-            "both~ours",
-            "kept",
-            "found",
-            "ours-name",
-            "theirs-name"
-        ]
-        .iter()
-        .all(|name| ws.has(name))
+        ["both/x", "both~ours", "kept", "found", "ours-name", "theirs-name"]
+            .iter()
+            .all(|name| ws.has(name))
     );
     for refused in ["commit", "merge side/1", "merge --continue", "revert HEAD"] {
         ws.sbx(refused).fails(exit::REFUSED);
@@ -57,15 +50,8 @@ fn every_kind_is_reported_and_an_abort_leaves_no_trace() {
     ws.write("text", "half-way");
     let saved = ws.sbx("merge --abort").json()["saved"].clone();
     ws.snapshot().assert_eq(&before);
-    assert_eq!(
-        ws.sbx(&format!("cat {}:text", saved.as_str().unwrap()))
-            .ok(),
-        "half-way"
-    );
-    assert_contains(
-        &ws.sbx("merge --abort").fails(exit::REFUSED),
-        "no merge is in progress",
-    );
+    assert_eq!(ws.sbx(&format!("cat {}:text", saved.as_str().unwrap())).ok(), "half-way");
+    assert_contains(&ws.sbx("merge --abort").fails(exit::REFUSED), "no merge is in progress");
 }
 
 #[test]
@@ -73,29 +59,14 @@ fn a_side_settles_only_the_conflicts_whether_chosen_before_or_after() {
     for side in ["ours", "theirs"] {
         let forked = every_kind();
         let ws = &forked.ours;
-        let winner = if side == "ours" {
-            ws.snapshot()
-        } else {
-            forked.theirs.snapshot()
-        };
+        let winner = if side == "ours" { ws.snapshot() } else { forked.theirs.snapshot() };
         let winner = winner.without("text").without_mtimes();
-        for script in [
-            "sbx merge side/1 --SIDE",
-            "! sbx merge side/1; sbx merge --continue --SIDE",
-        ] {
+        for script in ["sbx merge side/1 --SIDE", "! sbx merge side/1; sbx merge --continue --SIDE"]
+        {
             ws.sh(&script.replace("SIDE", side));
-            assert_eq!(
-                ws.read("text"),
-                format!("clean\n2\n3\n4\n{side}\n6\n7\n8\nalso\n")
-            );
-            ws.snapshot()
-                .without("text")
-                .without_mtimes()
-                .assert_eq(&winner);
-            assert_eq!(
-                (parents(ws).len(), ws.sbx("status -q").ok()),
-                (2, String::new())
-            );
+            assert_eq!(ws.read("text"), format!("clean\n2\n3\n4\n{side}\n6\n7\n8\nalso\n"));
+            ws.snapshot().without("text").without_mtimes().assert_eq(&winner);
+            assert_eq!((parents(ws).len(), ws.sbx("status -q").ok()), (2, String::new()));
             ws.sbx("rollback HEAD~1").ok();
         }
     }
@@ -114,10 +85,7 @@ fn globs_settle_some_and_edits_by_hand_are_kept() {
     ws.sh("echo by hand > text; printf 'h\\0' > bin");
     assert_eq!(listed(&ws.sbx("status").json()), ["added add/add"]);
     ws.sbx("merge --continue --theirs").ok();
-    assert_eq!(
-        ws.sh("cat text bin added both; ls kept || true"),
-        "by hand\nh\0theirs\nours\n"
-    );
+    assert_eq!(ws.sh("cat text bin added both; ls kept || true"), "by hand\nh\0theirs\nours\n");
     let commit = &ws.sbx("show").json()["commit"];
     assert_eq!(
         (&commit["message"], &commit["metadata"]),
@@ -138,11 +106,7 @@ fn undo_walks_back_through_a_merge() {
 
 #[test]
 fn a_file_may_hold_lines_like_markers_of_its_own() {
-    let forked = Forked::new(
-        "(echo '<<<<<<< HEAD'; seq 5) > a",
-        "echo 1 >> a",
-        "echo 2 >> a",
-    );
+    let forked = Forked::new("(echo '<<<<<<< HEAD'; seq 5) > a", "echo 1 >> a", "echo 2 >> a");
     forked.ours.sh("! sbx merge side/1; if sbx merge --continue; then exit 1; fi; sed -i '7,$d' a; sbx merge --continue");
 }
 
@@ -150,12 +114,7 @@ fn a_file_may_hold_lines_like_markers_of_its_own() {
 fn a_conflict_without_markers_that_is_left_alone_is_named() {
     let forked = Forked::new("echo 0 > a", "rm a", "echo 1 > a");
     assert_contains(
-        &forked
-            .ours
-            .sbx("merge side/1")
-            .run()
-            .expect(exit::REFUSED)
-            .text(),
+        &forked.ours.sbx("merge side/1").run().expect(exit::REFUSED).text(),
         "a; deleted in ours",
     );
     assert_contains(

@@ -18,21 +18,11 @@ fn streams_and_the_exit_code_pass_through_and_the_step_is_recorded() {
         .stdin(b"a\0\xff")
         .run()
         .expect(7);
-    assert_eq!(
-        (&outcome.stdout[..], outcome.stderr.as_str()),
-        (&b"a\0\xff"[..], "err\n")
-    );
+    assert_eq!((&outcome.stdout[..], outcome.stderr.as_str()), (&b"a\0\xff"[..], "err\n"));
     let log = ws.sbx("log --where exit_code=7 --where turn=1").json();
     let metadata = &log["commits"][0]["metadata"];
     assert_eq!(metadata["command"], format!("sh -c '{script}'"));
-    assert!(
-        metadata["duration_ms"]
-            .as_str()
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
-            >= 50
-    );
+    assert!(metadata["duration_ms"].as_str().unwrap().parse::<u64>().unwrap() >= 50);
     assert_eq!(ws.sbx("cat HEAD:in").bytes(), b"a\0\xff");
     assert_eq!(ws.sbx("log -q").ok().lines().count(), 1);
 }
@@ -52,10 +42,8 @@ fn a_failed_step_is_rolled_back_to_the_unsaved_work_before_it() {
     let ws = env.workspace("ws");
     ws.sh("echo 0 > a; sbx commit; echo unsaved > a");
     let before = ws.snapshot();
-    let stderr = ws
-        .sbx("exec --rollback-on-failure -- sh -c")
-        .arg("rm a; touch junk; exit 2")
-        .fails(2);
+    let stderr =
+        ws.sbx("exec --rollback-on-failure -- sh -c").arg("rm a; touch junk; exit 2").fails(2);
     ws.snapshot().assert_eq(&before);
     ws.sbx("undo").ok();
     assert!(ws.has("junk") && !ws.has("a"));
@@ -64,10 +52,7 @@ fn a_failed_step_is_rolled_back_to_the_unsaved_work_before_it() {
     assert_eq!(ws.sbx("diff HEAD~1 HEAD --name-status").ok(), "A\tkept\n");
 
     let empty = env.workspace("empty");
-    empty
-        .sbx("exec --rollback-on-failure -- sh -c")
-        .arg("touch junk; false")
-        .fails(1);
+    empty.sbx("exec --rollback-on-failure -- sh -c").arg("touch junk; false").fails(1);
     assert!(!empty.has("junk"));
 }
 
@@ -75,10 +60,7 @@ fn a_failed_step_is_rolled_back_to_the_unsaved_work_before_it() {
 fn signals_reach_the_command_and_its_work_is_still_committed() {
     let env = new_env();
     let ws = env.workspace("ws");
-    for (trap, signal, code) in [
-        ("trap 'exit 9' INT", Signal::INT, 9),
-        (":", Signal::TERM, 143),
-    ] {
+    for (trap, signal, code) in [("trap 'exit 9' INT", Signal::INT, 9), (":", Signal::TERM, 143)] {
         let name = format!("started-{code}");
         let script = format!("{trap}; touch {name}; while sleep 0.02; do :; done");
         let mut running = ws
@@ -90,10 +72,7 @@ fn signals_reach_the_command_and_its_work_is_still_committed() {
         ws.sbx("status").ok();
         running.signal(signal);
         running.wait().expect(code);
-        assert_eq!(
-            ws.sbx("show").json()["commit"]["metadata"]["exit_code"],
-            code.to_string()
-        );
+        assert_eq!(ws.sbx("show").json()["commit"]["metadata"]["exit_code"], code.to_string());
         ws.sbx(&format!("cat HEAD:{name}")).ok();
     }
 }

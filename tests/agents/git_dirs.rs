@@ -8,9 +8,8 @@ const REPOSITORY: &str =
 
 /// Merges, and checks that every commit that a ref reached on either side survives `git gc`.
 fn merge(forked: &Forked, dir: &str) -> String {
-    let commits = [&*forked.ours, &forked.theirs]
-        .map(|side| side.dir(dir).sh("git rev-list --all"))
-        .concat();
+    let commits =
+        [&*forked.ours, &forked.theirs].map(|side| side.dir(dir).sh("git rev-list --all")).concat();
     // No git is to be found.
     let bin = forked.env.join("home/bin");
     let output = forked
@@ -21,26 +20,18 @@ fn merge(forked: &Forked, dir: &str) -> String {
         .ok();
     assert_eq!(forked.ours.sbx("status -q").ok(), "");
     let repository = forked.ours.dir(dir);
-    assert_eq!(
-        repository.sh("git fsck --full --strict --no-dangling 2>&1"),
-        ""
-    );
+    assert_eq!(repository.sh("git fsck --full --strict --no-dangling 2>&1"), "");
     let reachable =
         repository.sh("git gc -q --prune=now; git fsck --no-dangling; git rev-list --all");
-    commits
-        .lines()
-        .for_each(|commit| assert_contains(&reachable, commit));
+    commits.lines().for_each(|commit| assert_contains(&reachable, commit));
     output
 }
 
 #[test]
 fn commits_on_the_same_branch_both_keep_a_name() {
-    for (our_end, their_end) in [
-        ("", ""),
-        ("git gc -q", ""),
-        ("", "git gc -q"),
-        ("git gc -q", "git gc -q"),
-    ] {
+    for (our_end, their_end) in
+        [("", ""), ("git gc -q", ""), ("", "git gc -q"), ("git gc -q", "git gc -q")]
+    {
         let forked = Forked::new(
             REPOSITORY,
             &format!("echo o > o; git add .; git commit -qm ours; git tag v1; git branch x; git config branch.x.k 1; {our_end}"),
@@ -69,9 +60,7 @@ fn the_index_comes_from_the_side_whose_head_moved() {
     );
     assert_contains(&merge(&forked, "."), "their HEAD and their index");
     assert_eq!(
-        forked
-            .ours
-            .sh("git status -sb; git branch --list mine; git tag"),
+        forked.ours.sh("git status -sb; git branch --list mine; git tag"),
         "## fix\n  mine\n"
     );
 }
@@ -85,10 +74,7 @@ fn detached_heads_and_stashes_are_kept() {
     };
     let forked = Forked::new(REPOSITORY, &script("ours"), &script("theirs"));
     let older_stash = forked.theirs.sh("git rev-parse stash@{1}");
-    assert_contains(
-        &merge(&forked, "."),
-        "their HEAD is kept as refs/heads/sbx/HEAD-",
-    );
+    assert_contains(&merge(&forked, "."), "their HEAD is kept as refs/heads/sbx/HEAD-");
     assert_contains(&forked.ours.sh("git rev-list --reflog"), &older_stash);
 }
 
@@ -97,45 +83,28 @@ fn repositories_made_apart_and_those_of_submodules_merge_too() {
     let script = |name: &str| {
         format!("git init -q app; cd app; touch {name}; git add .; git commit -qm {name}")
     };
-    merge(
-        &Forked::new("touch x", &script("ours"), &script("theirs")),
-        "app",
-    );
+    merge(&Forked::new("touch x", &script("ours"), &script("theirs")), "app");
 
     let base = format!(
         "mkdir lib; (cd lib; {REPOSITORY}); {REPOSITORY} 2>&1; git -c protocol.file.allow=always submodule -q add ./lib sub"
     );
     let script = |name: &str| format!("git -C sub commit -q --allow-empty -m {name}");
     assert_contains(
-        &merge(
-            &Forked::new(&base, &script("ours"), &script("theirs")),
-            "sub",
-        ),
+        &merge(&Forked::new(&base, &script("ours"), &script("theirs")), "sub"),
         ".git/modules/sub: their",
     );
 }
 
 #[test]
 fn a_repository_that_one_side_deleted_stays_or_goes_whole() {
-    let forked = Forked::new(
-        REPOSITORY,
-        "rm -rf .git",
-        "git commit -q --allow-empty -m theirs",
-    );
+    let forked = Forked::new(REPOSITORY, "rm -rf .git", "git commit -q --allow-empty -m theirs");
     assert_eq!(forked.conflicts("merge side/1"), [".git modify/delete"]);
-    assert_eq!(
-        forked.ours.sh("git fsck; git log --format=%s"),
-        "theirs\nbase\n"
-    );
+    assert_eq!(forked.ours.sh("git fsck; git log --format=%s"), "theirs\nbase\n");
 }
 
 #[test]
 fn reverting_a_step_that_committed_leaves_a_sound_repository() {
-    let forked = Forked::new(
-        REPOSITORY,
-        "echo o > o; git add .; git commit -qm first",
-        "",
-    );
+    let forked = Forked::new(REPOSITORY, "echo o > o; git add .; git commit -qm first", "");
     forked.ours.sh("echo p > p; git add .; git commit -qm second; sbx commit; sbx revert HEAD~1; git fsck --no-dangling; test ! -e o");
 }
 

@@ -28,9 +28,7 @@ fn follow(page: &str) {
 
 /// An id differs from run to run.
 fn without_last_id(output: &str) -> &str {
-    let rest = output
-        .trim_end()
-        .trim_end_matches(|c: char| c.is_ascii_hexdigit());
+    let rest = output.trim_end().trim_end_matches(|c: char| c.is_ascii_hexdigit());
     if rest.ends_with('-') { rest } else { output }
 }
 

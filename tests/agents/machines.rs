@@ -16,10 +16,7 @@ fn commit(env: &TestEnv, branch: &str, state: &str, file: &str) {
 fn state(env: &TestEnv) -> String {
     let letters = env.sh("for part in memory vmstate disks/root; do sbx cat --repo vm main:$part | tr -d '\\0\\n'; done");
     let record = env.sbx("show --repo vm main").json()["commit"]["machine"].to_string();
-    assert!(
-        record.contains(&letters),
-        "{record} is not the record of {letters}"
-    );
+    assert!(record.contains(&letters), "{record} is not the record of {letters}");
     letters
 }
 
@@ -47,16 +44,12 @@ fn changes_to_different_parts_are_still_a_conflict() {
     let env = forked("baa", "aac");
     env.sbx("checkout main --repo vm --to ws").ok();
     for place in ["--repo vm", "-C ws"] {
-        let reply = env
-            .sbx(&format!("merge side --json {place}"))
-            .run()
-            .expect(exit::REFUSED)
-            .json();
+        let reply =
+            env.sbx(&format!("merge side --json {place}")).run().expect(exit::REFUSED).json();
         assert_eq!(listed(&reply), ["memory machine"]);
         assert_eq!(env.sbx("status -q -C ws").ok(), "");
     }
-    env.sbx("restore side disks/root -C ws")
-        .fails(exit::REFUSED);
+    env.sbx("restore side disks/root -C ws").fails(exit::REFUSED);
     for (args, expected) in [
         ("--ours", "baa"),
         ("--theirs=disks/root", "aac"),
@@ -65,10 +58,7 @@ fn changes_to_different_parts_are_still_a_conflict() {
     ] {
         env.sbx(&format!("-C ws merge side {args}")).ok();
         assert_eq!(
-            (
-                state(&env).as_str(),
-                env.sbx("status -q -C ws").ok().as_str()
-            ),
+            (state(&env).as_str(), env.sbx("status -q -C ws").ok().as_str()),
             (expected, ""),
             "{args}"
         );
@@ -84,24 +74,16 @@ fn restore_brings_files_out_of_a_disk() {
     env.sh("mkdir -p guest/etc; echo root > guest/etc/passwd; ln guest/etc/passwd guest/etc/same; echo top > guest/top
             PATH=$PATH:/sbin:/usr/sbin mke2fs -q -t ext4 -d guest disk 4M; truncate -s 64K memory; echo 0 > vmstate
             sbx commit --repo vm --memory memory --vmstate vmstate --disk root=disk");
-    env.sbx("restore --repo vm main disks/root/etc disks/root/top disks/root/ --to out")
-        .ok();
+    env.sbx("restore --repo vm main disks/root/etc disks/root/top disks/root/ --to out").ok();
     assert_eq!(
         env.sh("cd out; cat etc/passwd top root/top; stat -c %h etc/same"),
         "root\ntop\ntop\n2\n"
     );
-    env.sbx("restore --repo vm main disks/root/none --to none")
-        .fails(exit::NOT_FOUND);
+    env.sbx("restore --repo vm main disks/root/none --to none").fails(exit::NOT_FOUND);
 
-    let (ws, vm) = (
-        env.workspace("ws"),
-        env.sbx("show -q --repo vm main").line(),
-    );
-    ws.sh(&format!(
-        "sbx restore {vm} disks/root/etc/passwd; sbx commit; sbx verify"
-    ));
+    let (ws, vm) = (env.workspace("ws"), env.sbx("show -q --repo vm main").line());
+    ws.sh(&format!("sbx restore {vm} disks/root/etc/passwd; sbx commit; sbx verify"));
     assert_eq!(ws.sbx("cat HEAD:disks/root/etc/passwd").ok(), "root\n");
     env.sbx("checkout main --repo vm --to machine").ok();
-    env.sbx("restore -C machine main disks/root/top")
-        .fails(exit::REFUSED);
+    env.sbx("restore -C machine main disks/root/top").fails(exit::REFUSED);
 }

@@ -40,46 +40,25 @@ impl Forked {
 
     fn in_env(env: TestEnv, base: &str, ours: &str, theirs: &str) -> Self {
         let workspace = env.workspace("ws");
-        workspace.sh(&format!(
-            "{base}\nsbx commit -m base; sbx fork -n 1 --to ../side"
-        ));
+        workspace.sh(&format!("{base}\nsbx commit -m base; sbx fork -n 1 --to ../side"));
         workspace.sh(&format!("{ours}\nsbx commit -m ours"));
         let fork = env.dir("side/1");
         fork.sh(&format!("{theirs}\nsbx commit -m theirs"));
-        Self {
-            ours: workspace,
-            theirs: fork,
-            env,
-        }
+        Self { ours: workspace, theirs: fork, env }
     }
 
     /// Expects conflicts from `sbx ARGS`, and returns each as `PATH KIND`.
     #[track_caller]
     fn conflicts(&self, args: &str) -> Vec<String> {
-        listed(
-            &self
-                .ours
-                .sbx(args)
-                .arg("--json")
-                .run()
-                .expect(exit::REFUSED)
-                .json(),
-        )
+        listed(&self.ours.sbx(args).arg("--json").run().expect(exit::REFUSED).json())
     }
 }
 
 fn listed(reply: &serde_json::Value) -> Vec<String> {
     let line = |conflict: &serde_json::Value| {
-        ["path", "kind"]
-            .map(|key| conflict[key].as_str().unwrap())
-            .join(" ")
+        ["path", "kind"].map(|key| conflict[key].as_str().unwrap()).join(" ")
     };
-    reply["conflicts"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(line)
-        .collect()
+    reply["conflicts"].as_array().unwrap().iter().map(line).collect()
 }
 
 fn id_of(dir: &Dir, rev: &str) -> String {

@@ -8,10 +8,7 @@ fn the_official_python_client_uses_every_tool() {
     let env = new_env();
     let foreign = env.workspace("other").sh("touch secret; sbx commit -q");
     let client = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/agents/mcp_client.py");
-    env.workspace("ws")
-        .call("python3")
-        .args([client, foreign.trim()])
-        .ok();
+    env.workspace("ws").call("python3").args([client, foreign.trim()]).ok();
 }
 
 #[test]

@@ -44,15 +44,8 @@ fn an_mtime_is_never_a_conflict() {
         "echo 2 > a; rm -r b d e; echo x >> bin; echo same > new; touch -d 2002-01-01 new; echo file > e",
     );
     forked.ours.sbx("merge side/1").ok();
-    forked
-        .ours
-        .snapshot()
-        .without_mtimes()
-        .assert_eq(&forked.theirs.snapshot().without_mtimes());
-    assert_eq!(
-        forked.ours.metadata("a").mtime_nsec(),
-        forked.theirs.metadata("a").mtime_nsec()
-    );
+    forked.ours.snapshot().without_mtimes().assert_eq(&forked.theirs.snapshot().without_mtimes());
+    assert_eq!(forked.ours.metadata("a").mtime_nsec(), forked.theirs.metadata("a").mtime_nsec());
 }
 
 #[test]
@@ -66,10 +59,7 @@ fn edits_follow_renames_from_either_side() {
     let ws = &forked.ours;
     ws.sbx("merge side/1").ok();
     assert_eq!(
-        ws.snapshot()
-            .paths()
-            .join(" ")
-            .trim_start_matches(['.', ' ']),
+        ws.snapshot().paths().join(" ").trim_start_matches(['.', ' ']),
         "both d d/x deep deep/b2 new new/a"
     );
     assert_eq!(
@@ -84,17 +74,9 @@ fn a_criss_cross_history_is_merged_against_both_its_bases() {
     let forked = Forked::new("echo 0 | tee a b", "echo 1 > a", "echo 1 > b");
     let ws = &forked.ours;
     // Against either base alone, one of the two files would conflict.
-    ws.sh(
-        "old=$(sbx show -q); sbx merge side/1; echo 2 > b; sbx commit
-           cd ../side/1; sbx merge $old; echo 2 > a; sbx commit",
-    );
-    assert_eq!(
-        ws.sbx("merge side/1").json()["bases"]
-            .as_array()
-            .unwrap()
-            .len(),
-        2
-    );
+    ws.sh("old=$(sbx show -q); sbx merge side/1; echo 2 > b; sbx commit
+           cd ../side/1; sbx merge $old; echo 2 > a; sbx commit");
+    assert_eq!(ws.sbx("merge side/1").json()["bases"].as_array().unwrap().len(), 2);
     assert_eq!([ws.read("a"), ws.read("b")], ["2\n", "2\n"]);
 }
 
@@ -130,21 +112,15 @@ fn a_partial_merge_leaves_the_rest_for_later() {
     let ws = &forked.ours;
     ws.sbx("merge side/1 -- nowhere").fails(exit::NOT_FOUND);
     ws.dir("src").sbx("merge side/1 -- a").ok();
-    assert_eq!(
-        (ws.sh("cat src/a src/b top"), parents(ws).len()),
-        ("1\n0\n0\n".into(), 1)
-    );
+    assert_eq!((ws.sh("cat src/a src/b top"), parents(ws).len()), ("1\n0\n0\n".into(), 1));
     ws.sbx("merge side/1").ok();
     assert_eq!(ws.sh("cat src/a src/b top"), "1\n1\n1\n");
 }
 
 #[test]
 fn unsaved_and_ignored_files_are_never_overwritten() {
-    let forked = Forked::new(
-        "echo 0 > a",
-        "echo '*.log' > .sbxignore",
-        "echo 1 > a; echo theirs > x.log",
-    );
+    let forked =
+        Forked::new("echo 0 > a", "echo '*.log' > .sbxignore", "echo 1 > a; echo theirs > x.log");
     let ws = &forked.ours;
     ws.write("other.log", "ignored");
     for name in ["a", "x.log"] {
@@ -152,11 +128,7 @@ fn unsaved_and_ignored_files_are_never_overwritten() {
         assert_contains(&ws.sbx("merge side/1").fails(exit::REFUSED), "unsaved");
         assert_eq!(ws.read(name), "mine");
         let saved = ws.sbx("merge side/1 --save").json()["saved"].clone();
-        assert_eq!(
-            ws.sbx(&format!("cat {}:{name}", saved.as_str().unwrap()))
-                .ok(),
-            "mine"
-        );
+        assert_eq!(ws.sbx(&format!("cat {}:{name}", saved.as_str().unwrap())).ok(), "mine");
         ws.sh("sbx undo; sbx rollback; rm -f x.log");
     }
     assert_eq!(ws.read("other.log"), "ignored");
@@ -169,10 +141,7 @@ fn unsaved_work_that_a_fork_took_along_is_not_in_the_way() {
     ws.sh("echo 0 > a; sbx commit; echo 1 > a; sbx fork -n 1 --to ../side; echo 2 > ../side/1/a; sbx -C ../side/1 commit");
     ws.write("later", "");
     ws.sbx("merge side/1").fails(exit::REFUSED);
-    assert_eq!(
-        ws.sh("rm later; sbx merge side/1 >&2; cat a; sbx undo >&2; cat a"),
-        "2\n1\n"
-    );
+    assert_eq!(ws.sh("rm later; sbx merge side/1 >&2; cat a; sbx undo >&2; cat a"), "2\n1\n");
 }
 
 #[test]
@@ -184,9 +153,7 @@ fn hard_links_stay_made_and_broken() {
     );
     forked.ours.sbx("merge side/1").ok();
     assert_eq!(
-        forked
-            .ours
-            .sh("stat -c %h a b c d e f g | xargs; wc -l < b; sbx status -q"),
+        forked.ours.sh("stat -c %h a b c d e f g | xargs; wc -l < b; sbx status -q"),
         "2 2 1 1 3 3 3\n11\n"
     );
 }
@@ -215,13 +182,9 @@ mod root {
         let env = new_env();
         let ws = env.workspace("ws");
         ws.sh("seq 9 > a; echo 0 > b; sbx commit; sbx fork -n 2 --lazy --to ../lazy");
-        env.dir("lazy/2")
-            .sh("sed -i 9s/9/two/ a; echo two > b; sbx commit");
+        env.dir("lazy/2").sh("sed -i 9s/9/two/ a; echo two > b; sbx commit");
         let one = env.dir("lazy/1");
         one.sh("sed -i 1s/1/one/ a; echo one > b; sbx commit; ! sbx merge lazy/2; sbx merge --continue --theirs");
-        assert_eq!(
-            one.sh("sed -n '1p;$p' a; cat b; sbx status -q"),
-            "one\ntwo\ntwo\n"
-        );
+        assert_eq!(one.sh("sed -n '1p;$p' a; cat b; sbx status -q"), "one\ntwo\ntwo\n");
     }
 }

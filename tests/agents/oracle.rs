@@ -20,10 +20,7 @@ fn read(dir: &Dir) -> Files {
             dir.read(path).lines().map(str::to_owned).collect(),
         )
     };
-    paths
-        .lines()
-        .map(|path| (path.to_owned(), file(path)))
-        .collect()
+    paths.lines().map(|path| (path.to_owned(), file(path))).collect()
 }
 
 fn write(dir: &Dir, files: &Files) {
@@ -45,26 +42,16 @@ impl Author {
     fn lines(&mut self, count: usize) -> Vec<String> {
         let first = self.serial;
         self.serial += count as u32;
-        (first..self.serial)
-            .map(|serial| format!("line {serial:05}"))
-            .collect()
+        (first..self.serial).map(|serial| format!("line {serial:05}")).collect()
     }
 
     fn path(&mut self) -> String {
         self.serial += 1;
-        format!(
-            "{}f{}",
-            ["", "d/", "d/e/", "g/"][self.random.usize(..4)],
-            self.serial
-        )
+        format!("{}f{}", ["", "d/", "d/e/", "g/"][self.random.usize(..4)], self.serial)
     }
 
     fn edit(&mut self, files: &mut Files) {
-        let Some(path) = self
-            .random
-            .choice(files.keys())
-            .filter(|_| files.len() > 2)
-            .cloned()
+        let Some(path) = self.random.choice(files.keys()).filter(|_| files.len() > 2).cloned()
         else {
             files.insert(self.path(), (false, self.lines(30)));
             return;
@@ -78,10 +65,8 @@ impl Author {
             6 => drop(files.insert("shared".into(), (false, self.lines(30)))),
             _ => {
                 let start = self.random.usize(..=file.1.len());
-                let (end, added) = (
-                    file.1.len().min(start + self.random.usize(..3)),
-                    self.random.usize(..3),
-                );
+                let (end, added) =
+                    (file.1.len().min(start + self.random.usize(..3)), self.random.usize(..3));
                 file.1.splice(start..end, self.lines(added));
             }
         }
@@ -112,10 +97,7 @@ impl Twins<'_> {
         write(self.sbx, files);
         write(self.git, files);
         // The message keeps two git commits of one tree apart.
-        self.both(
-            sbx,
-            "git add -A; git commit -q --allow-empty -m $RANDOM$RANDOM",
-        );
+        self.both(sbx, "git add -A; git commit -q --allow-empty -m $RANDOM$RANDOM");
     }
 
     fn merge(&self, rev: &str, tally: &mut Tally) {
@@ -132,9 +114,7 @@ impl Twins<'_> {
         };
         let unmerged = git_merge("");
         let outcome = self.sbx.sbx(&format!("merge {rev} --no-ff --json")).run();
-        let reply = outcome
-            .expect(if unmerged.is_empty() { 0 } else { 3 })
-            .json();
+        let reply = outcome.expect(if unmerged.is_empty() { 0 } else { 3 }).json();
         tally.criss_cross += u32::from(reply["bases"].as_array().unwrap().len() > 1);
         let conflicts = reply["conflicts"].as_array().unwrap();
         let (mut ours, mut gits) = (read(self.sbx), read(self.git));
@@ -144,15 +124,9 @@ impl Twins<'_> {
         }
         tally.conflicted += 1;
         let mut resolved = gits.clone();
-        resolved
-            .values_mut()
-            .for_each(|(_, lines)| lines.retain(|line| line.starts_with("line")));
+        resolved.values_mut().for_each(|(_, lines)| lines.retain(|line| line.starts_with("line")));
         for path in unmerged.lines() {
-            assert_eq!(
-                ours.remove(path).is_some(),
-                gits.remove(path).is_some(),
-                "{path}"
-            );
+            assert_eq!(ours.remove(path).is_some(), gits.remove(path).is_some(), "{path}");
         }
         assert_eq!(ours, gits);
         for conflict in conflicts {
@@ -163,10 +137,7 @@ impl Twins<'_> {
                 "git merged {conflict}"
             );
         }
-        if conflicts
-            .iter()
-            .all(|conflict| conflict["kind"] == "content")
-        {
+        if conflicts.iter().all(|conflict| conflict["kind"] == "content") {
             tally.favoured += 1;
             self.both("merge --continue --theirs", "git merge --abort");
             assert_eq!(git_merge("-X theirs"), "");
@@ -188,19 +159,11 @@ fn merges_agree_with_git() {
     for seed in seeds(6) {
         let env = new_env();
         let (sbx, git) = (env.workspace("sbx"), env.mkdir("git"));
-        let twins = Twins {
-            sbx: &sbx,
-            git: &git,
-        };
-        let mut author = Author {
-            random: fastrand::Rng::with_seed(seed),
-            serial: 0,
-        };
+        let twins = Twins { sbx: &sbx, git: &git };
+        let mut author = Author { random: fastrand::Rng::with_seed(seed), serial: 0 };
         git.sh("git init -q");
         twins.commit(
-            &(0..5)
-                .map(|_| (author.path(), (false, author.lines(30))))
-                .collect(),
+            &(0..5).map(|_| (author.path(), (false, author.lines(30)))).collect(),
             "commit",
         );
         for branch in &BRANCHES[1..] {
@@ -210,10 +173,7 @@ fn merges_agree_with_git() {
         let mut tags = Vec::new();
         for step in 0..12 {
             let branch = BRANCHES[step % BRANCHES.len()];
-            twins.both(
-                &format!("checkout {branch}"),
-                &format!("git checkout -q {branch}"),
-            );
+            twins.both(&format!("checkout {branch}"), &format!("git checkout -q {branch}"));
             let mut files = read(&git);
             (0..author.random.u32(1..5)).for_each(|_| author.edit(&mut files));
             twins.commit(&files, "commit --allow-empty");
@@ -226,12 +186,7 @@ fn merges_agree_with_git() {
         }
     }
     println!("{tally:?}");
-    let Tally {
-        clean,
-        conflicted,
-        favoured,
-        criss_cross,
-    } = tally;
+    let Tally { clean, conflicted, favoured, criss_cross } = tally;
     assert!(
         std::env::var_os("SBX_TEST_SEED").is_some()
             || clean.min(conflicted).min(favoured).min(criss_cross) > 0,

@@ -17,14 +17,8 @@ fn restore_takes_only_its_paths_and_can_be_undone() {
     ws.sbx("restore HEAD~1 a typo").fails(exit::NOT_FOUND);
     ws.sbx("restore HEAD~1 ../outside").fails(exit::USAGE);
     ws.snapshot().assert_eq(&before);
-    assert_contains(
-        &ws.sbx("restore HEAD~1 a d/e/c d/link").ok(),
-        "Saved unsaved work",
-    );
-    assert_eq!(
-        ws.sh("cat a b d/e/c; stat -c %a d; stat -c %h d/link"),
-        "0\nunsaved\n0\n700\n2\n"
-    );
+    assert_contains(&ws.sbx("restore HEAD~1 a d/e/c d/link").ok(), "Saved unsaved work");
+    assert_eq!(ws.sh("cat a b d/e/c; stat -c %a d; stat -c %h d/link"), "0\nunsaved\n0\n700\n2\n");
     assert_eq!(id_of(&ws, "HEAD"), head);
     ws.sbx("undo").ok();
     ws.snapshot().assert_eq(&before);
@@ -36,10 +30,7 @@ fn restore_follows_no_symlink_out_of_the_workspace() {
     let env = new_env();
     let ws = env.workspace("ws");
     ws.sh("mkdir d ../outside; echo 0 > d/a; sbx commit; rm -r d; ln -s ../outside d");
-    assert_contains(
-        &ws.sbx("restore HEAD d/a").fails(exit::REFUSED),
-        "in the way",
-    );
+    assert_contains(&ws.sbx("restore HEAD d/a").fails(exit::REFUSED), "in the way");
     ws.sbx("restore HEAD d").ok();
     assert!(ws.metadata("d").is_dir() && !env.has("outside/a"));
 }
@@ -50,15 +41,10 @@ fn restore_copies_out_or_commits_to_a_branch() {
     env.workspace("ws").sh("mkdir -p d/e; echo 0 | tee a d/a d/e/c; ln d/e/c d/e/l; sbx commit; echo 1 > a; echo 2 > d/a; sbx commit");
     env.sbx("restore main~1 a d/e --repo ws --to out").ok();
     assert_eq!(env.sh("cat out/a; stat -c %h out/e/c"), "0\n2\n");
-    env.sbx("restore main a --repo ws --to out")
-        .fails(exit::REFUSED);
-    env.sbx("restore main a d/a --repo ws --to other")
-        .fails(exit::USAGE);
+    env.sbx("restore main a --repo ws --to out").fails(exit::REFUSED);
+    env.sbx("restore main a d/a --repo ws --to other").fails(exit::USAGE);
     let id = env.sbx("restore main~1 d/a --repo ws -q").line();
-    assert_eq!(
-        env.sh(&format!("sbx cat {id}:a; sbx cat --repo ws main:d/a")),
-        "1\n0\n"
-    );
+    assert_eq!(env.sh(&format!("sbx cat {id}:a; sbx cat --repo ws main:d/a")), "1\n0\n");
 }
 
 #[test]
@@ -82,18 +68,10 @@ fn a_revert_may_conflict_and_may_take_back_the_first_commit() {
     let ws = env.workspace("ws");
     ws.sh("touch first; echo 0 > a; sbx commit; echo 1 > a; sbx commit; echo 2 > a; sbx commit");
     assert_eq!(
-        listed(
-            &ws.sbx("revert HEAD~1 --json")
-                .run()
-                .expect(exit::REFUSED)
-                .json()
-        ),
+        listed(&ws.sbx("revert HEAD~1 --json").run().expect(exit::REFUSED).json()),
         ["a content"]
     );
     ws.sbx("merge --continue --theirs").ok();
     assert_eq!((ws.read("a").as_str(), parents(&ws).len()), ("0\n", 1));
-    assert_eq!(
-        ws.sh("touch last; sbx commit >&2; sbx revert HEAD~4 >&2; ls"),
-        "last\n"
-    );
+    assert_eq!(ws.sh("touch last; sbx commit >&2; sbx revert HEAD~4 >&2; ls"), "last\n");
 }

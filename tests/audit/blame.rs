@@ -17,23 +17,14 @@ fn random_edits_are_put_down_to_their_commits() {
             } else {
                 lines.retain(|_| rng.u8(..8) > 0);
                 for _ in 0..4 {
-                    lines.insert(
-                        rng.usize(..=lines.len()),
-                        (step, format!("{}\r\n", rng.u64(..))),
-                    );
+                    lines.insert(rng.usize(..=lines.len()), (step, format!("{}\r\n", rng.u64(..))));
                 }
-                ws.write(
-                    &name,
-                    String::from_iter(lines.iter().map(|(_, text)| text.as_str())),
-                );
+                ws.write(&name, String::from_iter(lines.iter().map(|(_, text)| text.as_str())));
             }
             ids.push(ws.commit("step"));
         }
         let wanted = Vec::from_iter(lines.iter().map(|(step, _)| ids[*step].as_str()));
-        assert_eq!(
-            Vec::from_iter(ws.sbx(&format!("blame -q {name}")).ok().lines()),
-            wanted
-        );
+        assert_eq!(Vec::from_iter(ws.sbx(&format!("blame -q {name}")).ok().lines()), wanted);
     }
 }
 
@@ -46,17 +37,11 @@ fn the_output_names_commit_author_and_line() {
     ws.write("src/f", "zero\none\ntwo\nthree");
     ws.commit("second");
     let text = ws.dir("src").sbx("blame f -L 3,3").line();
-    assert!(
-        text.starts_with(&first[..12]) && text.ends_with(" 3) two"),
-        "{text}"
-    );
+    assert!(text.starts_with(&first[..12]) && text.ends_with(" 3) two"), "{text}");
     assert_contains(&text, "(ann ");
     let line = &ws.sbx("blame src/f").json()["lines"][2];
     assert_eq!([&line["line"], &line["original_line"]], [3, 2]);
-    assert_eq!(
-        [&line["subject"], &line["original_path"]],
-        ["first", "src/f"]
-    );
+    assert_eq!([&line["subject"], &line["original_path"]], ["first", "src/f"]);
     assert_lacks(&ws.sbx("blame HEAD~1 src/f").ok(), "zero");
 }
 
@@ -67,10 +52,7 @@ fn what_has_no_lines_is_refused() {
     ws.sh("mkdir d; touch empty; printf 'a\\0b' > binary");
     ws.commit("files");
     assert_eq!(ws.sbx("blame empty").ok(), "");
-    assert_contains(
-        &ws.sbx("blame binary").fails(exit::USAGE),
-        "not a text file",
-    );
+    assert_contains(&ws.sbx("blame binary").fails(exit::USAGE), "not a text file");
     ws.sbx("blame d").fails(exit::USAGE);
     ws.sbx("blame empty -L 3,1").fails(exit::USAGE);
     ws.sbx("blame absent").fails(exit::NOT_FOUND);
@@ -90,10 +72,6 @@ fn lines_and_failures_are_followed_into_a_merged_branch() {
     let wanted = [vec![&theirs], vec![&base; 7], vec![&ours]].concat();
     assert_eq!(Vec::from_iter(ws.sbx("blame -q f").ok().lines()), wanted);
     for (good, line, bad) in [(&base, 1, &theirs), (&ours, 1, &theirs), (&base, 9, &ours)] {
-        assert_eq!(
-            &ws.sbx(&format!("bisect -q {good} HEAD -- grep -qx {line} f"))
-                .line(),
-            bad
-        );
+        assert_eq!(&ws.sbx(&format!("bisect -q {good} HEAD -- grep -qx {line} f")).line(), bad);
     }
 }

@@ -19,47 +19,15 @@ fn each_kind_of_damage_is_named() {
         ("ln a a/b/loop", "ls -r main:disks/root", "form a loop"),
         ("ln / c/up", "ls -r main:disks/root", "form a loop"),
         ("ln a/b a/twice", "ls -r main:disks/root", "form a loop"),
-        (
-            "zap_block -f a -o 500 -l 1 -p 7 0",
-            "ls main:disks/root/a",
-            "fails its checksum",
-        ),
-        (
-            "zap_block -f a 0",
-            "ls main:disks/root/a",
-            "a directory is malformed",
-        ),
+        ("zap_block -f a -o 500 -l 1 -p 7 0", "ls main:disks/root/a", "fails its checksum"),
+        ("zap_block -f a 0", "ls main:disks/root/a", "a directory is malformed"),
         (&shared, "ls -r main:disks/root", "corrupt"),
-        (
-            "sif a/f block[5] 0xfffffff",
-            "cat main:disks/root/a/f",
-            "out of range",
-        ),
-        (
-            "sif a/f block[1] 0x90004",
-            "cat main:disks/root/a/f",
-            "extent tree is malformed",
-        ),
-        (
-            "sif a/f size 0x7fffffffffffffff",
-            "cat main:disks/root/a/f",
-            "inode is malformed",
-        ),
-        (
-            "sif a/link size 0x10000000",
-            "ls main:disks/root/a",
-            "too long",
-        ),
-        (
-            "sif a/f flags 0x80800",
-            "cat main:disks/root/a/f",
-            "encryption",
-        ),
-        (
-            "ssv blocks_count 0xfffffff",
-            "ls main:disks/root",
-            "larger than its disk",
-        ),
+        ("sif a/f block[5] 0xfffffff", "cat main:disks/root/a/f", "out of range"),
+        ("sif a/f block[1] 0x90004", "cat main:disks/root/a/f", "extent tree is malformed"),
+        ("sif a/f size 0x7fffffffffffffff", "cat main:disks/root/a/f", "inode is malformed"),
+        ("sif a/link size 0x10000000", "ls main:disks/root/a", "too long"),
+        ("sif a/f flags 0x80800", "cat main:disks/root/a/f", "encryption"),
+        ("ssv blocks_count 0xfffffff", "ls main:disks/root", "larger than its disk"),
         ("ssv inodes_per_group 0", "ls main:disks/root", "geometry"),
         ("feature compression", "ls main:disks/root", "cannot read"),
     ] {
@@ -68,16 +36,11 @@ fn each_kind_of_damage_is_named() {
         guest.edit(damage);
         guest.commit();
         assert_contains(&guest.sbx(command).fails(exit::FAILED), problem);
-        assert_contains(
-            &guest.sbx(&format!("diff {sound} main")).ok(),
-            "pages changed",
-        );
+        assert_contains(&guest.sbx(&format!("diff {sound} main")).ok(), "pages changed");
     }
     let diff = guest.sbx(&format!("diff {sound} main")).run();
     assert_contains(&diff.stderr, "disks/root is compared by pages only");
-    guest
-        .sbx(&format!("diff {sound} main -- disks/root/a"))
-        .fails(exit::FAILED);
+    guest.sbx(&format!("diff {sound} main -- disks/root/a")).fails(exit::FAILED);
 }
 
 #[test]
@@ -88,10 +51,7 @@ fn endless_nesting_is_refused() {
     guest.edit(&format!("mkdir {name}\ncd {name}\n", name = "n".repeat(250)).repeat(70));
     guest.commit();
     for command in ["ls -r main:disks/root", "diff main~1 main -- disks/root/"] {
-        assert_contains(
-            &guest.sbx(command).run().stderr,
-            "limit of 16384 bytes in one path",
-        );
+        assert_contains(&guest.sbx(command).run().stderr, "limit of 16384 bytes in one path");
     }
 }
 
@@ -103,10 +63,8 @@ fn random_damage_to_metadata_never_crashes() {
         let layout = ["-t ext4 -O ^metadata_csum,inline_data", "-t ext3"][seed as usize % 2];
         let guest = Guest::new(&env, &format!("{layout} -b 1024 -N 32"), FILES);
         guest.write("data", [7; 1024]);
-        guest.edit(&format!(
-            "ea_set a/f user.k v\njo\njw -b {} data\njc",
-            guest.block_of("a/f", 0)
-        ));
+        guest
+            .edit(&format!("ea_set a/f user.k v\njo\njw -b {} data\njc", guest.block_of("a/f", 0)));
         let (sound, image) = (guest.commit(), guest.join("disk.img"));
         guest.sh("cp disk.img sound.img; e2image -r disk.img metadata.img");
         let metadata = read_at(&guest.join("metadata.img"), 0, 32 << 20);
@@ -128,11 +86,7 @@ fn random_damage_to_metadata_never_crashes() {
             guest.commit();
             for command in ["ls -r main:disks/root", &format!("diff {sound} main")] {
                 let outcome = guest.sbx(command).run();
-                assert!(
-                    matches!(outcome.status.code(), Some(0 | 1 | 4)),
-                    "{}",
-                    outcome.stderr
-                );
+                assert!(matches!(outcome.status.code(), Some(0 | 1 | 4)), "{}", outcome.stderr);
                 assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
                 failures += usize::from(outcome.status.code() != Some(0));
             }

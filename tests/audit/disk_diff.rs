@@ -16,26 +16,16 @@ fn commit_both(guest: &Guest, plain: &Workspace) {
 #[track_caller]
 fn assert_same_diff(guest: &Guest, plain: &Workspace, range: &str) -> String {
     let found = guest.sbx(&format!("diff {range}")).ok();
-    let files = found
-        .lines()
-        .filter(|line| !line.starts_with("# disks/root: "));
+    let files = found.lines().filter(|line| !line.starts_with("# disks/root: "));
     let wanted = plain.sbx(&format!("diff {range}")).ok();
-    assert_eq!(
-        Vec::from_iter(files),
-        Vec::from_iter(wanted.lines()),
-        "diff {range}"
-    );
+    assert_eq!(Vec::from_iter(files), Vec::from_iter(wanted.lines()), "diff {range}");
     wanted
 }
 
 fn edit_at_random(guest: &Guest, plain: &Workspace, rng: &mut Rng) {
     let mut pick = |test: &str| {
-        let found = plain
-            .dir("disks/root")
-            .sh(&format!("find . {test} -printf '/%P\\n' | sort"));
-        rng.choice(Vec::from_iter(found.lines()))
-            .unwrap()
-            .to_owned()
+        let found = plain.dir("disks/root").sh(&format!("find . {test} -printf '/%P\\n' | sort"));
+        rng.choice(Vec::from_iter(found.lines())).unwrap().to_owned()
     };
     let (dir, file) = (pick("-type d"), pick("-type f -size +0"));
     let name = rng.u32(..);
@@ -56,11 +46,7 @@ fn edit_at_random(guest: &Guest, plain: &Workspace, rng: &mut Rng) {
 
 #[test]
 fn random_edits_diff_as_their_dumps_do() {
-    let layouts = [
-        "-t ext4 -b 4096",
-        "-t ext2 -b 1024",
-        "-t ext4 -b 1024 -C 8192 -O bigalloc",
-    ];
+    let layouts = ["-t ext4 -b 4096", "-t ext2 -b 1024", "-t ext4 -b 1024 -C 8192 -O bigalloc"];
     let fill =
         "for d in a a/b a/b/c d; do mkdir $d; for f in 1 2 3; do seq $f 400 > $d/$f; done; done
                 ln a/b/c/1 d/twin; ln a/1 a/b/twin";
@@ -74,10 +60,7 @@ fn random_edits_diff_as_their_dumps_do() {
             commit_both(&guest, &plain);
             assert_same_diff(&guest, &plain, "main~1 main");
         }
-        assert_contains(
-            &assert_same_diff(&guest, &plain, "main~8 main"),
-            "diff --git",
-        );
+        assert_contains(&assert_same_diff(&guest, &plain, "main~8 main"), "diff --git");
         assert_same_diff(&guest, &plain, "main main~8");
         assert_same_diff(
             &guest,
@@ -109,10 +92,7 @@ fn a_reformatted_disk_is_compared_by_content() {
     guest.commit();
     guest.sh("echo 2 > files/other; mke2fs -qF -t ext3 -b 1024 -d files disk.img");
     guest.commit();
-    assert_eq!(
-        guest.sbx("diff -q main~1 main").ok(),
-        "disks/root\ndisks/root/other\n"
-    );
+    assert_eq!(guest.sbx("diff -q main~1 main").ok(), "disks/root\ndisks/root/other\n");
 }
 
 #[test]
@@ -144,10 +124,7 @@ fn log_and_blame_follow_a_guest_file() {
     assert_eq!(log("etc/passwd"), format!("{third}\n{first}\n"));
     assert_eq!(log("etc"), format!("{third}\n{second}\n{first}\n"));
     assert_eq!(log("absent"), "");
-    assert_eq!(
-        guest.sbx("blame -q disks/root/etc/passwd").ok(),
-        format!("{first}\n{third}\n")
-    );
+    assert_eq!(guest.sbx("blame -q disks/root/etc/passwd").ok(), format!("{first}\n{third}\n"));
 }
 
 mod root {
@@ -157,11 +134,7 @@ mod root {
     #[test]
     #[ignore = "needs root, for a loop mount"]
     fn a_disk_that_the_kernel_has_mounted() {
-        for options in [
-            "-t ext4 -b 4096",
-            "-t ext4 -b 1024 -O inline_data",
-            "-t ext3 -b 4096",
-        ] {
+        for options in ["-t ext4 -b 4096", "-t ext4 -b 1024 -O inline_data", "-t ext3 -b 4096"] {
             let env = TestEnv::new();
             let options = format!("{options} -E lazy_itable_init=0");
             let guest = Guest::new(&env, &options, "mkdir -p a/b; seq 5000 > a/b/f; seq 9 > g");
@@ -169,10 +142,8 @@ mod root {
             let mount = Mount::new(&guest, "mnt", "mount -o loop,noatime,commit=600 disk.img");
             let commit = || {
                 guest.commit();
-                let copy = format!(
-                    "rm -rf disks; mkdir disks; cp -a {:?} disks/root",
-                    mount.path()
-                );
+                let copy =
+                    format!("rm -rf disks; mkdir disks; cp -a {:?} disks/root", mount.path());
                 plain.sh(&copy);
                 plain.commit("copy");
             };
@@ -186,15 +157,9 @@ mod root {
                 // This commits the journal, but leaves the metadata itself unwritten.
                 mount.sh(&format!("{step}; find . -type f -exec sync {{}} +; sync ."));
                 commit();
-                assert_contains(
-                    &assert_same_diff(&guest, &plain, "main~1 main"),
-                    "diff --git",
-                );
+                assert_contains(&assert_same_diff(&guest, &plain, "main~1 main"), "diff --git");
             }
-            assert_eq!(
-                guest.sbx("cat main:disks/root/c/d/e").ok(),
-                mount.read("c/d/e")
-            );
+            assert_eq!(guest.sbx("cat main:disks/root/c/d/e").ok(), mount.read("c/d/e"));
             assert_same_diff(&guest, &plain, "main main~4");
         }
     }

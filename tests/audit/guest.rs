@@ -64,12 +64,7 @@ impl Guest {
     pub fn entries(&self) -> BTreeMap<String, Value> {
         let listing = self.sbx("ls -r main:disks/root").json();
         let entries = listing["entries"].as_array().unwrap().iter();
-        let path = |entry: &Value| {
-            entry["path"]
-                .as_str()
-                .unwrap()
-                .replacen("disks/root/", "", 1)
-        };
+        let path = |entry: &Value| entry["path"].as_str().unwrap().replacen("disks/root/", "", 1);
         entries.map(|entry| (path(entry), entry.clone())).collect()
     }
 
@@ -81,10 +76,7 @@ impl Guest {
         self.dump(&dump);
         let entries = self.entries();
         let names = dump.sh("find . -mindepth 1 -printf '%P\\n' | LC_ALL=C sort");
-        assert_eq!(
-            Vec::from_iter(entries.keys()),
-            Vec::from_iter(names.lines())
-        );
+        assert_eq!(Vec::from_iter(entries.keys()), Vec::from_iter(names.lines()));
         for (path, entry) in entries {
             let stat = dump.metadata(&path);
             assert_eq!(entry["kind"] == "directory", stat.is_dir(), "{path}");
@@ -96,11 +88,7 @@ impl Guest {
                     [&entry["size"], &entry["mode"]],
                     [stat.len(), (stat.mode() & 0o777).into()]
                 );
-                let read = || {
-                    self.sbx("cat")
-                        .arg(format!("main:disks/root/{path}"))
-                        .bytes()
-                };
+                let read = || self.sbx("cat").arg(format!("main:disks/root/{path}")).bytes();
                 assert!(
                     stat.len() == 0 || read() == std::fs::read(dump.join(&path)).unwrap(),
                     "{path}"

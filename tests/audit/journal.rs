@@ -10,11 +10,8 @@ const JOURNAL_MAGIC: [u8; 4] = [0xc0, 0x3b, 0x39, 0x98];
 
 /// A disk with one file, and that file's blocks.
 fn prepare(env: &TestEnv, features: &str) -> (Guest, Vec<u64>) {
-    let guest = Guest::new(
-        env,
-        &format!("-t ext4 -b 1024 -J size=1 -O {features}"),
-        "seq 2000 > f",
-    );
+    let guest =
+        Guest::new(env, &format!("-t ext4 -b 1024 -J size=1 -O {features}"), "seq 2000 > f");
     let blocks = (0..6).map(|logical| guest.block_of("f", logical)).collect();
     (guest, blocks)
 }
@@ -86,10 +83,7 @@ fn a_change_that_is_only_in_the_journal_is_in_the_diff() {
     guest.edit(&format!("jo -c\njw -b {} data\njc", blocks[2]));
     guest.commit();
     for range in ["main~1 main", "main main~1"] {
-        assert_eq!(
-            guest.sbx(&format!("diff -q {range}")).ok(),
-            "disks/root\ndisks/root/f\n"
-        );
+        assert_eq!(guest.sbx(&format!("diff -q {range}")).ok(), "disks/root\ndisks/root/f\n");
     }
 }
 
@@ -102,11 +96,7 @@ mod root {
     fn fast_commits_give_what_the_kernel_shows() {
         let env = TestEnv::new();
         let fill = "mkdir d; seq 9000 > grows; seq 9000 > shrinks; echo 1 > goes; echo 2 > moves";
-        let guest = Guest::new(
-            &env,
-            "-t ext4 -b 4096 -O fast_commit -E lazy_itable_init=0",
-            fill,
-        );
+        let guest = Guest::new(&env, "-t ext4 -b 4096 -O fast_commit -E lazy_itable_init=0", fill);
         let mount = Mount::new(&guest, "mnt", "mount -o loop,noatime,commit=600 disk.img");
         // The first commit after a mount is always a full one.
         mount.sh("echo 0 > first; sync first");
@@ -121,22 +111,12 @@ mod root {
         assert_contains(&log, "ADD_RANGE");
         assert_contains(&log, "DEL_RANGE");
         let names = mount.sh("find . -mindepth 1 -printf '%P\\n' | LC_ALL=C sort");
-        assert_eq!(
-            Vec::from_iter(guest.entries().keys()),
-            Vec::from_iter(names.lines())
-        );
+        assert_eq!(Vec::from_iter(guest.entries().keys()), Vec::from_iter(names.lines()));
         for file in mount.sh("find . -type f").lines() {
-            assert_eq!(
-                guest.sbx(&format!("cat main:disks/root/{file}")).ok(),
-                mount.read(file)
-            );
+            assert_eq!(guest.sbx(&format!("cat main:disks/root/{file}")).ok(), mount.read(file));
         }
         assert_eq!(
-            guest
-                .sbx("diff -q main~1 main")
-                .ok()
-                .replace("disks/root/", "")
-                .replace('\n', " "),
+            guest.sbx("diff -q main~1 main").ok().replace("disks/root/", "").replace('\n', " "),
             "disks/root d/moved d/twin first goes grows moves new/ new/f shrinks "
         );
     }

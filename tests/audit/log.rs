@@ -22,37 +22,20 @@ fn filters_agree_with_a_model_whatever_the_cache_holds() {
     let (first, mut steps) = (ws.commit("start"), Vec::new());
     for number in 0..140 {
         let (author, turn) = (["ann", "bob", "agent-7"][rng.usize(..3)], rng.u8(..9));
-        let path = format!(
-            "{}{}",
-            ["", "a/", "a/b/", "wide/"][rng.usize(..4)],
-            rng.u8(1..4)
-        );
+        let path = format!("{}{}", ["", "a/", "a/b/", "wide/"][rng.usize(..4)], rng.u8(1..4));
         ws.write(&path, number.to_string());
         if number == 50 {
             ws.sh("mkdir bulk; touch bulk/{1..99} {10..99}");
         }
-        let id = ws
-            .sbx(&format!("commit -q --author {author} --meta turn={turn}"))
-            .line();
-        steps.insert(
-            0,
-            Step {
-                id,
-                author,
-                turn,
-                path,
-            },
-        );
+        let id = ws.sbx(&format!("commit -q --author {author} --meta turn={turn}")).line();
+        steps.insert(0, Step { id, author, turn, path });
     }
     ws.sbx(&format!("annotate {} turn=3", steps[70].id)).ok();
     steps[70].turn = 3;
 
     let check = |filter: &str, wanted: &dyn Fn(&Step) -> bool| {
         let found = ws.sbx(&format!("log -q {filter}")).ok();
-        let wanted = steps
-            .iter()
-            .filter(|step| wanted(step))
-            .map(|step| &step.id);
+        let wanted = steps.iter().filter(|step| wanted(step)).map(|step| &step.id);
         let found = found.lines().filter(|id| *id != first);
         assert_eq!(Vec::from_iter(found), Vec::from_iter(wanted), "{filter}");
     };
@@ -61,18 +44,12 @@ fn filters_agree_with_a_model_whatever_the_cache_holds() {
         check("--where turn=3", &|step| step.turn == 3);
         check("--where turn=99", &|_| false);
         check("-- a", &|step| step.path.starts_with("a/"));
-        check("-- wide/2 1", &|step| {
-            step.path == "wide/2" || step.path == "1"
-        });
+        check("-- wide/2 1", &|step| step.path == "wide/2" || step.path == "1");
         check("-- bulk/7", &|step| step.id == steps[89].id);
-        check("--author bob -- a/b", &|step| {
-            step.author == "bob" && step.path.starts_with("a/b/")
-        });
+        check("--author bob -- a/b", &|step| step.author == "bob" && step.path.starts_with("a/b/"));
     };
     check_all();
-    let cached = fs::read_dir(env.store().join("cache"))
-        .unwrap()
-        .map(|file| file.unwrap().path());
+    let cached = fs::read_dir(env.store().join("cache")).unwrap().map(|file| file.unwrap().path());
     let is_summary = |path: &std::path::PathBuf| path.extension() == Some("summaries".as_ref());
     let [summaries] = &Vec::from_iter(cached.filter(is_summary))[..] else {
         panic!("not one file")
@@ -87,10 +64,7 @@ fn filters_agree_with_a_model_whatever_the_cache_holds() {
     let last_write = steps.iter().find(|step| step.path == "a/b/1").unwrap();
     assert_eq!(ws.sbx("blame -q a/b/1").line(), last_write.id);
     let good = "test ! -e bulk";
-    assert_eq!(
-        ws.sbx(&format!("bisect -q {first} HEAD -- {good}")).line(),
-        steps[89].id
-    );
+    assert_eq!(ws.sbx(&format!("bisect -q {first} HEAD -- {good}")).line(), steps[89].id);
 }
 
 #[test]
@@ -109,10 +83,6 @@ fn a_head_kept_elsewhere_is_found_again() {
     ws.commit("first");
     let log = ws.sbx("op log").json();
     ws.sbx("tag later").ok();
-    ws.sbx("verify --op")
-        .arg(log["head"].as_str().unwrap())
-        .ok();
-    ws.sbx("verify --op")
-        .arg("7".repeat(64))
-        .fails(exit::DAMAGED);
+    ws.sbx("verify --op").arg(log["head"].as_str().unwrap()).ok();
+    ws.sbx("verify --op").arg("7".repeat(64)).fails(exit::DAMAGED);
 }

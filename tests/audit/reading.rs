@@ -47,21 +47,14 @@ fn files_and_directories_may_lie_in_their_inodes() {
         let read = guest.sbx(&format!("cat main:disks/root/{name}")).ok();
         assert_eq!(read, guest.read(format!("files/{name}")));
     }
-    assert_eq!(
-        guest.entries()["link"]["link_target"],
-        guest.sh("seq -s/ 28").trim()
-    );
+    assert_eq!(guest.entries()["link"]["link_target"], guest.sh("seq -s/ 28").trim());
     assert_eq!(guest.entries()["d/spills"]["xattrs"], json!([]));
 }
 
 #[test]
 fn owners_times_devices_and_xattrs_are_shown() {
     let env = TestEnv::new();
-    let guest = Guest::new(
-        &env,
-        "-t ext4 -b 4096 -O ea_inode",
-        "echo hi > f; mkfifo pipe",
-    );
+    let guest = Guest::new(&env, "-t ext4 -b 4096 -O ea_inode", "echo hi > f; mkfifo pipe");
     guest.write("medium", "m".repeat(1000));
     guest.write("large", "l".repeat(4096));
     guest.edit(
@@ -85,65 +78,34 @@ fn owners_times_devices_and_xattrs_are_shown() {
         ])
     );
     let device = |name: &str| ["device_major", "device_minor"].map(|field| &entries[name][field]);
-    assert_eq!(
-        json!([device("null"), device("nvme")]),
-        json!([[1, 3], [259, 300]])
-    );
+    assert_eq!(json!([device("null"), device("nvme")]), json!([[1, 3], [259, 300]]));
     assert_eq!(entries["pipe"]["kind"], "fifo");
 }
 
 #[test]
 fn reserved_blocks_and_huge_holes_read_as_zeros() {
     let env = TestEnv::new();
-    let guest = Guest::new(
-        &env,
-        "-t ext4 -b 4096",
-        "seq 20000 > old; touch new; echo start > huge",
-    );
+    let guest =
+        Guest::new(&env, "-t ext4 -b 4096", "seq 20000 > old; touch new; echo start > huge");
     guest.edit("rm old\nfallocate new 0 19\nsif new size 81920\nsif huge size 0x10000000000");
     guest.commit();
     assert!(guest.sbx("cat main:disks/root/new").bytes() == [0; 81920]);
-    assert_eq!(
-        guest.sbx("cat main:disks/root/huge --length 7").bytes(),
-        b"start\n\0"
-    );
-    assert_eq!(
-        guest
-            .sbx("cat main:disks/root/huge --offset 1099511627774")
-            .bytes(),
-        [0, 0]
-    );
+    assert_eq!(guest.sbx("cat main:disks/root/huge --length 7").bytes(), b"start\n\0");
+    assert_eq!(guest.sbx("cat main:disks/root/huge --offset 1099511627774").bytes(), [0, 0]);
 }
 
 #[test]
 fn a_disk_is_entered_only_when_it_is_named() {
     let env = TestEnv::new();
-    let guest = Guest::new(
-        &env,
-        "-t ext4",
-        "mkdir etc; echo hi > etc/motd; ln -s etc link",
-    );
+    let guest = Guest::new(&env, "-t ext4", "mkdir etc; echo hi > etc/motd; ln -s etc link");
     guest.commit();
     assert_lacks(&guest.sbx("ls -r main").ok(), "etc");
-    assert_eq!(
-        guest.sbx("ls main:disks/root").ok(),
-        "etc/\nlink\nlost+found/\n"
-    );
-    assert_eq!(
-        guest
-            .sbx("cat main:disks/root --offset 1080 --length 2")
-            .bytes(),
-        [0x53, 0xef]
-    );
-    let read = guest
-        .sbx("cat main:/disks/./root/etc/../etc/motd")
-        .run()
-        .expect(0);
+    assert_eq!(guest.sbx("ls main:disks/root").ok(), "etc/\nlink\nlost+found/\n");
+    assert_eq!(guest.sbx("cat main:disks/root --offset 1080 --length 2").bytes(), [0x53, 0xef]);
+    let read = guest.sbx("cat main:/disks/./root/etc/../etc/motd").run().expect(0);
     assert_eq!((read.text().as_str(), read.stderr.as_str()), ("hi\n", ""));
     for missing in ["etc/absent", "etc/motd/below", "link/motd"] {
-        guest
-            .sbx(&format!("cat main:disks/root/{missing}"))
-            .fails(exit::NOT_FOUND);
+        guest.sbx(&format!("cat main:disks/root/{missing}")).fails(exit::NOT_FOUND);
     }
     guest.sbx("cat main:disks/root/etc").fails(exit::USAGE);
     assert_eq!(guest.sbx("ls main:memory").ok(), "memory\n");

@@ -7,13 +7,7 @@ use crate::guest::Guest;
 fn changes_in_a_gap_go_to_the_next_whole_commit() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
-    let steps = [
-        "echo 0 > f; touch g",
-        "echo 1 >> f",
-        "touch h",
-        "touch i",
-        "echo 4 >> f",
-    ];
+    let steps = ["echo 0 > f; touch g", "echo 1 >> f", "touch h", "touch i", "echo 4 >> f"];
     let ids = steps.map(|step| {
         ws.sh(step);
         ws.commit(step)
@@ -23,10 +17,7 @@ fn changes_in_a_gap_go_to_the_next_whole_commit() {
     ws.sbx(&format!("ls {}", ids[2])).fails(exit::NOT_FOUND);
 
     let log = ws.sbx("log -q -- f").run().expect(0);
-    assert_eq!(
-        Vec::from_iter(log.text().lines()),
-        [&ids[4], &ids[3], &ids[0]]
-    );
+    assert_eq!(Vec::from_iter(log.text().lines()), [&ids[4], &ids[3], &ids[0]]);
     assert_contains(&log.stderr, "thinned");
     assert_eq!(ws.sbx("log -q -- g").line(), ids[0]);
 
@@ -36,14 +27,8 @@ fn changes_in_a_gap_go_to_the_next_whole_commit() {
         assert_eq!(blame["lines"][line]["approximate"], approximate);
     }
 
-    let unsure = ws
-        .sbx("bisect start HEAD -- test ! -e h")
-        .run()
-        .expect(exit::FAILED);
-    assert_contains(
-        &unsure.text(),
-        &format!("  {}\n  {}\n  {}\n", ids[1], ids[2], ids[3]),
-    );
+    let unsure = ws.sbx("bisect start HEAD -- test ! -e h").run().expect(exit::FAILED);
+    assert_contains(&unsure.text(), &format!("  {}\n  {}\n  {}\n", ids[1], ids[2], ids[3]));
 }
 
 #[test]

@@ -7,8 +7,7 @@ use crate::common::{Dir, TestEnv, Workspace};
 #[track_caller]
 pub fn text(value: &Value) -> String {
     let text = value.as_str();
-    text.unwrap_or_else(|| panic!("{value} is not a string"))
-        .to_owned()
+    text.unwrap_or_else(|| panic!("{value} is not a string")).to_owned()
 }
 
 #[track_caller]
@@ -80,9 +79,7 @@ impl Ask for Dir {
     #[track_caller]
     fn fresh(&self, rev: &str) -> Dir {
         let out = self.spare();
-        self.sbx(&format!("checkout {rev} --to"))
-            .arg(out.path())
-            .ok();
+        self.sbx(&format!("checkout {rev} --to")).arg(out.path()).ok();
         out
     }
 }

@@ -22,8 +22,7 @@ fn other_bytes_of_the_same_size_and_mtime_are_noticed() {
             ws.commit("the file is now trusted");
         }
         let file = File::options().write(true).open(ws.join("f")).unwrap();
-        file.write_all_at(format!("{round:02}").as_bytes(), 0)
-            .unwrap();
+        file.write_all_at(format!("{round:02}").as_bytes(), 0).unwrap();
         file.set_modified(mtime).unwrap();
         ws.commit("same size");
         assert_eq!(ws.sbx("cat HEAD:f").ok(), format!("{round:02}"));
@@ -78,10 +77,7 @@ fn deletions_by_another_program_are_changes_and_roll_back() {
     ws.commit("both");
     let before = ws.snapshot();
     ws.sh("rm tracked untracked");
-    assert_eq!(
-        ws.changes("status"),
-        ["deleted tracked", "deleted untracked"]
-    );
+    assert_eq!(ws.changes("status"), ["deleted tracked", "deleted untracked"]);
     ws.sbx("rollback").ok();
     ws.snapshot().assert_eq(&before);
 }
@@ -124,13 +120,7 @@ fn reading_commands_and_commits_leave_no_trace_even_briefly() {
     for path in before.0.keys() {
         inotify::add_watch(&events, ws.join(path), writes).unwrap();
     }
-    for args in [
-        "init",
-        "status",
-        "commit",
-        "diff",
-        "fork -n 1 --to ../forks",
-    ] {
+    for args in ["init", "status", "commit", "diff", "fork -n 1 --to ../forks"] {
         ws.sbx(args).ok();
     }
     ws.snapshot().assert_eq(&before);

@@ -86,10 +86,8 @@ fn links_that_lead_out_of_the_workspace_are_never_written_through() {
     env.sh("mkdir outside; echo outside | tee outside/{f,g,h,extra}; chmod 600 outside/h");
     let outside = env.dir("outside").snapshot();
     for command in ["rollback", "rollback --discard", "checkout main --save"] {
-        ws.sh(
-            "rm -r dir file; ln -s ../outside dir; ln -s ../outside/f file; ln -s ../outside new
-               ln -f ../outside/g linked; ln -f ../outside/h same-bytes",
-        );
+        ws.sh("rm -r dir file; ln -s ../outside dir; ln -s ../outside/f file; ln -s ../outside new
+               ln -f ../outside/g linked; ln -f ../outside/h same-bytes");
         ws.sbx(command).ok();
         ws.snapshot().assert_eq(&stored);
         env.dir("outside").snapshot().assert_eq(&outside);

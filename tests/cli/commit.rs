@@ -16,10 +16,7 @@ fn a_commit_records_its_parent_message_and_metadata() {
     assert_eq!(commit["id"], id);
     assert_eq!(commit["parents"], serde_json::json!([first]));
     assert_eq!(commit["message"], "subject\n\nbody é");
-    assert_eq!(
-        commit["metadata"],
-        serde_json::json!({"step": "2", "query": "a=b"})
-    );
+    assert_eq!(commit["metadata"], serde_json::json!({"step": "2", "query": "a=b"}));
     assert!(!text(&commit["author"]).is_empty());
     text(&commit["time"]).parse::<jiff::Timestamp>().unwrap();
 }
@@ -79,10 +76,7 @@ fn a_repeated_request_id_returns_the_first_result() {
     ws.write("f", "three");
 
     let replay = ws.sbx("commit -m one --request-id r1").json();
-    assert_eq!(
-        (text(&replay["id"]), &replay["replayed"]),
-        (first, &true.into())
-    );
+    assert_eq!((text(&replay["id"]), &replay["replayed"]), (first, &true.into()));
     let different = ws.sbx("commit -m other --request-id r1");
     assert_contains(&different.fails(exit::REFUSED), "r1");
     assert_eq!(ws.messages(""), ["two", "one"]);
@@ -110,10 +104,7 @@ fn a_workspace_that_is_behind_or_on_no_branch_is_told_to_branch() {
 #[test]
 fn any_directory_can_be_committed_without_a_workspace() {
     let env = TestEnv::new();
-    let commit = |args: &str| {
-        env.sbx(&format!("commit -q --repo r --dir dir {args}"))
-            .line()
-    };
+    let commit = |args: &str| env.sbx(&format!("commit -q --repo r --dir dir {args}")).line();
     env.write("dir/f", "one");
     commit("--branch main -m one");
     env.write("dir/f", "two");

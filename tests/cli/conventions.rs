@@ -44,10 +44,7 @@ fn bad_usage_exits_2() {
         "annotate main",
     ] {
         let outcome = ws.sbx(args).run().expect(exit::USAGE);
-        assert!(
-            outcome.stdout.is_empty() && !outcome.stderr.is_empty(),
-            "{outcome}"
-        );
+        assert!(outcome.stdout.is_empty() && !outcome.stderr.is_empty(), "{outcome}");
     }
 }
 
@@ -91,10 +88,7 @@ fn outside_a_workspace_the_error_says_what_to_do() {
 fn json_errors_are_one_value_with_the_same_exit_code() {
     let env = TestEnv::new();
     let (ws, _) = history(&env, ["one"]);
-    for (args, code) in [
-        ("show absent", exit::NOT_FOUND),
-        ("show --absent", exit::USAGE),
-    ] {
+    for (args, code) in [("show absent", exit::NOT_FOUND), ("show --absent", exit::USAGE)] {
         let stderr = ws.sbx("--json").args(args.split(' ')).fails(code);
         let report: Value = serde_json::from_str(&stderr).unwrap();
         assert_contains(&text(&report["error"]["message"]), "absent");
@@ -126,10 +120,7 @@ fn the_store_is_the_flag_then_the_variable_then_the_data_directory() {
     for (call, store) in [
         (commit().args(["--store", "flagged"]), "flagged"),
         (commit().env("XDG_DATA_HOME", &xdg), "store"),
-        (
-            commit().env_remove("SBX_STORE").env("XDG_DATA_HOME", &xdg),
-            "xdg/sbx",
-        ),
+        (commit().env_remove("SBX_STORE").env("XDG_DATA_HOME", &xdg), "xdg/sbx"),
         (commit().env_remove("SBX_STORE"), "home/.local/share/sbx"),
     ] {
         assert!(!env.has(store));
@@ -159,10 +150,7 @@ fn a_closed_pipe_ends_quietly() {
     let mut cat = ws.sbx("cat HEAD:big").into_command().spawn().unwrap();
     cat.stdout.take().unwrap().read_exact(&mut [0; 10]).unwrap();
     let output = cat.wait_with_output().unwrap();
-    assert!(
-        output.status.success() && output.stderr.is_empty(),
-        "{output:?}"
-    );
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
 
 #[test]

@@ -87,10 +87,7 @@ fn a_killed_checkout_or_rollback_can_be_run_again() {
             kill_within(checkout(), usual, &mut rng);
             // The kill may have come after the end, and then the directory is rightly in use.
             let again = checkout().run();
-            assert!(
-                matches!(again.status.code(), Some(0 | exit::REFUSED)),
-                "{again}"
-            );
+            assert!(matches!(again.status.code(), Some(0 | exit::REFUSED)), "{again}");
             out.snapshot().assert_eq(files);
         }
     }
@@ -148,11 +145,7 @@ fn a_killed_diff_commit_can_be_retried() {
     env.sh("cp -a vm1 running");
     vm.dirty(&[(4 * MIB, noise(5, 48 * MIB))]);
     let files = vm.0.snapshot();
-    let commit = || {
-        vm.commit(&format!(
-            "--memory-diff diff --expect {id} --request-id step"
-        ))
-    };
+    let commit = || vm.commit(&format!("--memory-diff diff --expect {id} --request-id step"));
     assert!(kill_while_writing(&env, commit()));
     parent.assert_is(&id);
     vm.0.snapshot().assert_eq(&files);
@@ -189,10 +182,7 @@ fn damaged_data_is_reported_and_never_handed_out() {
     let cat = ws.sbx("cat HEAD:victim").run().expect(exit::DAMAGED);
     assert!(data.starts_with(&cat.stdout));
     ws.sbx("checkout HEAD --to ../out").fails(exit::DAMAGED);
-    assert!(
-        !env.has("out/victim"),
-        "a partial file was left under its name"
-    );
+    assert!(!env.has("out/victim"), "a partial file was left under its name");
     assert_eq!(ws.fresh(&whole).read("f"), "one");
 }
 

@@ -13,10 +13,8 @@ fn each_kind_of_change_is_told_apart() {
     ws.sh("for f in deleted edited mode retyped same touched xattr; do echo $f >$f; done");
     ws.commit("before");
     assert!(ws.is_clean());
-    ws.sh(
-        "touch added; rm deleted; echo more >>edited; chmod 600 mode; ln -sf same retyped
-           touch -d 2020-01-01 touched; setfattr -n user.k -v v xattr",
-    );
+    ws.sh("touch added; rm deleted; echo more >>edited; chmod 600 mode; ln -sf same retyped
+           touch -d 2020-01-01 touched; setfattr -n user.k -v v xattr");
     let expected = [
         "added added",
         "deleted deleted",
@@ -32,10 +30,7 @@ fn each_kind_of_change_is_told_apart() {
 
     assert_eq!(ws.changes("diff HEAD~1"), expected);
     assert_eq!(ws.changes("diff HEAD~1 HEAD"), expected);
-    assert!(
-        ws.changes("diff HEAD~1 HEAD --all")
-            .contains(&"touched touched".into())
-    );
+    assert!(ws.changes("diff HEAD~1 HEAD --all").contains(&"touched touched".into()));
     assert_eq!(
         ws.sbx("diff HEAD~1 HEAD --name-status").ok(),
         "A\tadded\nD\tdeleted\nM\tedited\nM\tmode\nT\tretyped\nM\txattr\n"
@@ -49,14 +44,8 @@ fn paths_filter_by_whole_names_relative_to_the_directory() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
     ws.sh("mkdir src src2; touch src/{a,b} src2/a; sbx commit; echo 1 | tee src/{a,b} src2/a");
-    assert_eq!(
-        ws.changes("diff -- src"),
-        ["modified src/a", "modified src/b"]
-    );
-    assert_eq!(
-        ws.dir("src").changes("diff -- b ../src2"),
-        ["modified src/b", "modified src2/a"]
-    );
+    assert_eq!(ws.changes("diff -- src"), ["modified src/a", "modified src/b"]);
+    assert_eq!(ws.dir("src").changes("diff -- b ../src2"), ["modified src/b", "modified src2/a"]);
 }
 
 #[test]
@@ -67,10 +56,7 @@ fn stat_counts_lines_and_binary_content_is_not_printed() {
     ws.write("blob", noise(0, 100_000));
     let changes = &ws.sbx("diff --stat").json()["changes"];
     assert_eq!(changes[0]["binary"], true);
-    assert_eq!(
-        [&changes[1]["lines_added"], &changes[1]["lines_removed"]],
-        [2, 1]
-    );
+    assert_eq!([&changes[1]["lines_added"], &changes[1]["lines_removed"]], [2, 1]);
     assert_contains(&ws.sbx("diff --stat").ok(), "+2 -1");
     let patch = ws.sbx("diff").ok();
     assert_contains(&patch, "blob");
@@ -120,9 +106,6 @@ fn git_applies_a_patch_among_changes_that_it_cannot_express() {
     ws.write("blob", noise(0, 1000));
     ws.write("latin1\tname", b"caf\xe9\n");
     ws.sh("echo two >f; chmod 600 f; mkfifo pipe; mkdir empty; git init -q");
-    copy.call("git")
-        .arg("apply")
-        .stdin(ws.sbx("diff").bytes())
-        .ok();
+    copy.call("git").arg("apply").stdin(ws.sbx("diff").bytes()).ok();
     copy.sh("cmp f ../ws/f; cmp latin1* ../ws/latin1*");
 }

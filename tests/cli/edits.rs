@@ -26,25 +26,15 @@ pub enum Edit {
 
 use Edit::*;
 
-pub const ALL: &[Edit] = &[
-    Text, Binary, Append, Remove, Mkdir, Mkdir, Rename, Rename, Symlink, HardLink, Chmod, Xattr,
-];
-pub const ALL_BUT_HARD_LINKS: &[Edit] = &[
-    Text, Binary, Append, Remove, Mkdir, Mkdir, Rename, Rename, Symlink, Chmod, Xattr,
-];
+pub const ALL: &[Edit] =
+    &[Text, Binary, Append, Remove, Mkdir, Mkdir, Rename, Rename, Symlink, HardLink, Chmod, Xattr];
+pub const ALL_BUT_HARD_LINKS: &[Edit] =
+    &[Text, Binary, Append, Remove, Mkdir, Mkdir, Rename, Rename, Symlink, Chmod, Xattr];
 /// Those that a patch can express.
 pub const PATCHABLE: &[Edit] = &[Text, Text, Append, Remove, Mkdir, Rename, Symlink, Chmod];
 
 const NAMES: [&str; 5] = ["a", "b", "c d", "a.é", "e\"q"];
-const LINES: [&str; 7] = [
-    "one\n",
-    "two\n",
-    "\n",
-    "dos\r\n",
-    "-- dashes\n",
-    "\tthree \n",
-    "open",
-];
+const LINES: [&str; 7] = ["one\n", "two\n", "\n", "dos\r\n", "-- dashes\n", "\tthree \n", "open"];
 
 pub fn edit_randomly(root: &Path, rng: &mut Rng, kinds: &[Edit], count: usize) {
     for _ in 0..count {
@@ -84,10 +74,7 @@ fn is(path: &Path, kind: fn(&fs::Metadata) -> bool) -> bool {
 }
 
 fn apply(edit: Edit, path: &Path, other: &Path, rng: &mut Rng) -> io::Result<()> {
-    let (file, dir) = (
-        is(path, fs::Metadata::is_file),
-        is(path, fs::Metadata::is_dir),
-    );
+    let (file, dir) = (is(path, fs::Metadata::is_file), is(path, fs::Metadata::is_dir));
     let remove = |path: &Path| match path.symlink_metadata() {
         Ok(stat) if stat.is_dir() => fs::remove_dir_all(path),
         Ok(_) => fs::remove_file(path),
@@ -104,10 +91,7 @@ fn apply(edit: Edit, path: &Path, other: &Path, rng: &mut Rng) -> io::Result<()>
                 _ => fs::write(path, noise(rng.u64(..4), rng.u64(..200_000))),
             }
         }
-        Append if file => File::options()
-            .append(true)
-            .open(path)?
-            .write_all(lines.as_bytes()),
+        Append if file => File::options().append(true).open(path)?.write_all(lines.as_bytes()),
         Remove => remove(path),
         Mkdir => remove(path).and_then(|()| fs::create_dir(path)),
         Rename => fs::rename(path, other),
@@ -121,12 +105,7 @@ fn apply(edit: Edit, path: &Path, other: &Path, rng: &mut Rng) -> io::Result<()>
         }
         Xattr if file || dir => {
             let value = [rng.u8(..3)];
-            Ok(rustix::fs::setxattr(
-                path,
-                "user.mark",
-                &value,
-                XattrFlags::empty(),
-            )?)
+            Ok(rustix::fs::setxattr(path, "user.mark", &value, XattrFlags::empty())?)
         }
         Append | HardLink | Chmod | Xattr => Ok(()),
     }

@@ -128,8 +128,7 @@ fn a_fifo_comes_back_and_a_socket_is_skipped_with_a_warning() {
     let checkout = ws.sbx("checkout HEAD --to ../out").run().expect(0);
     assert_contains(&(commit.stderr + &checkout.stderr), "daemon.sock");
     let out = env.dir("out");
-    out.snapshot()
-        .assert_eq(&ws.snapshot().without("daemon.sock"));
+    out.snapshot().assert_eq(&ws.snapshot().without("daemon.sock"));
     assert!(ws.is_clean() && out.is_clean());
 }
 

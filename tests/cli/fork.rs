@@ -51,10 +51,7 @@ fn a_fork_that_cannot_be_whole_makes_nothing() {
 
 #[test]
 fn links_and_shebangs_into_the_source_give_one_warning() {
-    for script in [
-        r#"ln -s "$PWD/f" pip"#,
-        r##"echo "#!$PWD/python" >pip; chmod +x pip"##,
-    ] {
+    for script in [r#"ln -s "$PWD/f" pip"#, r##"echo "#!$PWD/python" >pip; chmod +x pip"##] {
         let env = TestEnv::new();
         let (ws, _) = history(&env, ["one"]);
         ws.sh("ln -s f relative; ln -s /bin/sh elsewhere; echo '#!/bin/sh' >run; chmod +x run");

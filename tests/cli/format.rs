@@ -17,7 +17,10 @@ fn assert_whole(env: &TestEnv) {
     let listing = env.sbx("ls --repo files main").json();
     let entries = listing["entries"].as_array().unwrap();
     let kinds: Vec<_> = entries.iter().map(|entry| entry["kind"].as_str().unwrap()).collect();
-    assert_eq!(kinds.join(" "), "block_device char_device file fifo file file symlink file file directory");
+    assert_eq!(
+        kinds.join(" "),
+        "block_device char_device file fifo file file symlink file file directory"
+    );
     assert_eq!(entries[7]["xattrs"][0]["name"], "user.key");
     assert_eq!(env.sbx("ls --repo files main:wide").ok().lines().count(), 300);
 

@@ -49,8 +49,7 @@ fn log_lists_newest_first_and_filters() {
     let env = TestEnv::new();
     let (ws, [one, _]) = history(&env, ["one", "two"]);
     ws.write("src/lib", "code");
-    ws.sbx("commit -m three --meta tool=edit --meta ok=yes")
-        .ok();
+    ws.sbx("commit -m three --meta tool=edit --meta ok=yes").ok();
     ws.sbx("commit -m four --meta tool=edit --meta ok=no").ok();
     for (args, expected) in [
         ("", "four three two one"),
@@ -107,10 +106,7 @@ fn ls_and_cat_read_a_commit_without_checking_it_out() {
     ws.sbx("cat HEAD:empty/below").fails(exit::NOT_FOUND);
     for not_a_file in ["HEAD:dir", "HEAD:../ws/empty"] {
         let outcome = ws.sbx("cat").arg(not_a_file).run();
-        assert!(
-            !outcome.status.success() && outcome.stdout.is_empty(),
-            "{outcome}"
-        );
+        assert!(!outcome.status.success() && outcome.stdout.is_empty(), "{outcome}");
     }
 }
 
@@ -121,10 +117,7 @@ fn annotations_are_searchable_and_leave_the_id_alone() {
     ws.sbx("annotate HEAD~1 reward=0.5 verdict=pass").ok();
     ws.sbx("annotate HEAD~1 reward=1").ok();
     let commit = &ws.sbx("show HEAD~1").json()["commit"];
-    assert_eq!(
-        commit["annotations"],
-        json!({"reward": "1", "verdict": "pass"})
-    );
+    assert_eq!(commit["annotations"], json!({"reward": "1", "verdict": "pass"}));
     assert_eq!((text(&commit["id"]), ws.id_of("main")), (one, two));
     assert_eq!(ws.messages("--where reward=1"), ["one"]);
     assert_eq!(ws.messages("--where reward=0.5"), [""; 0]);

@@ -39,9 +39,7 @@ impl Vm {
     }
 
     pub fn commit(&self, memory: &str) -> Call {
-        self.commit_part(&format!(
-            "{memory} --disk root=root.img --disk data=data.img"
-        ))
+        self.commit_part(&format!("{memory} --disk root=root.img --disk data=data.img"))
     }
 
     #[track_caller]
@@ -70,20 +68,13 @@ fn a_snapshot_comes_back_whole_and_sparse() {
     write_at(&vm.0.join("mem"), 8 * MIB, &vec![0; 16 * MIB as usize]);
     write_at(&vm.0.join("data.img"), 32 * MIB + 500, b"last sector!");
     vm.0.write("shared/notes", "host file");
-    vm.commit(r#"--memory mem --dir shared --machine {"firecracker_version":"1.13.0"}"#)
-        .ok();
+    vm.commit(r#"--memory mem --dir shared --machine {"firecracker_version":"1.13.0"}"#).ok();
 
     let out = vm.assert_is("main");
     assert_eq!(out.read("files/notes"), "host file");
     assert!(disk_usage(out.path()) < 4 * MIB);
-    assert_eq!(
-        each(&out.sbx("ls HEAD:disks").json()["entries"], "kind"),
-        ["image"; 2]
-    );
-    assert_contains(
-        &out.sbx("show").json()["commit"]["machine"].to_string(),
-        "1.13.0",
-    );
+    assert_eq!(each(&out.sbx("ls HEAD:disks").json()["entries"], "kind"), ["image"; 2]);
+    assert_contains(&out.sbx("show").json()["commit"]["machine"].to_string(), "1.13.0");
 }
 
 #[test]
@@ -99,10 +90,7 @@ fn a_checked_out_image_stays_an_image_and_rolls_back() {
 
     let change = &out.sbx("diff HEAD~1 HEAD").json()["changes"][0];
     assert_eq!(change["new"]["kind"], "image");
-    assert_eq!(
-        [&change["changed_pages"], &change["total_pages"]],
-        [3, 64 * MIB / PAGE]
-    );
+    assert_eq!([&change["changed_pages"], &change["total_pages"]], [3, 64 * MIB / PAGE]);
     out.sbx("rollback HEAD~1").ok();
     assert_same_bytes(&out.join("disks/root"), &vm.0.join("root.img"));
     assert!(disk_usage(&out.join("disks/root")) < 2 * MIB);
@@ -118,10 +106,7 @@ fn a_page_in_memory_and_on_disk_is_stored_once() {
         write_at(&vm.0.join("mem"), 8 * MIB + 3 * n * PAGE, page);
     }
     let stats = &vm.commit("--memory mem").json()["stats"];
-    assert!(
-        (4 * MIB..5 * MIB).contains(&number(&stats["stored_bytes"])),
-        "{stats}"
-    );
+    assert!((4 * MIB..5 * MIB).contains(&number(&stats["stored_bytes"])), "{stats}");
 }
 
 #[test]
@@ -131,15 +116,8 @@ fn a_missing_disk_moves_nothing_unless_it_is_dropped() {
     old.commit("--memory mem").ok();
     let partial = |more| new.commit_part(&format!("--memory mem --disk root=root.img {more}"));
     assert_contains(&partial("").fails(exit::REFUSED), "--drop-disk");
-    assert_contains(
-        &partial("--disk data=absent").fails(exit::NOT_FOUND),
-        "absent",
-    );
-    for bad in [
-        "--disk root=data.img",
-        "--disk ../up=data.img",
-        "--drop-disk data --machine {",
-    ] {
+    assert_contains(&partial("--disk data=absent").fails(exit::NOT_FOUND), "absent");
+    for bad in ["--disk root=data.img", "--disk ../up=data.img", "--drop-disk data --machine {"] {
         partial(bad).fails(exit::USAGE);
     }
     old.assert_is("main");
@@ -156,15 +134,10 @@ fn a_diff_that_does_not_fit_its_parent_is_refused() {
     vm.dirty(&[(0, noise(1, PAGE))]);
     let second = vm.commit("--memory-diff diff --expect main -q").line();
 
-    assert_contains(
-        &vm.commit("--memory-diff diff").fails(exit::USAGE),
-        "--expect",
-    );
-    vm.commit(&format!("--memory-diff diff --expect {first}"))
-        .fails(exit::REFUSED);
+    assert_contains(&vm.commit("--memory-diff diff").fails(exit::USAGE), "--expect");
+    vm.commit(&format!("--memory-diff diff --expect {first}")).fails(exit::REFUSED);
     vm.0.sh("truncate -s 128M diff");
-    vm.commit("--memory-diff diff --expect main")
-        .fails(exit::REFUSED);
+    vm.commit("--memory-diff diff --expect main").fails(exit::REFUSED);
     assert_eq!(env.id_of("main --repo vm"), second);
     vm.assert_is("main");
 }
@@ -175,11 +148,7 @@ fn diff_pages_land_at_high_offsets_and_written_zeros_count() {
     let vm = Vm::new(&env, 1, PAGE);
     vm.0.sh("truncate -s 5G mem");
     for offset in [3 * GIB, 4 * GIB, 5 * GIB - 4 * PAGE] {
-        write_at(
-            &vm.0.join("mem"),
-            offset - 4 * PAGE,
-            &noise(offset, 8 * PAGE),
-        );
+        write_at(&vm.0.join("mem"), offset - 4 * PAGE, &noise(offset, 8 * PAGE));
     }
     vm.commit("--memory mem").ok();
     vm.dirty(&[

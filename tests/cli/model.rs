@@ -67,11 +67,7 @@ impl Session {
     }
 
     fn advance_to(&mut self, id: String) {
-        let Refs {
-            branches,
-            branch,
-            head,
-        } = &mut self.refs;
+        let Refs { branches, branch, head } = &mut self.refs;
         branches.insert(branch.clone(), id.clone());
         *head = id;
     }
@@ -95,10 +91,7 @@ impl Session {
     fn commit(&mut self) {
         let id = self.ws.commit("step");
         println!("sbx commit gave {id}");
-        assert_eq!(
-            id == self.refs.head,
-            self.files == self.tree(&self.refs.head)
-        );
+        assert_eq!(id == self.refs.head, self.files == self.tree(&self.refs.head));
         if id != self.refs.head {
             self.remember(false);
             self.commits.push((id.clone(), self.files.clone()));

@@ -29,14 +29,8 @@ fn layers(env: &TestEnv, markers: &str) {
 #[test]
 fn each_unprivileged_dialect_hides_what_its_markers_say() {
     for (dialect, markers) in [
-        (
-            "userxattr",
-            "mknod gone c 0 0; setfattr -n user.overlay.opaque -v y d",
-        ),
-        (
-            "fuse-overlayfs",
-            "touch .wh.gone; setfattr -n user.fuseoverlayfs.opaque -v y d",
-        ),
+        ("userxattr", "mknod gone c 0 0; setfattr -n user.overlay.opaque -v y d"),
+        ("fuse-overlayfs", "touch .wh.gone; setfattr -n user.fuseoverlayfs.opaque -v y d"),
         ("fuse-overlayfs", "mknod gone c 0 0; touch d/.wh..wh..opq"),
         ("oci", "touch .wh.gone d/.wh..wh..opq d/.wh.new"),
     ] {
@@ -51,10 +45,7 @@ fn each_unprivileged_dialect_hides_what_its_markers_say() {
 #[test]
 fn the_markers_of_another_dialect_are_plain_data() {
     for (dialect, markers) in [
-        (
-            "userxattr",
-            "touch .wh.gone; setfattr -n user.fuseoverlayfs.opaque -v y d",
-        ),
+        ("userxattr", "touch .wh.gone; setfattr -n user.fuseoverlayfs.opaque -v y d"),
         ("oci", "setfattr -n user.overlay.opaque -v y d"),
     ] {
         let env = TestEnv::new();
@@ -77,35 +68,24 @@ fn the_rarer_kernel_markers() {
     );
     let out = merged(&env, "--lower lower --dialect userxattr");
     assert_eq!(out.snapshot().paths(), ["d", "d/new", "d/old"]);
-    assert_eq!(
-        out.sh("getfattr -d d"),
-        "# file: d\nuser.overlay.opaque=\"y\"\n\n"
-    );
+    assert_eq!(out.sh("getfattr -d d"), "# file: d\nuser.overlay.opaque=\"y\"\n\n");
 }
 
 #[test]
 fn fuse_overlayfs_keeps_the_real_owner_and_mode_in_an_xattr() {
     let env = TestEnv::new();
-    layers(
-        &env,
-        "setfattr -n user.containers.override_stat -v 12:34:0750 d/new",
-    );
+    layers(&env, "setfattr -n user.containers.override_stat -v 12:34:0750 d/new");
     merged(&env, "--lower lower --dialect fuse-overlayfs");
     let entry = &env.sbx("ls --repo r merged:d/new").json()["entries"][0];
-    assert_eq!(
-        [&entry["uid"], &entry["gid"], &entry["mode"]],
-        [12, 34, 0o750]
-    );
+    assert_eq!([&entry["uid"], &entry["gid"], &entry["mode"]], [12, 34, 0o750]);
     assert_eq!(entry["xattrs"], serde_json::json!([]));
 }
 
 #[test]
 fn lowers_are_listed_top_first_and_may_hold_whiteouts() {
     let env = TestEnv::new();
-    env.sh(
-        "mkdir upper top bottom; echo top >top/f; echo bottom | tee bottom/{f,g,h}
-            touch top/.wh.g",
-    );
+    env.sh("mkdir upper top bottom; echo top >top/f; echo bottom | tee bottom/{f,g,h}
+            touch top/.wh.g");
     let out = merged(&env, "--lower top --lower bottom --dialect oci");
     assert_eq!(out.snapshot().paths(), ["f", "h"]);
     assert_eq!(out.read("f"), "top\n");
@@ -115,9 +95,7 @@ fn lowers_are_listed_top_first_and_may_hold_whiteouts() {
 fn an_upper_applies_to_its_base_and_never_to_the_previous_commit() {
     let env = TestEnv::new();
     layers(&env, "touch brief");
-    let base = env
-        .sbx("commit -q --repo r --branch base --dir lower")
-        .line();
+    let base = env.sbx("commit -q --repo r --branch base --dir lower").line();
     env.sh("rm -r lower");
     let args = format!("--base {base} --dialect oci");
     assert!(merged(&env, &args).has("brief"));
@@ -158,10 +136,7 @@ mod root {
         for target in ["../outside", "/../outside", "/link"] {
             let env = TestEnv::new();
             env.write("outside/private", "");
-            layers(
-                &env,
-                &format!("setfattr -n trusted.overlay.redirect -v {target} d"),
-            );
+            layers(&env, &format!("setfattr -n trusted.overlay.redirect -v {target} d"));
             env.sh("ln -s ../outside lower/link");
             let outcome = env.sbx("commit --repo r --upper upper --lower lower").run();
             if outcome.status.success() {
@@ -184,14 +159,9 @@ mod root {
         env.sh("getfattr -n trusted.overlay.metacopy upper/big");
 
         let reply = env.sbx("commit --repo r --upper upper --base base").json();
-        assert!(
-            number(&reply["stats"]["stored_bytes"]) < 16 << 10,
-            "{reply}"
-        );
+        assert!(number(&reply["stats"]["stored_bytes"]) < 16 << 10, "{reply}");
         assert_eq!(env.changes("diff --repo r base main"), ["metadata big"]);
-        env.fresh("main --repo r")
-            .snapshot()
-            .assert_eq(&mount.snapshot());
+        env.fresh("main --repo r").snapshot().assert_eq(&mount.snapshot());
     }
 
     #[test]
@@ -275,10 +245,8 @@ mod root {
     #[ignore = "needs root"]
     fn random_edits_match_fuse_overlayfs() {
         // It shows a lower's hard links as joined even after a write has parted them on disk.
-        match_the_mount(
-            "fuse-overlayfs",
-            ALL_BUT_HARD_LINKS,
-            |env, lowers, upper| Mount::fuse_overlay(env, "mnt", lowers, upper),
-        );
+        match_the_mount("fuse-overlayfs", ALL_BUT_HARD_LINKS, |env, lowers, upper| {
+            Mount::fuse_overlay(env, "mnt", lowers, upper)
+        });
     }
 }

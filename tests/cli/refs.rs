@@ -36,12 +36,7 @@ fn names_that_a_revision_could_not_spell_are_refused() {
     let env = TestEnv::new();
     let (ws, _) = history(&env, ["one"]);
     for name in ["HEAD", "a~1", "a:b", "a@{1}", "a..b", "new\nline"] {
-        for command in [
-            "branch",
-            "tag",
-            "checkout main -b",
-            "commit --allow-empty -b",
-        ] {
+        for command in ["branch", "tag", "checkout main -b", "commit --allow-empty -b"] {
             ws.sbx(command).arg(name).fails(exit::USAGE);
         }
     }
@@ -59,10 +54,7 @@ fn repos_are_separate_and_can_be_removed() {
     }
     env.sbx("branch --repo app2 extra").ok();
     assert_eq!(env.sbx("branch -q --repo app").ok(), "main\n");
-    assert_eq!(
-        each(&env.sbx("repo list").json()["repos"], "name"),
-        ["app", "app2"]
-    );
+    assert_eq!(each(&env.sbx("repo list").json()["repos"], "name"), ["app", "app2"]);
 
     env.sbx("repo rm app").ok();
     assert_eq!(env.sbx("repo list -q").ok(), "app2\n");
@@ -89,14 +81,8 @@ fn a_repo_setting_overrides_the_stores() {
     env.sbx("config set undo-window 2h --repo ws").ok();
     assert_eq!([window(""), window("--repo ws")], ["7d", "2h"]);
 
-    assert_contains(
-        &env.sbx("config set undo-window soon").fails(exit::USAGE),
-        "soon",
-    );
-    assert_contains(
-        &env.sbx("config set colour red").fails(exit::USAGE),
-        "colour",
-    );
+    assert_contains(&env.sbx("config set undo-window soon").fails(exit::USAGE), "soon");
+    assert_contains(&env.sbx("config set colour red").fails(exit::USAGE), "colour");
     assert_eq!(window(""), "7d");
 }
 
@@ -110,26 +96,13 @@ fn the_operation_log_says_who_moved_what() {
 
     let log = ws.sbx("op log").json();
     let operations = &log["operations"];
-    assert_eq!(
-        each(operations, "kind"),
-        ["rollback", "save", "commit", "commit", "init"]
-    );
-    assert!(
-        each(operations, "actor")
-            .iter()
-            .all(|actor| !actor.is_empty())
-    );
+    assert_eq!(each(operations, "kind"), ["rollback", "save", "commit", "commit", "init"]);
+    assert!(each(operations, "actor").iter().all(|actor| !actor.is_empty()));
     let last = &operations[0];
     assert!(number(&last["sequence"]) > number(&operations[1]["sequence"]));
     assert_eq!(operations[1]["saved"], saved);
     let updates = last["updates"].as_array().unwrap();
-    let moved = updates
-        .iter()
-        .find(|update| update["kind"] == "branch")
-        .unwrap();
-    assert_eq!(
-        [&moved["name"], &moved["old"], &moved["new"]],
-        ["main", &two, &one]
-    );
+    let moved = updates.iter().find(|update| update["kind"] == "branch").unwrap();
+    assert_eq!([&moved["name"], &moved["old"], &moved["new"]], ["main", &two, &one]);
     assert_contains(&ws.sbx("op log").ok(), "rollback");
 }

@@ -15,10 +15,7 @@ fn unsaved_output_goes_into_a_safety_commit_off_the_branch() {
     ws.write("cache/entry", "kept");
 
     let outcome = ws.sbx("rollback").run().expect(0);
-    assert_eq!(
-        ws.snapshot().paths(),
-        [".sbxignore", "cache", "cache/entry"]
-    );
+    assert_eq!(ws.snapshot().paths(), [".sbxignore", "cache", "cache/entry"]);
     assert_eq!(ws.position(), ("main".into(), id));
     assert_eq!(ws.messages(""), ["start"]);
     let saved = each(&ws.sbx("log --saved").json()["commits"], "id");
@@ -42,10 +39,7 @@ fn git_commits_made_since_are_saved_whole() {
     ws.snapshot().assert_eq(&before);
     assert_eq!(ws.sh("git fsck --strict; git log --format=%s"), "zero\n");
     ws.sbx("checkout").arg(saved).ok();
-    assert_eq!(
-        ws.sh("git fsck --strict; git log --format=%s"),
-        "2\n1\nzero\n"
-    );
+    assert_eq!(ws.sh("git fsck --strict; git log --format=%s"), "2\n1\nzero\n");
 }
 
 #[test]
@@ -53,10 +47,7 @@ fn a_revision_moves_the_branch_and_later_commits_stay_readable() {
     let env = TestEnv::new();
     let (ws, [one, _, three]) = history(&env, ["one", "two", "three"]);
     let reply = ws.sbx("rollback HEAD~2").json();
-    assert_eq!(
-        [&reply["id"], &reply["previous"], &reply["saved"]],
-        [&*one, &three, ""]
-    );
+    assert_eq!([&reply["id"], &reply["previous"], &reply["saved"]], [&*one, &three, ""]);
     assert_eq!((ws.read("f"), ws.id_of("main")), ("one".into(), one));
     assert_eq!(ws.messages(&three), ["three", "two", "one"]);
 }
@@ -79,10 +70,7 @@ fn a_dry_run_lists_the_changes_and_makes_none() {
     let (ws, _) = history(&env, ["one", "two"]);
     ws.write("new", "");
     let (files, log) = (ws.snapshot(), ws.sbx("op log").json());
-    assert_eq!(
-        ws.changes("rollback HEAD~1 --dry-run"),
-        ["modified f", "deleted new"]
-    );
+    assert_eq!(ws.changes("rollback HEAD~1 --dry-run"), ["modified f", "deleted new"]);
     ws.snapshot().assert_eq(&files);
     assert_eq!(ws.sbx("op log").json(), log);
 }
@@ -106,10 +94,7 @@ fn touch_gives_only_rewritten_files_the_present_time() {
     let mtime = |name| ws.metadata(name).modified().unwrap();
     assert_eq!(ws.read("edited"), "1\n");
     assert!(mtime("edited") > SystemTime::now() - Duration::from_secs(600));
-    assert_eq!(
-        mtime("same"),
-        SystemTime::UNIX_EPOCH + Duration::from_secs(1000)
-    );
+    assert_eq!(mtime("same"), SystemTime::UNIX_EPOCH + Duration::from_secs(1000));
     assert!(ws.is_clean());
 }
 

@@ -21,11 +21,7 @@ fn undoing_a_rollback_or_a_checkout_brings_back_unsaved_work() {
     let (ws, [_, two]) = history(&env, ["one", "two"]);
     ws.write("notes", "unsaved");
     let before = ws.snapshot();
-    for command in [
-        "rollback",
-        "rollback HEAD~1",
-        "checkout HEAD~1 --save -b side",
-    ] {
+    for command in ["rollback", "rollback HEAD~1", "checkout HEAD~1 --save -b side"] {
         ws.sbx(command).ok();
         ws.write("later", "also unsaved");
         let saved = ws.saved_by("undo");
@@ -71,9 +67,7 @@ fn a_commit_that_others_have_built_on_is_not_undone() {
     let env = TestEnv::new();
     let (ws, _) = history(&env, ["one", "two"]);
     env.write("dir/f", "three");
-    let tip = env
-        .sbx("commit -q --repo ws --branch main --dir dir")
-        .line();
+    let tip = env.sbx("commit -q --repo ws --branch main --dir dir").line();
     ws.sbx("undo").fails(exit::REFUSED);
     assert_eq!(ws.id_of("main"), tip);
 }

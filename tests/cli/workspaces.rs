@@ -64,12 +64,8 @@ fn a_moved_workspace_can_be_attached() {
     let env = TestEnv::new();
     let (_, [id]) = history(&env, ["one"]);
     env.sh("mv ws moved");
-    assert_eq!(
-        env.sbx("workspace list").json()["workspaces"][0]["missing"],
-        true
-    );
-    env.sbx("workspace attach moved --repo ws --branch main")
-        .ok();
+    assert_eq!(env.sbx("workspace list").json()["workspaces"][0]["missing"], true);
+    env.sbx("workspace attach moved --repo ws --branch main").ok();
     assert_eq!(env.dir("moved").position(), ("main".into(), id));
     assert!(env.dir("moved").is_clean());
 }
@@ -79,22 +75,14 @@ fn rm_saves_unsaved_work_and_removes_only_what_it_is_told_to() {
     let env = TestEnv::new();
     let (ws, _) = history(&env, ["one"]);
     ws.sbx("fork -n 3 --to ../try").ok();
-    for (name, flags) in [
-        ("try/1", ""),
-        ("try/2", "--delete"),
-        ("try/3", "--with-branch"),
-    ] {
+    for (name, flags) in [("try/1", ""), ("try/2", "--delete"), ("try/3", "--with-branch")] {
         env.dir(name).write("notes", name);
         let saved = env.saved_by(&format!("workspace rm {name} {flags}"));
         assert_eq!(ws.sbx(&format!("cat {saved}:notes")).ok(), name);
         assert_eq!(env.has(name), flags != "--delete");
     }
     assert_eq!(ws.sbx("branch -q").ok(), "main\ntry/1\ntry/2\n");
-    assert_eq!(
-        env.sbx("workspace list -q").line(),
-        ws.path().to_str().unwrap()
-    );
-    env.sbx("workspace rm try/1 --delete")
-        .fails(exit::NOT_FOUND);
+    assert_eq!(env.sbx("workspace list -q").line(), ws.path().to_str().unwrap());
+    env.sbx("workspace rm try/1 --delete").fails(exit::NOT_FOUND);
     assert!(env.has("try/1/notes"));
 }

@@ -18,10 +18,7 @@ pub struct Call(Command);
 
 impl Call {
     pub(super) fn new(mut command: Command) -> Self {
-        command
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Self(command)
     }
 
@@ -72,11 +69,7 @@ impl Call {
             Err(error) => panic!("cannot start `{line}`: {error}"),
         };
         let streams = Some([drain(child.stdout.take()), drain(child.stderr.take())]);
-        Running {
-            line,
-            child,
-            streams,
-        }
+        Running { line, child, streams }
     }
 
     #[track_caller]
@@ -161,10 +154,9 @@ impl Running {
         let line = self.line.clone();
         wait_until(&format!("`{line}` to end"), || self.has_exited());
         let streams = self.streams.take().unwrap();
-        wait_until(
-            &format!("the children of `{line}` to close its output"),
-            || streams.iter().all(JoinHandle::is_finished),
-        );
+        wait_until(&format!("the children of `{line}` to close its output"), || {
+            streams.iter().all(JoinHandle::is_finished)
+        });
         let [stdout, stderr] = streams.map(|stream| stream.join().unwrap());
         Outcome {
             line,

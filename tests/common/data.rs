@@ -14,9 +14,7 @@ pub const GIB: u64 = 1 << 30;
 /// Bytes that neither compress nor deduplicate, the same for the same seed.
 pub fn noise(seed: u64, len: u64) -> Vec<u8> {
     let mut bytes = vec![0; len as usize];
-    let mut stream = blake3::Hasher::new()
-        .update(&seed.to_le_bytes())
-        .finalize_xof();
+    let mut stream = blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof();
     stream.fill(&mut bytes);
     bytes
 }

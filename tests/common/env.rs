@@ -57,15 +57,8 @@ impl TestEnv {
         for dir in [&root, &home] {
             chown(dir, user, user).unwrap();
         }
-        let launcher = Launcher {
-            store: root.join("store"),
-            home,
-            user,
-        };
-        Self {
-            root: Dir::new(root, launcher),
-            server: None,
-        }
+        let launcher = Launcher { store: root.join("store"), home, user };
+        Self { root: Dir::new(root, launcher), server: None }
     }
 
     /// Starts a server if `SBX_TEST_SERVER=1`, after set-up that had to come first.

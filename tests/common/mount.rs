@@ -81,10 +81,7 @@ pub fn mounts_under(dir: &Path) -> Vec<PathBuf> {
 }
 
 pub(super) fn detach_all_under(dir: &Path) {
-    mounts_under(dir)
-        .iter()
-        .rev()
-        .for_each(|point| detach(point));
+    mounts_under(dir).iter().rev().for_each(|point| detach(point));
 }
 
 fn detach(point: &Path) {

@@ -21,9 +21,7 @@ impl Server {
     #[track_caller]
     pub fn start(serve: Call, store: &Path) -> Self {
         let mut process = serve.spawn();
-        wait_until("the server to listen", || {
-            process.has_exited() || connect(store).is_some()
-        });
+        wait_until("the server to listen", || process.has_exited() || connect(store).is_some());
         let Some((socket, _)) = connect(store) else {
             panic!("the server did not start: {}", process.wait());
         };
@@ -81,10 +79,7 @@ pub(super) fn stop_on_demand(store: &Path) -> Option<()> {
         return None;
     }
     let process = pidfd_open(pid, PidfdFlags::empty()).ok()?;
-    let grace = Timespec {
-        tv_sec: 30,
-        tv_nsec: 0,
-    };
+    let grace = Timespec { tv_sec: 30, tv_nsec: 0 };
     for signal in [Signal::TERM, Signal::KILL] {
         pidfd_send_signal(&process, signal).ok()?;
         poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&grace)).ok()?;

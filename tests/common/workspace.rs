@@ -64,9 +64,7 @@ impl Dir {
     /// Runs a bash script here, expects every line to succeed, and returns stdout.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        self.call("bash")
-            .args(["-euo", "pipefail", "-c", script])
-            .ok()
+        self.call("bash").args(["-euo", "pipefail", "-c", script]).ok()
     }
 
     /// Writes a file, and makes its parents.

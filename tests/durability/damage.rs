@@ -38,12 +38,7 @@ impl Sample {
                 let store = sbx_store::Store::try_open(env.store()).unwrap();
                 for days in 1..70 {
                     store
-                        .set_config(
-                            &crate::lab::task(),
-                            None,
-                            "undo-window",
-                            &format!("{days}d"),
-                        )
+                        .set_config(&crate::lab::task(), None, "undo-window", &format!("{days}d"))
                         .unwrap();
                 }
             }
@@ -65,10 +60,7 @@ impl Sample {
     }
 
     fn sized_files(&self, folder: &str) -> Vec<(PathBuf, u64)> {
-        self.files(folder)
-            .into_iter()
-            .map(|path| (path.clone(), len(&path)))
-            .collect()
+        self.files(folder).into_iter().map(|path| (path.clone(), len(&path))).collect()
     }
 
     #[track_caller]
@@ -76,12 +68,7 @@ impl Sample {
         self.env.sbx("verify").ok();
         for (id, files) in &self.commits {
             let out = self.env.spare();
-            self.ws
-                .sbx("checkout")
-                .arg(id)
-                .arg("--to")
-                .arg(out.path())
-                .ok();
+            self.ws.sbx("checkout").arg(id).arg("--to").arg(out.path()).ok();
             out.snapshot().assert_eq(files);
         }
         assert_eq!(self.ws.sbx("log -q -n 1").line(), self.commits[2].0);
@@ -95,11 +82,8 @@ fn verify_names_commits_and_paths_and_committing_the_data_again_heals_them() {
     flip(&pack, offset);
     sample.ws.sbx("cat main:dir/1").fails(exit::DAMAGED);
     let named = |report: &serde_json::Value| {
-        let damage = report["damage"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|found| found["path"] == "dir/1");
+        let damage =
+            report["damage"].as_array().unwrap().iter().filter(|found| found["path"] == "dir/1");
         let mut ids =
             Vec::from_iter(damage.map(|found| found["commit"].as_str().unwrap().to_owned()));
         ids.sort();
@@ -108,26 +92,13 @@ fn verify_names_commits_and_paths_and_committing_the_data_again_heals_them() {
     let mut affected = [1, 2].map(|at| sample.commits[at].0.clone());
     affected.sort();
     assert_eq!(
-        named(
-            &sample
-                .env
-                .sbx("verify --json")
-                .run()
-                .expect(exit::DAMAGED)
-                .json()
-        ),
+        named(&sample.env.sbx("verify --json").run().expect(exit::DAMAGED).json()),
         affected
     );
 
     let repaired = sample.env.sbx("repair").json();
-    assert_eq!(
-        (number(&repaired["lost_objects"]), named(&repaired)),
-        (1, affected.to_vec())
-    );
-    assert_eq!(
-        sample.ws.sbx("cat main:dir/1.other").bytes(),
-        noise(11, 20_000)
-    );
+    assert_eq!((number(&repaired["lost_objects"]), named(&repaired)), (1, affected.to_vec()));
+    assert_eq!(sample.ws.sbx("cat main:dir/1.other").bytes(), noise(11, 20_000));
     sample.env.sbx("verify").run().expect(exit::DAMAGED);
     sample.env.sbx("gc --now").ok();
     sample.ws.sbx("commit").ok();
@@ -191,24 +162,12 @@ fn a_flipped_byte_in_the_log_is_found_and_put_right() {
         let (sample, mut rng) = (Sample::new(folded), Rng::with_seed(seed));
         let log = &sample.files("log")[0];
         let (whole, size) = (fs::read(log).unwrap(), len(log));
-        for offset in [
-            0,
-            2,
-            6,
-            40,
-            rng.u64(0..size),
-            size - 200,
-            size - 5,
-            size - 1,
-        ] {
+        for offset in [0, 2, 6, 40, rng.u64(0..size), size - 200, size - 5, size - 1] {
             println!("at {offset}");
             sample.reset();
             flip(log, offset);
             sample.env.sbx("verify").run().expect(exit::DAMAGED);
-            assert_eq!(
-                number(&sample.env.sbx("repair").json()["lost_operations"]),
-                0
-            );
+            assert_eq!(number(&sample.env.sbx("repair").json()["lost_operations"]), 0);
             assert!(fs::read(log).unwrap().starts_with(&whole));
             sample.assert_whole();
         }
@@ -225,11 +184,7 @@ fn commits_whose_operations_are_destroyed_come_back_from_the_packs() {
         sample.env.sh(script);
         let recovered = sample.env.sbx("repair --recover").json();
         assert_contains(&recovered["recovered"].to_string(), &sample.commits[2].0);
-        sample
-            .ws
-            .sbx("rollback")
-            .arg(format!("recovered/{}", &sample.commits[2].0[..12]))
-            .ok();
+        sample.ws.sbx("rollback").arg(format!("recovered/{}", &sample.commits[2].0[..12])).ok();
         sample.assert_whole();
     }
 }

@@ -37,51 +37,29 @@ type Action = fn(&World, &Store) -> Result<Vec<(CommitId, Files)>>;
 impl World {
     /// A workspace with some history, and an index that is in RocksDB in part.
     fn new(prepare: fn(&Store)) -> Self {
-        let mut world = Self {
-            env: TestEnv::direct(),
-            history: Vec::new(),
-        };
+        let mut world = Self { env: TestEnv::direct(), history: Vec::new() };
         let store = Store::try_open(world.env.store()).unwrap();
-        store
-            .init(&task(), world.env.mkdir("ws").path(), Some(REPO), None)
-            .unwrap();
+        store.init(&task(), world.env.mkdir("ws").path(), Some(REPO), None).unwrap();
         for number in 0..VERSIONS {
             lab::put(&world.env.join("ws"), &version(number));
-            world
-                .history
-                .push((world.commit(&store).unwrap(), version(number)));
+            world.history.push((world.commit(&store).unwrap(), version(number)));
             for days in 0..16 {
-                store
-                    .set_config(&task(), None, "undo-window", &format!("{}d", days + 1))
-                    .unwrap();
+                store.set_config(&task(), None, "undo-window", &format!("{}d", days + 1)).unwrap();
             }
         }
         prepare(&store);
         drop(store);
-        world
-            .env
-            .sh("test -e store/index/CURRENT; rm store/reserve; cp -a store pristine");
+        world.env.sh("test -e store/index/CURRENT; rm store/reserve; cp -a store pristine");
         world
     }
 
     fn context(&self, store: &Store) -> Result<Context> {
-        store.context(
-            &task(),
-            Scope {
-                dir: Some(&self.env.join("ws")),
-                ..Scope::default()
-            },
-        )
+        store.context(&task(), Scope { dir: Some(&self.env.join("ws")), ..Scope::default() })
     }
 
     fn commit(&self, store: &Store) -> Result<CommitId> {
         Ok(store
-            .commit_workspace(
-                &task(),
-                &self.context(store)?,
-                &CommitOptions::default(),
-                None,
-            )?
+            .commit_workspace(&task(), &self.context(store)?, &CommitOptions::default(), None)?
             .id)
     }
 
@@ -94,12 +72,7 @@ impl World {
     ) {
         for seed in seeds(1) {
             let mut rng = Rng::with_seed(seed);
-            for fault in [
-                Fault::Error,
-                Fault::Kill,
-                Fault::PowerCut,
-                Fault::TornWrites,
-            ] {
+            for fault in [Fault::Error, Fault::Kill, Fault::PowerCut, Fault::TornWrites] {
                 let kept = &self.history[kept.clone()];
                 let calls = (0..)
                     .take_while(|call| self.trial(action, kept, after, fault, *call, &mut rng));
@@ -126,11 +99,7 @@ impl World {
         let mut store = open();
         disk.fail_after(
             call,
-            if matches!(fault, Fault::Error) {
-                Failure::Once
-            } else {
-                Failure::ForGood
-            },
+            if matches!(fault, Fault::Error) { Failure::Once } else { Failure::ForGood },
         );
         let mut outcome = action(self, &store);
         let was_reached = if matches!(fault, Fault::Error) {
@@ -155,12 +124,8 @@ impl World {
         for number in 0..VERSIONS {
             let mut files = version(number);
             files.retain(|name, _| name.starts_with("edited"));
-            let id = lab::commit(
-                &store,
-                &format!("again/{number}"),
-                &self.env.join("other"),
-                &files,
-            );
+            let id =
+                lab::commit(&store, &format!("again/{number}"), &self.env.join("other"), &files);
             acknowledged.push((id.unwrap(), files));
         }
         if outcome.is_err() {
@@ -180,10 +145,7 @@ impl World {
 fn a_commit_survives_every_fault() {
     let commit: Action = |world, store| Ok(vec![(world.commit(store)?, version(UNSAVED))]);
     World::new(|_| {}).try_every_fault(commit, 0.., |_, store| {
-        let tip = store
-            .read_ref(REPO, RefKind::Branch, "main")
-            .unwrap()
-            .unwrap();
+        let tip = store.read_ref(REPO, RefKind::Branch, "main").unwrap().unwrap();
         assert!(lab::files_of(store, tip).unwrap() == version(UNSAVED));
         assert_eq!(store.read_commit(tip).unwrap().generation, VERSIONS + 1);
     });
@@ -224,15 +186,7 @@ fn a_collection_survives_every_fault() {
     let world = World::new(|store| assert_eq!(lab::keep_last(store, 1).unwrap().thinned.len(), 3));
     world.try_every_fault(gc, 3.., |_, store| {
         store.gc(&task(), NOW).unwrap();
-        assert_eq!(
-            store
-                .usage(&task(), None)
-                .unwrap()
-                .totals
-                .unwrap()
-                .garbage_bytes,
-            0
-        );
+        assert_eq!(store.usage(&task(), None).unwrap().totals.unwrap().garbage_bytes, 0);
         assert_holds(store, &[]);
     });
 }
@@ -248,10 +202,7 @@ fn a_purge_survives_every_fault_and_a_collection_finishes_it() {
             purged => purged.map(|_| Vec::new()),
         };
     let mut world = World::new(|_| {});
-    world
-        .history
-        .iter_mut()
-        .for_each(|(_, files)| drop(files.remove("own")));
+    world.history.iter_mut().for_each(|(_, files)| drop(files.remove("own")));
     world.try_every_fault(purge, VERSIONS as usize.., |world, store| {
         assert_holds(store, &world.history);
         for number in 0..VERSIONS {

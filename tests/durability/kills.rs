@@ -12,10 +12,7 @@ fn half_dead(env: &TestEnv, seed: u64, commits: u64, pairs: u64, len: u64) -> Wo
     for commit in 0..commits {
         for pair in commit * pairs..(commit + 1) * pairs {
             ws.write(format!("{pair}.keep"), noise(seed << 32 | pair << 1, len));
-            ws.write(
-                format!("{pair}.drop"),
-                noise(seed << 32 | pair << 1 | 1, len),
-            );
+            ws.write(format!("{pair}.drop"), noise(seed << 32 | pair << 1 | 1, len));
         }
         ws.commit("more");
     }

@@ -16,11 +16,7 @@ use crate::common::noise;
 pub type Files = BTreeMap<String, Vec<u8>>;
 
 pub const REPO: &str = "lab";
-pub const NOW: GcOptions = GcOptions {
-    now: true,
-
-    dry_run: false,
-};
+pub const NOW: GcOptions = GcOptions { now: true, dry_run: false };
 
 pub fn task() -> Task {
     Task::new("tester")
@@ -40,54 +36,31 @@ pub fn version(number: u64) -> Files {
         ("edited", edited(2_000_000)),
         ("edited-twice", edited(3_000_000 + number / 2)),
     ];
-    files
-        .into_iter()
-        .map(|(name, bytes)| (name.to_owned(), bytes))
-        .collect()
+    files.into_iter().map(|(name, bytes)| (name.to_owned(), bytes)).collect()
 }
 
 pub fn put(dir: &Path, files: &Files) {
     fs::create_dir_all(dir).unwrap();
-    files
-        .iter()
-        .for_each(|(name, bytes)| fs::write(dir.join(name), bytes).unwrap());
+    files.iter().for_each(|(name, bytes)| fs::write(dir.join(name), bytes).unwrap());
 }
 
 /// Commits `files` by way of `dir`.
 pub fn commit(store: &Store, branch: &str, dir: &Path, files: &Files) -> Result<CommitId> {
     put(dir, files);
-    let (context, mut source) = (
-        Context::of_branch(REPO, branch),
-        DirectorySource::new(store, dir),
-    );
-    Ok(store
-        .commit_to_branch(&task(), &context, &CommitOptions::default(), &mut source)?
-        .id)
+    let (context, mut source) =
+        (Context::of_branch(REPO, branch), DirectorySource::new(store, dir));
+    Ok(store.commit_to_branch(&task(), &context, &CommitOptions::default(), &mut source)?.id)
 }
 
 pub fn keep_last(store: &Store, count: u32) -> Result<Pruned> {
-    let policy = Policy {
-        keep_last: Some(count),
-        ..Policy::default()
-    };
-    store.prune(
-        &task(),
-        REPO,
-        &PruneOptions {
-            policy,
-            ..PruneOptions::default()
-        },
-    )
+    let policy = Policy { keep_last: Some(count), ..Policy::default() };
+    store.prune(&task(), REPO, &PruneOptions { policy, ..PruneOptions::default() })
 }
 
 pub fn files_of(store: &Store, id: CommitId) -> Result<Files> {
     let (held, mut files) = (store.hold(id)?, Files::new());
     for entry in dir::load(store.objects().as_ref(), held.tree.root)? {
-        let bytes = read::to_vec(
-            store.objects().as_ref(),
-            entry.content().unwrap(),
-            usize::MAX,
-        )?;
+        let bytes = read::to_vec(store.objects().as_ref(), entry.content().unwrap(), usize::MAX)?;
         files.insert(entry.name.to_string(), bytes.unwrap());
     }
     Ok(files)
@@ -99,9 +72,6 @@ pub fn assert_holds(store: &Store, commits: &[(CommitId, Files)]) {
     let damage = store.verify(&task(), None).unwrap().damage;
     assert!(damage.is_empty(), "{damage:#?}");
     for (id, files) in commits {
-        assert!(
-            files_of(store, *id).unwrap() == *files,
-            "commit {id} has other files"
-        );
+        assert!(files_of(store, *id).unwrap() == *files, "commit {id} has other files");
     }
 }

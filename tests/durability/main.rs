@@ -17,7 +17,5 @@ use serde_json::Value;
 
 #[track_caller]
 fn number(value: &Value) -> u64 {
-    value
-        .as_u64()
-        .unwrap_or_else(|| panic!("{value} is not a number"))
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a number"))
 }

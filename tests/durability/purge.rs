@@ -9,17 +9,11 @@ use crate::number;
 /// A file under `path` that holds `bytes`, which must not compress, and where.
 pub fn find(path: &Path, bytes: &[u8]) -> Option<(PathBuf, u64)> {
     if let Ok(entries) = fs::read_dir(path) {
-        return entries
-            .flatten()
-            .find_map(|entry| find(&entry.path(), bytes));
+        return entries.flatten().find_map(|entry| find(&entry.path(), bytes));
     }
     // The first test is the quick way past the reserve's zeros.
-    let file = fs::read(path)
-        .ok()
-        .filter(|file| file.contains(&bytes[0]))?;
-    let at = file
-        .windows(bytes.len())
-        .position(|window| window == bytes)?;
+    let file = fs::read(path).ok().filter(|file| file.contains(&bytes[0]))?;
+    let at = file.windows(bytes.len()).position(|window| window == bytes)?;
     Some((path.into(), at as u64))
 }
 
@@ -38,42 +32,25 @@ fn every_version_and_every_copy_goes_and_the_rest_stays() {
     other.sh("ln copy link; echo kept > kept; sbx commit");
     let is_stored = |secret: &Vec<u8>| find(env.store(), &secret[..64]).is_some();
 
-    let preview = ws
-        .dir("config")
-        .sbx("purge key")
-        .run()
-        .expect(exit::REFUSED);
-    for part in [
-        "config/key",
-        "copy",
-        "3 commits",
-        "remotes",
-        "is in a workspace",
-    ] {
+    let preview = ws.dir("config").sbx("purge key").run().expect(exit::REFUSED);
+    for part in ["config/key", "copy", "3 commits", "remotes", "is in a workspace"] {
         assert_contains(&preview.text(), part);
     }
     assert!(secrets.iter().all(is_stored));
 
     ws.sh("rm config/key");
-    assert_eq!(
-        number(&ws.sbx("purge config/key --yes").json()["commit_count"]),
-        3
-    );
+    assert_eq!(number(&ws.sbx("purge config/key --yes").json()["commit_count"]), 3);
     assert!(!secrets.iter().any(is_stored));
     env.sbx("verify").ok();
     assert_contains(&ws.sbx("op log").ok(), "purge config/key");
     for (id, secret) in ids.iter().zip(&secrets) {
-        ws.sbx(&format!("cat {id}:config/key"))
-            .fails(exit::NOT_FOUND);
+        ws.sbx(&format!("cat {id}:config/key")).fails(exit::NOT_FOUND);
         assert_eq!(
             ws.sbx(&format!("cat {id}:config/notes")).bytes(),
             noise(secret.len() as u64, 1000)
         );
     }
-    assert_eq!(
-        other.sh("sbx checkout main --to ../out -q > /dev/null; ls ../out"),
-        "kept\n"
-    );
+    assert_eq!(other.sh("sbx checkout main --to ../out -q > /dev/null; ls ../out"), "kept\n");
     assert_eq!(ws.sbx("status").json()["clean"], true);
 
     // A workspace that still has the file commits it exactly, as ever.
@@ -94,10 +71,7 @@ fn a_clean_version_that_was_a_delta_on_the_secret_is_stored_whole() {
         ws.write("settings", &settings);
         (ws.commit("clean"), settings.clone())
     });
-    assert!(
-        number(&env.sbx("du").json()["totals"]["data_bytes"]) < 5000,
-        "they were to be deltas"
-    );
+    assert!(number(&env.sbx("du").json()["totals"]["data_bytes"]) < 5000, "they were to be deltas");
     ws.sbx("purge settings --yes --rev").arg(leak).ok();
     assert_eq!(find(env.store(), &secret), None);
     for (id, bytes) in clean {

@@ -49,14 +49,9 @@ fn a_commit_that_reused_dead_chunks_before_the_collection_began_keeps_them() {
             });
         });
         let context = Context::of_branch(REPO, "late");
-        store
-            .commit_to_branch(&task(), &context, &CommitOptions::default(), &mut source)
-            .unwrap()
+        store.commit_to_branch(&task(), &context, &CommitOptions::default(), &mut source).unwrap()
     });
-    assert!(
-        committed.added.bytes < 3000,
-        "it was to reuse the dead chunks"
-    );
+    assert!(committed.added.bytes < 3000, "it was to reuse the dead chunks");
     assert_holds(&store, &[(committed.id, version(1))]);
 }
 
@@ -101,13 +96,8 @@ impl Disk for Meddler {
 #[test]
 fn a_commit_after_the_last_mark_stores_the_dying_chunks_again() {
     for on_removal in [false, true] {
-        let (env, disk) = (
-            TestEnv::direct(),
-            Arc::new(Meddler {
-                on_removal,
-                ..Meddler::default()
-            }),
-        );
+        let (env, disk) =
+            (TestEnv::direct(), Arc::new(Meddler { on_removal, ..Meddler::default() }));
         let store = Arc::new(Store::try_open_on(env.store(), Arc::clone(&disk) as _).unwrap());
         make_garbage(&env, &store);
         disk.store.set(Arc::downgrade(&store)).unwrap();
@@ -124,14 +114,7 @@ fn a_lease_keeps_a_commit_that_nothing_else_does() {
     let store = Store::try_open(env.store()).unwrap();
     let id = lab::commit(&store, "side", &env.join("side"), &version(9)).unwrap();
     let held = store.hold(id).unwrap();
-    store
-        .delete_ref(
-            &task(),
-            &Context::of_branch(REPO, "side"),
-            RefKind::Branch,
-            "side",
-        )
-        .unwrap();
+    store.delete_ref(&task(), &Context::of_branch(REPO, "side"), RefKind::Branch, "side").unwrap();
     assert_eq!(store.gc(&task(), NOW).unwrap().commits, 0);
     assert_holds(&store, &[(id, version(9))]);
     drop(held);
@@ -150,10 +133,8 @@ fn commits_and_reads_go_on_while_collections_run() {
             let mut commits = Vec::new();
             for _ in 0..40 {
                 let files = version(rng.u64(0..10));
-                commits.push((
-                    lab::commit(&store, &name, &env.join(&name), &files).unwrap(),
-                    files,
-                ));
+                commits
+                    .push((lab::commit(&store, &name, &env.join(&name), &files).unwrap(), files));
                 for (age, (id, files)) in commits.iter().rev().take(3).enumerate() {
                     match lab::files_of(&store, *id) {
                         Err(error) if age > 0 && error.fault::<Thinned>().is_some() => {}

@@ -15,12 +15,7 @@ fn commits(ws: &Workspace, seeds: std::ops::Range<u64>) -> Vec<String> {
 
 /// The positions of those that can still be read.
 fn whole(dir: &Dir, ids: &[String]) -> Vec<usize> {
-    let is_whole = |at: &usize| {
-        dir.sbx(&format!("cat {}:data", ids[*at]))
-            .run()
-            .status
-            .success()
-    };
+    let is_whole = |at: &usize| dir.sbx(&format!("cat {}:data", ids[*at])).run().status.success();
     (0..ids.len()).filter(is_whole).collect()
 }
 
@@ -48,10 +43,7 @@ fn prune_keeps_the_graph_and_what_is_anchored_and_gc_frees_the_rest() {
     assert_eq!(ws.sbx("log -q").ok(), log);
     assert_contains(&ws.sbx("show").arg(&ids[0]).ok(), "step 0");
     for command in ["checkout", "rollback", "tag again", "ls"] {
-        assert_contains(
-            &ws.sbx(command).arg(&ids[0]).fails(exit::NOT_FOUND),
-            "thinned",
-        );
+        assert_contains(&ws.sbx(command).arg(&ids[0]).fails(exit::NOT_FOUND), "thinned");
     }
     env.sbx("verify").ok();
 }
@@ -92,10 +84,7 @@ fn a_commit_that_two_repos_have_goes_once_both_have_pruned_it() {
         "mkdir empty; sbx commit --repo copy --branch main --dir empty --parent {}",
         ids[2]
     ));
-    assert_eq!(
-        number(&ws.sbx("prune --keep-last 1").json()["shared_count"]),
-        2
-    );
+    assert_eq!(number(&ws.sbx("prune --keep-last 1").json()["shared_count"]), 2);
     assert_eq!(whole(&ws, &ids), [0, 1, 2]);
     env.sbx("prune --repo copy --keep-last 1").ok();
     assert_eq!(whole(&ws, &ids), [2]);
@@ -112,25 +101,14 @@ fn memory_only_keeps_the_disks() {
             .line()
     };
     let ids = [0, 1, 2].map(commit);
-    let prune = || {
-        number(
-            &env.sbx("prune --repo vm --keep-last 1 --memory-only")
-                .json()["thinned_count"],
-        )
-    };
+    let prune =
+        || number(&env.sbx("prune --repo vm --keep-last 1 --memory-only").json()["thinned_count"]);
     assert_eq!([prune(), prune()], [2, 0]);
     env.sbx("gc").ok();
     assert!(packed(&env) < 5 * MIB + MIB / 5);
-    assert_eq!(
-        env.sbx(&format!("cat {}:disks/root", ids[0])).bytes(),
-        noise(2, MIB)
-    );
-    env.sbx(&format!("cat {}:memory", ids[0]))
-        .fails(exit::NOT_FOUND);
-    assert_eq!(
-        env.sbx(&format!("cat {}:memory", ids[2])).bytes(),
-        noise(20, MIB)
-    );
+    assert_eq!(env.sbx(&format!("cat {}:disks/root", ids[0])).bytes(), noise(2, MIB));
+    env.sbx(&format!("cat {}:memory", ids[0])).fails(exit::NOT_FOUND);
+    assert_eq!(env.sbx(&format!("cat {}:memory", ids[2])).bytes(), noise(20, MIB));
     env.sbx("verify").ok();
 }
 
@@ -141,20 +119,12 @@ fn the_undo_window_keeps_what_is_off_every_branch_until_it_ends_or_is_waived() {
         let ws = env.workspace("ws");
         let mut ids = commits(&ws, 0..3);
         ws.write("data", noise(9, 100_000));
-        ids.push(
-            ws.sbx("rollback HEAD~2").json()["saved"]
-                .as_str()
-                .unwrap()
-                .to_owned(),
-        );
+        ids.push(ws.sbx("rollback HEAD~2").json()["saved"].as_str().unwrap().to_owned());
         ids.extend(commits(&env.workspace("gone"), 20..21));
         env.sh("sbx repo rm gone --force");
 
         assert_eq!(number(&env.sbx("gc").json()["dropped_commits"]), 0);
-        assert_eq!(
-            number(&env.sbx("gc --now --dry-run").json()["dropped_commits"]),
-            4
-        );
+        assert_eq!(number(&env.sbx("gc --now --dry-run").json()["dropped_commits"]), 4);
         assert_eq!(whole(&ws, &ids), [0, 1, 2, 3]);
         env.sh(waiver);
         assert_eq!(whole(&ws, &ids), [0]);

@@ -46,10 +46,7 @@ pub struct SimDisk {
 impl SimDisk {
     /// Takes what the store at `root` holds now as durable.
     pub fn over(root: &Path) -> Arc<Self> {
-        let disk = Self {
-            root: root.into(),
-            state: Mutex::default(),
-        };
+        let disk = Self { root: root.into(), state: Mutex::default() };
         disk.load();
         Arc::new(disk)
     }
@@ -61,18 +58,11 @@ impl SimDisk {
     fn load(&self) {
         let mut state = State::default();
         let folders = ["packs", "log"].map(|folder| fs::read_dir(self.root.join(folder)));
-        let paths = folders
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.unwrap().path());
+        let paths = folders.into_iter().flatten().flatten().map(|entry| entry.unwrap().path());
         for path in paths.chain([self.root.join("purging")]) {
             if let Ok(bytes) = fs::read(&path) {
                 state.names.insert(path, state.files.len());
-                state.files.push(Contents {
-                    written: bytes.clone(),
-                    synced: bytes,
-                });
+                state.files.push(Contents { written: bytes.clone(), synced: bytes });
             }
         }
         state.synced_names = state.names.clone();
@@ -100,16 +90,10 @@ impl SimDisk {
         paths.dedup();
         for path in paths {
             let is_lucky = tear.as_mut().is_some_and(|rng| rng.bool());
-            let names = if is_lucky {
-                &state.names
-            } else {
-                &state.synced_names
-            };
+            let names = if is_lucky { &state.names } else { &state.synced_names };
             let _ = fs::remove_file(path);
             if let Some(file) = names.get(path).map(|file| &state.files[*file]) {
-                let bytes = tear
-                    .as_mut()
-                    .map_or(file.synced.clone(), |rng| file.torn(rng));
+                let bytes = tear.as_mut().map_or(file.synced.clone(), |rng| file.torn(rng));
                 fs::write(path, bytes).unwrap();
             }
         }
@@ -134,19 +118,12 @@ impl Contents {
     /// Any length between the old and the new, and each sector from either.
     fn torn(&self, rng: &mut Rng) -> Vec<u8> {
         let (old, new) = (self.synced.len(), self.written.len());
-        let len = if rng.bool() {
-            new
-        } else {
-            rng.usize(old.min(new)..=old.max(new))
-        };
+        let len = if rng.bool() { new } else { rng.usize(old.min(new)..=old.max(new)) };
         let mut bytes = self.synced.clone();
         bytes.resize(len, 0);
         for (sector, written) in bytes.chunks_mut(SECTOR).zip(self.written.chunks(SECTOR)) {
             if rng.u8(..) > 64 {
-                sector
-                    .iter_mut()
-                    .zip(written)
-                    .for_each(|(byte, written)| *byte = *written);
+                sector.iter_mut().zip(written).for_each(|(byte, written)| *byte = *written);
             }
         }
         bytes
@@ -181,10 +158,9 @@ impl Disk for SimDisk {
         let is_first_failure = !self.state().has_failed;
         match self.enter() {
             Ok(mut state) => state.write(file, path, offset, bytes),
-            Err(error) if is_first_failure => self
-                .state()
-                .write(file, path, offset, &bytes[..bytes.len() / 2])
-                .and(Err(error)),
+            Err(error) if is_first_failure => {
+                self.state().write(file, path, offset, &bytes[..bytes.len() / 2]).and(Err(error))
+            }
             Err(error) => Err(error),
         }
     }
@@ -214,15 +190,9 @@ impl Disk for SimDisk {
     }
 
     fn sync_dir(&self, folder: &Path) -> io::Result<()> {
-        let State {
-            names,
-            synced_names,
-            ..
-        } = &mut *self.enter()?;
+        let State { names, synced_names, .. } = &mut *self.enter()?;
         synced_names.retain(|path, _| path.parent() != Some(folder));
-        let inside = names
-            .iter()
-            .filter(|(path, _)| path.parent() == Some(folder));
+        let inside = names.iter().filter(|(path, _)| path.parent() == Some(folder));
         synced_names.extend(inside.map(|(path, file)| (path.clone(), *file)));
         Ok(())
     }

@@ -5,10 +5,7 @@ use crate::number;
 
 #[track_caller]
 fn assert_near(found: u64, wanted: u64) {
-    assert!(
-        found.abs_diff(wanted) <= wanted / 50 + 4096,
-        "{found} is not about {wanted}"
-    );
+    assert!(found.abs_diff(wanted) <= wanted / 50 + 4096, "{found} is not about {wanted}");
 }
 
 #[test]
@@ -18,10 +15,7 @@ fn du_agrees_with_the_filesystem_and_with_what_deleting_frees() {
     ws.write("noise", noise(0, MIB));
     ws.sh("cp noise twin; truncate -s 8M hole; sbx commit; sbx checkout main -b side");
     ws.write("own", noise(1, MIB / 2));
-    ws.write(
-        "text",
-        Vec::from_iter(noise(2, MIB).iter().map(|byte| b'a' + byte % 16)),
-    );
+    ws.write("text", Vec::from_iter(noise(2, MIB).iter().map(|byte| b'a' + byte % 16)));
     ws.sh("sbx commit; sbx checkout main");
     let other = env.workspace("other");
     other.write("noise", noise(0, MIB));
@@ -29,35 +23,23 @@ fn du_agrees_with_the_filesystem_and_with_what_deleting_frees() {
 
     let usage = env.sbx("du").json();
     let total = |name: &str| number(&usage["totals"][name]);
-    assert_eq!(
-        format!("{}\tstore\n", total("disk_bytes")),
-        env.sh("du -sxB1 store")
-    );
+    assert_eq!(format!("{}\tstore\n", total("disk_bytes")), env.sh("du -sxB1 store"));
     let parts = ["data", "structure", "garbage", "log", "index", "other"];
     assert_eq!(
-        parts
-            .map(|part| total(&format!("{part}_bytes")))
-            .iter()
-            .sum::<u64>(),
+        parts.map(|part| total(&format!("{part}_bytes"))).iter().sum::<u64>(),
         total("disk_bytes")
     );
     assert_eq!(total("logical_bytes"), 22 * MIB + MIB / 2);
     assert_eq!(total("saved_by_zeros"), 16 * MIB);
     assert_eq!(total("saved_by_dedup"), 4 * MIB);
-    assert_eq!(
-        total("saved_by_compression") + total("data_bytes"),
-        2 * MIB + MIB / 2
-    );
+    assert_eq!(total("saved_by_compression") + total("data_bytes"), 2 * MIB + MIB / 2);
     assert!(total("saved_by_compression") > MIB / 4);
 
     let [other, repo] = [0, 1].map(|at| &usage["repos"][at]);
     assert_near(number(&other["stored_bytes"]), MIB);
     assert_near(number(&other["exclusive_bytes"]), 0);
     let [main, side] = [0, 1].map(|at| &repo["branches"][at]);
-    assert_eq!(
-        [number(&main["exclusive_bytes"]), number(&main["tip_bytes"])],
-        [0, 10 * MIB]
-    );
+    assert_eq!([number(&main["exclusive_bytes"]), number(&main["tip_bytes"])], [0, 10 * MIB]);
     assert_eq!(side["stored_bytes"], repo["stored_bytes"]);
     ws.sbx("branch -d side").ok();
     assert_near(
@@ -72,8 +54,7 @@ fn a_commit_past_the_quota_is_refused_each_time_until_there_is_room() {
     let ws = env.workspace("ws");
     ws.write("data", noise(0, MIB));
     ws.commit("before the quota");
-    env.sbx("config set --repo ws quota lots")
-        .fails(exit::USAGE);
+    env.sbx("config set --repo ws quota lots").fails(exit::USAGE);
     env.sbx("config set --repo ws quota 2.5MiB").ok();
     ws.write("data", noise(1, MIB));
     ws.commit("within it");
@@ -93,8 +74,5 @@ fn a_commit_past_the_quota_is_refused_each_time_until_there_is_room() {
     other.commit("another repo has no quota");
     ws.sbx("prune --keep-last 1").ok();
     ws.commit("there is room again");
-    assert_eq!(
-        number(&env.sbx("du --repo ws").json()["repos"][0]["unique_bytes"]),
-        2 * MIB
-    );
+    assert_eq!(number(&env.sbx("du --repo ws").json()["repos"][0]["unique_bytes"]), 2 * MIB);
 }

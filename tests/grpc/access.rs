@@ -13,55 +13,26 @@ use crate::support::*;
 #[tokio::test(flavor = "multi_thread")]
 async fn tcp_needs_a_live_token_whose_secret_is_kept_nowhere() {
     let served = Served::start("").await;
-    let secret = served
-        .env
-        .sbx("token create ci --repos * --access write -q")
-        .line();
-    for wrong in [
-        None,
-        Some(""),
-        Some("sbx_00"),
-        Some(&secret[..secret.len() - 1]),
-    ] {
-        refused(
-            served.connect_tcp(wrong).await.info(InfoRequest {}).await,
-            Code::Unauthenticated,
-        );
+    let secret = served.env.sbx("token create ci --repos * --access write -q").line();
+    for wrong in [None, Some(""), Some("sbx_00"), Some(&secret[..secret.len() - 1])] {
+        refused(served.connect_tcp(wrong).await.info(InfoRequest {}).await, Code::Unauthenticated);
     }
     let mut client = served.connect_tcp(Some(&secret)).await;
     put(&mut client, "r", "main", b"x").await;
-    assert_eq!(
-        served.env.sbx("op log -n 1").json()["operations"][0]["actor"],
-        "ci"
-    );
+    assert_eq!(served.env.sbx("op log -n 1").json()["operations"][0]["actor"], "ci");
     assert_eq!(served.env.sbx("token list -q").line(), "ci");
-    served
-        .env
-        .sbx("token create ci --repos r")
-        .fails(exit::REFUSED);
+    served.env.sbx("token create ci --repos r").fails(exit::REFUSED);
 
-    let mut watch = client
-        .watch(WatchRequest::default())
-        .await
-        .unwrap()
-        .into_inner();
+    let mut watch = client.watch(WatchRequest::default()).await.unwrap().into_inner();
     next(&mut watch).await.unwrap();
     served.env.sbx("token revoke ci").ok();
     refused(client.info(InfoRequest {}).await, Code::Unauthenticated);
-    while next(&mut watch)
-        .await
-        .is_ok_and(|message| message.is_some())
-    {}
+    while next(&mut watch).await.is_ok_and(|message| message.is_some()) {}
     served.env.sbx("undo --repo r").run();
     refused(client.info(InfoRequest {}).await, Code::Unauthenticated);
 
     assert_lacks(&served.server.stop().stderr, &secret);
-    served
-        .env
-        .call("grep")
-        .args(["-rqaF", &secret])
-        .arg(served.env.store())
-        .fails(1);
+    served.env.call("grep").args(["-rqaF", &secret]).arg(served.env.store()).fails(1);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -94,19 +65,12 @@ async fn each_level_allows_only_its_own() {
             (1, client.create_ref(tag).await.err()),
             (2, client.set_config(setting("r")).await.err()),
             (3, client.set_config(setting("")).await.err()),
-            (
-                3,
-                client.list_tokens(ListTokensRequest::default()).await.err(),
-            ),
+            (3, client.list_tokens(ListTokensRequest::default()).await.err()),
             (3, client.verify(VerifyRequest::default()).await.err()),
         ];
         for (index, (needed, failure)) in results.into_iter().enumerate() {
             let expected = (level < needed).then_some(Code::PermissionDenied);
-            assert_eq!(
-                failure.map(|status| status.code()),
-                expected,
-                "{token}, call {index}"
-            );
+            assert_eq!(failure.map(|status| status.code()), expected, "{token}, call {index}");
         }
     }
 }
@@ -117,44 +81,23 @@ async fn a_token_learns_nothing_of_other_repos() {
     let shared = noise(1, MIB);
     let hidden = put(&mut served.owner, "theirs", "main", &shared).await;
     served.env.workspace("their-workspace");
-    let mut client = served
-        .with_token("tenant --repos mine* --access admin")
-        .await;
-    let own = upload_tar(
-        &mut client,
-        commit_to("mine", "main"),
-        &tar_of(&[("f", &shared)]),
-    )
-    .await
-    .unwrap()
-    .into_inner();
-    let fresh = upload_tar(
-        &mut client,
-        commit_to("mine2", "main"),
-        &tar_of(&[("f", &noise(2, MIB))]),
-    )
-    .await
-    .unwrap()
-    .into_inner();
-    assert_eq!(
-        own.stats, fresh.stats,
-        "sizes tell what the store already had"
-    );
-    let show = |repo| ShowRequest {
-        scope: scope(repo, ""),
-        ..Default::default()
-    };
+    let mut client = served.with_token("tenant --repos mine* --access admin").await;
+    let own = upload_tar(&mut client, commit_to("mine", "main"), &tar_of(&[("f", &shared)]))
+        .await
+        .unwrap()
+        .into_inner();
+    let fresh =
+        upload_tar(&mut client, commit_to("mine2", "main"), &tar_of(&[("f", &noise(2, MIB))]))
+            .await
+            .unwrap()
+            .into_inner();
+    assert_eq!(own.stats, fresh.stats, "sizes tell what the store already had");
+    let show = |repo| ShowRequest { scope: scope(repo, ""), ..Default::default() };
     let shown = client.show(show("mine")).await.unwrap().into_inner().stats;
-    assert_eq!(
-        shown,
-        client.show(show("mine2")).await.unwrap().into_inner().stats
-    );
+    assert_eq!(shown, client.show(show("mine2")).await.unwrap().into_inner().stats);
 
     for repo in ["theirs", "absent"] {
-        refused(
-            read(&mut client, repo, "main", "f").await,
-            Code::PermissionDenied,
-        );
+        refused(read(&mut client, repo, "main", "f").await, Code::PermissionDenied);
         refused(
             upload_tar(&mut client, commit_to(repo, "main"), &tar_of(&[])).await,
             Code::PermissionDenied,
@@ -169,102 +112,51 @@ async fn a_token_learns_nothing_of_other_repos() {
             ..Default::default()
         };
         refused(client.create_ref(branch).await, Code::NotFound);
-        let child = CommitRequest {
-            parent: rev.into(),
-            ..commit_to("mine", "child")
-        };
-        refused(
-            upload_tar(&mut client, child, &tar_of(&[])).await,
-            Code::NotFound,
-        );
+        let child = CommitRequest { parent: rev.into(), ..commit_to("mine", "child") };
+        refused(upload_tar(&mut client, child, &tar_of(&[])).await, Code::NotFound);
     }
     refused(
-        client
-            .undo(UndoRequest {
-                scope: scope("mine", ""),
-                operation: "1".into(),
-            })
-            .await,
+        client.undo(UndoRequest { scope: scope("mine", ""), operation: "1".into() }).await,
         Code::NotFound,
     );
 
-    let repos = client
-        .list_repos(ListReposRequest::default())
-        .await
-        .unwrap()
-        .into_inner()
-        .repos;
+    let repos = client.list_repos(ListReposRequest::default()).await.unwrap().into_inner().repos;
     assert!(repos.iter().map(|repo| &repo.name).eq(["mine", "mine2"]));
-    let workspaces = client
-        .list_workspaces(ListWorkspacesRequest::default())
-        .await;
-    assert_eq!(
-        workspaces.unwrap().into_inner(),
-        ListWorkspacesReply::default()
-    );
-    let log = client
-        .list_operations(ListOperationsRequest::default())
-        .await
-        .unwrap()
-        .into_inner();
-    assert!(
-        log.operations
-            .iter()
-            .map(|operation| &operation.repo)
-            .eq(["mine2", "mine"])
-    );
+    let workspaces = client.list_workspaces(ListWorkspacesRequest::default()).await;
+    assert_eq!(workspaces.unwrap().into_inner(), ListWorkspacesReply::default());
+    let log = client.list_operations(ListOperationsRequest::default()).await.unwrap().into_inner();
+    assert!(log.operations.iter().map(|operation| &operation.repo).eq(["mine2", "mine"]));
     let mut watch = client
-        .watch(WatchRequest {
-            repo: String::new(),
-            after: Some(0),
-        })
+        .watch(WatchRequest { repo: String::new(), after: Some(0) })
         .await
         .unwrap()
         .into_inner();
     next(&mut watch).await.unwrap();
-    assert_eq!(
-        next(&mut watch)
-            .await
-            .unwrap()
-            .unwrap()
-            .operation
-            .unwrap()
-            .repo,
-        "mine"
-    );
+    assert_eq!(next(&mut watch).await.unwrap().unwrap().operation.unwrap().repo, "mine");
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_token_names_only_its_own_directories() {
     let served = Served::start("").await;
-    served.env.sh(
-        "mkdir -p granted/ok granted2 private; echo secret > private/f; echo x > granted/ok/f
-         ln -s ../private granted/out; ln -s ../private/new granted/dangling; ln -s ok granted/in",
-    );
+    served
+        .env
+        .sh("mkdir -p granted/ok granted2 private; echo secret > private/f; echo x > granted/ok/f
+         ln -s ../private granted/out; ln -s ../private/new granted/dangling; ln -s ok granted/in");
     let mut none = served.with_token("none --repos r --access write").await;
     refused(
-        none.commit(commit_dir("r", "main", served.path("granted/ok")))
-            .await,
+        none.commit(commit_dir("r", "main", served.path("granted/ok"))).await,
         Code::PermissionDenied,
     );
 
-    let mut client = served
-        .with_token("some --repos r --access write --dir granted")
-        .await;
-    client
-        .commit(commit_dir("r", "main", served.path("granted/in")))
-        .await
-        .unwrap();
+    let mut client = served.with_token("some --repos r --access write --dir granted").await;
+    client.commit(commit_dir("r", "main", served.path("granted/in"))).await.unwrap();
     let checkout = |to| CheckoutRequest {
         scope: scope("r", ""),
         rev: "main".into(),
         to,
         ..Default::default()
     };
-    client
-        .checkout(checkout(served.path("granted/copy")))
-        .await
-        .unwrap();
+    client.checkout(checkout(served.path("granted/copy"))).await.unwrap();
 
     let inside = served.path("granted/ok");
     for name in [
@@ -280,15 +172,8 @@ async fn a_token_names_only_its_own_directories() {
     ] {
         let path = served.path(name);
         let file = served.path("granted/ok/f");
-        let snapshot = SnapshotSource {
-            memory: file.clone(),
-            vmstate: file,
-            ..Default::default()
-        };
-        let disk = Disk {
-            name: "root".into(),
-            path: path.clone(),
-        };
+        let snapshot = SnapshotSource { memory: file.clone(), vmstate: file, ..Default::default() };
+        let disk = Disk { name: "root".into(), path: path.clone() };
         for source in [
             Source::Dir(path.clone()),
             Source::Overlay(OverlaySource {
@@ -296,55 +181,28 @@ async fn a_token_names_only_its_own_directories() {
                 lowers: vec![path.clone()],
                 ..Default::default()
             }),
-            Source::Snapshot(SnapshotSource {
-                memory: path.clone(),
-                ..snapshot.clone()
-            }),
-            Source::Snapshot(SnapshotSource {
-                disks: vec![disk],
-                ..snapshot
-            }),
-            Source::Firecracker(FirecrackerSource {
-                socket: path.clone(),
-                diff: false,
-            }),
+            Source::Snapshot(SnapshotSource { memory: path.clone(), ..snapshot.clone() }),
+            Source::Snapshot(SnapshotSource { disks: vec![disk], ..snapshot }),
+            Source::Firecracker(FirecrackerSource { socket: path.clone(), diff: false }),
         ] {
-            let request = CommitRequest {
-                source: Some(source),
-                ..commit_to("r", "other")
-            };
+            let request = CommitRequest { source: Some(source), ..commit_to("r", "other") };
             assert_eq!(
                 refused(client.commit(request).await, Code::PermissionDenied).reason,
                 "PATH_DENIED",
                 "{name}"
             );
         }
-        refused(
-            client.checkout(checkout(path.clone())).await,
-            Code::PermissionDenied,
-        );
-        let fork = ForkRequest {
-            scope: scope("r", ""),
-            count: 1,
-            to: path.clone(),
-            ..Default::default()
-        };
+        refused(client.checkout(checkout(path.clone())).await, Code::PermissionDenied);
+        let fork =
+            ForkRequest { scope: scope("r", ""), count: 1, to: path.clone(), ..Default::default() };
         refused(client.fork(fork).await, Code::PermissionDenied);
         refused(
-            client
-                .init(InitRequest {
-                    dir: path,
-                    repo: "r".into(),
-                    ..Default::default()
-                })
-                .await,
+            client.init(InitRequest { dir: path, repo: "r".into(), ..Default::default() }).await,
             Code::PermissionDenied,
         );
     }
 
-    served
-        .env
-        .sh("mkdir granted/forks private/empty; ln -s ../../private/empty granted/forks/1");
+    served.env.sh("mkdir granted/forks private/empty; ln -s ../../private/empty granted/forks/1");
     let fork = ForkRequest {
         scope: scope("r", ""),
         count: 1,
@@ -361,20 +219,10 @@ async fn a_granted_directory_opens_neither_the_store_nor_the_workspace_around_it
     let workspace = served.env.workspace("r");
     workspace.write("sub/f", "x");
     workspace.commit("first");
-    let mut client = served
-        .with_token("sub --repos * --access admin --dir r/sub")
-        .await;
-    let scope = Some(Scope {
-        dir: served.path("r/sub"),
-        ..Scope::default()
-    });
+    let mut client = served.with_token("sub --repos * --access admin --dir r/sub").await;
+    let scope = Some(Scope { dir: served.path("r/sub"), ..Scope::default() });
     refused(
-        client
-            .rollback(RollbackRequest {
-                scope,
-                ..Default::default()
-            })
-            .await,
+        client.rollback(RollbackRequest { scope, ..Default::default() }).await,
         Code::PermissionDenied,
     );
     let wider = Token {
@@ -385,19 +233,13 @@ async fn a_granted_directory_opens_neither_the_store_nor_the_workspace_around_it
         ..Token::default()
     };
     refused(
-        client
-            .create_token(CreateTokenRequest { token: Some(wider) })
-            .await,
+        client.create_token(CreateTokenRequest { token: Some(wider) }).await,
         Code::PermissionDenied,
     );
 
-    let mut client = served
-        .with_token("all --repos x --access write --dir .")
-        .await;
+    let mut client = served.with_token("all --repos x --access write --dir .").await;
     refused(
-        client
-            .commit(commit_dir("x", "main", served.path("store/packs")))
-            .await,
+        client.commit(commit_dir("x", "main", served.path("store/packs"))).await,
         Code::PermissionDenied,
     );
 }
@@ -408,8 +250,7 @@ async fn tls_is_served_and_still_needs_a_token() {
     env.sh("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=localhost \
             -addext subjectAltName=DNS:localhost -addext basicConstraints=critical,CA:FALSE");
     assert_contains(
-        &env.sbx("serve --tls-cert key.pem --tls-key cert.pem")
-            .fails(exit::USAGE),
+        &env.sbx("serve --tls-cert key.pem --tls-key cert.pem").fails(exit::USAGE),
         "cert.pem",
     );
     let served = Served::start_in(env, "--tls-cert cert.pem --tls-key key.pem").await;
@@ -420,21 +261,11 @@ async fn tls_is_served_and_still_needs_a_token() {
     let endpoint =
         Endpoint::from_shared(format!("https://{}", served.info.tcp_addresses[0])).unwrap();
     let channel = endpoint.tls_config(trust).unwrap().connect().await.unwrap();
-    let info = client(channel.clone(), Some(&secret))
-        .info(InfoRequest {})
-        .await;
+    let info = client(channel.clone(), Some(&secret)).info(InfoRequest {}).await;
     assert_eq!(info.unwrap().into_inner().actor, "ci");
-    refused(
-        client(channel, None).info(InfoRequest {}).await,
-        Code::Unauthenticated,
-    );
+    refused(client(channel, None).info(InfoRequest {}).await, Code::Unauthenticated);
     let plain = Endpoint::from_shared(format!("http://{}", served.info.tcp_addresses[0])).unwrap();
-    assert!(
-        client(plain.connect_lazy(), Some(&secret))
-            .info(InfoRequest {})
-            .await
-            .is_err()
-    );
+    assert!(client(plain.connect_lazy(), Some(&secret)).info(InfoRequest {}).await.is_err());
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -444,13 +275,7 @@ async fn unix_sockets_are_private_and_never_replace_a_file() {
     env.sbx("serve --listen unix:precious").fails(exit::FAILED);
     assert_eq!(env.read("precious"), "data");
     let served = Served::start_in(env, "--listen unix:extra.sock").await;
-    for socket in [
-        served.server.socket().to_owned(),
-        served.env.join("extra.sock"),
-    ] {
-        assert_eq!(
-            socket.metadata().unwrap().permissions().mode() & 0o777,
-            0o600
-        );
+    for socket in [served.server.socket().to_owned(), served.env.join("extra.sock")] {
+        assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     }
 }

@@ -23,16 +23,9 @@ async fn raw(served: &Served, method: &str, body: &str) -> Status {
     let mut channel = unix_channel(&served.server).await;
     let request = http::Request::post(format!("/sbx.v1.Sbx/{method}"))
         .header("content-type", "application/grpc");
-    std::future::poll_fn(|context| channel.poll_ready(context))
-        .await
-        .unwrap();
-    let response = channel
-        .call(
-            request
-                .body(tonic::body::Body::new(body.to_owned()))
-                .unwrap(),
-        )
-        .await;
+    std::future::poll_fn(|context| channel.poll_ready(context)).await.unwrap();
+    let response =
+        channel.call(request.body(tonic::body::Body::new(body.to_owned())).unwrap()).await;
     Status::from_header_map(response.unwrap().headers()).expect("the call was accepted")
 }
 
@@ -57,23 +50,14 @@ async fn malformed_and_oversized_messages() {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_empty_request_harms_no_method() {
     let mut served = Served::start("").await;
-    for method in sbx_proto::METHODS
-        .iter()
-        .filter(|method| !method.streams_out)
-    {
+    for method in sbx_proto::METHODS.iter().filter(|method| !method.streams_out) {
         let mut channel = unix_channel(&served.server).await;
         let body = tonic::body::Body::new("\0".repeat(5));
-        std::future::poll_fn(|context| channel.poll_ready(context))
-            .await
-            .unwrap();
-        let response = channel
-            .call(http::Request::post(method.path).body(body).unwrap())
-            .await;
+        std::future::poll_fn(|context| channel.poll_ready(context)).await.unwrap();
+        let response = channel.call(http::Request::post(method.path).body(body).unwrap()).await;
         let status = Status::from_header_map(response.unwrap().headers());
         assert!(
-            status
-                .as_ref()
-                .is_none_or(|status| status.code() != Code::Internal),
+            status.as_ref().is_none_or(|status| status.code() != Code::Internal),
             "{}: {status:?}",
             method.path
         );
@@ -94,14 +78,8 @@ async fn senseless_fields() {
     ] {
         refused(served.owner.commit(request).await, Code::InvalidArgument);
     }
-    let request = ListReposRequest {
-        page_token: "?".into(),
-        page_size: u32::MAX,
-    };
-    refused(
-        served.owner.list_repos(request).await,
-        Code::InvalidArgument,
-    );
+    let request = ListReposRequest { page_token: "?".into(), page_size: u32::MAX };
+    refused(served.owner.list_repos(request).await, Code::InvalidArgument);
     assert_unharmed(&mut served).await;
 }
 
@@ -122,25 +100,14 @@ async fn tars_that_reach_outside_or_are_cut_short() {
         ("absolute", tar_of(&[(&format!("{target}/f"), b"x")])),
         (
             "through a symlink",
-            [
-                link(EntryType::Symlink, target),
-                tar_of(&[("link/f", b"x")]),
-            ]
-            .concat(),
+            [link(EntryType::Symlink, target), tar_of(&[("link/f", b"x")])].concat(),
         ),
-        (
-            "a hard link out",
-            [link(EntryType::Link, "../outside/f"), tar_of(&[])].concat(),
-        ),
-        (
-            "cut in a file",
-            tar_of(&[("f", &[7; 5000])])[..2048].to_vec(),
-        ),
+        ("a hard link out", [link(EntryType::Link, "../outside/f"), tar_of(&[])].concat()),
+        ("cut in a file", tar_of(&[("f", &[7; 5000])])[..2048].to_vec()),
         ("not a tar", noise(1, 4096)),
     ] {
-        let status = upload_tar(&mut served.owner, commit_to("bad", "main"), &tar)
-            .await
-            .expect_err(what);
+        let status =
+            upload_tar(&mut served.owner, commit_to("bad", "main"), &tar).await.expect_err(what);
         assert_eq!(status.code(), Code::InvalidArgument, "{what}: {status}");
     }
     assert!(outside.snapshot().paths().is_empty());
@@ -164,18 +131,13 @@ async fn endless_uploads() {
 #[tokio::test(flavor = "multi_thread")]
 async fn clients_that_stall() {
     let mut served = Served::start("--stall-timeout 2").await;
-    served
-        .env
-        .sh("mkdir big; truncate -s 1G big/f; sbx commit --repo big --dir big");
+    served.env.sh("mkdir big; truncate -s 1G big/f; sbx commit --repo big --dir big");
     let mut silent = TcpStream::connect(&served.info.tcp_addresses[0]).unwrap();
     let mut half_greeted = TcpStream::connect(&served.info.tcp_addresses[0]).unwrap();
     half_greeted.write_all(b"PRI * HTTP").unwrap();
     let mut writer = OpenUpload::start(&served.owner, commit_to("bad", "main"), |_| {}).await;
-    let request = ReadFileRequest {
-        scope: scope("big", ""),
-        path: "f".into(),
-        ..Default::default()
-    };
+    let request =
+        ReadFileRequest { scope: scope("big", ""), path: "f".into(), ..Default::default() };
     let reader = served.connect().await.read_file(request).await;
 
     put(&mut served.owner, "other", "main", b"meanwhile").await;
@@ -184,17 +146,10 @@ async fn clients_that_stall() {
         "STALLED"
     );
     assert_unharmed(&mut served).await;
-    assert_eq!(
-        refused(collect(reader).await, Code::DeadlineExceeded).reason,
-        "STALLED"
-    );
+    assert_eq!(refused(collect(reader).await, Code::DeadlineExceeded).reason, "STALLED");
     for connection in [&mut silent, &mut half_greeted] {
-        connection
-            .set_read_timeout(Some(std::time::Duration::from_secs(120)))
-            .unwrap();
-        connection
-            .read_to_end(&mut Vec::new())
-            .expect("the server kept the connection");
+        connection.set_read_timeout(Some(std::time::Duration::from_secs(120))).unwrap();
+        connection.read_to_end(&mut Vec::new()).expect("the server kept the connection");
     }
 }
 
@@ -216,10 +171,7 @@ async fn clients_that_vanish_or_speak_something_else() {
     runtime.shutdown_background();
 
     for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &noise(1, 5000)] {
-        TcpStream::connect(&served.info.tcp_addresses[0])
-            .unwrap()
-            .write_all(junk)
-            .unwrap();
+        TcpStream::connect(&served.info.tcp_addresses[0]).unwrap().write_all(junk).unwrap();
     }
     assert_unharmed(&mut served).await;
     assert_contains(&served.server.stop().expect(0).stderr, "sbx.v1.Sbx/Upload");

@@ -18,10 +18,7 @@ async fn sixty_four_clients_on_their_own_branches_lose_nothing() {
     let mut served = Served::start("").await;
     let mut clients = JoinSet::new();
     for number in 0..CLIENTS {
-        let (mut client, dir) = (
-            served.connect().await,
-            served.env.mkdir(format!("d{number}")),
-        );
+        let (mut client, dir) = (served.connect().await, served.env.mkdir(format!("d{number}")));
         clients.spawn(async move {
             let mut ids = Vec::new();
             for step in 0..3 {
@@ -51,10 +48,7 @@ async fn exactly_one_racer_wins_each_tip() {
         let mut racers = JoinSet::new();
         for number in 0..CLIENTS {
             let mut client = served.connect().await;
-            let request = CommitRequest {
-                expect: tip.clone(),
-                ..commit_to("race", "main")
-            };
+            let request = CommitRequest { expect: tip.clone(), ..commit_to("race", "main") };
             let tar = tar_of(&[("f", format!("{round} {number}").as_bytes())]);
             racers.spawn(async move { upload_tar(&mut client, request, &tar).await });
         }
@@ -78,10 +72,8 @@ async fn racers_that_expect_nothing_are_kept_or_told() {
     let mut served = Served::start("").await;
     let mut racers = JoinSet::new();
     for number in 0..CLIENTS {
-        let (mut client, tar) = (
-            served.connect().await,
-            tar_of(&[("f", number.to_string().as_bytes())]),
-        );
+        let (mut client, tar) =
+            (served.connect().await, tar_of(&[("f", number.to_string().as_bytes())]));
         racers.spawn(async move { upload_tar(&mut client, commit_to("race", "main"), &tar).await });
     }
     let mut acknowledged = BTreeSet::new();
@@ -92,10 +84,7 @@ async fn racers_that_expect_nothing_are_kept_or_told() {
         }
     }
     let logged = history(&mut served.owner, "race", "main").await;
-    assert_eq!(
-        BTreeSet::from_iter(logged.into_iter().map(|commit| commit.id)),
-        acknowledged
-    );
+    assert_eq!(BTreeSet::from_iter(logged.into_iter().map(|commit| commit.id)), acknowledged);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -119,31 +108,17 @@ async fn a_retry_makes_no_second_commit_even_after_a_kill() {
     served.server.kill();
     served.env.write("dir/f", "two");
     let mut served = Served::start_in(served.env, "").await;
-    let again = served
-        .owner
-        .commit(request.clone())
-        .await
-        .unwrap()
-        .into_inner();
+    let again = served.owner.commit(request.clone()).await.unwrap().into_inner();
     assert_eq!((&again.id, again.replayed), (&replies[0].id, true));
-    let different = CommitRequest {
-        message: "another".into(),
-        ..request
-    };
-    refused(
-        served.owner.commit(different).await,
-        Code::FailedPrecondition,
-    );
+    let different = CommitRequest { message: "another".into(), ..request };
+    refused(served.owner.commit(different).await, Code::FailedPrecondition);
     assert_eq!(history(&mut served.owner, "r", "main").await.len(), 1);
 }
 
 /// 8 GiB to hash, which no machine does before the test gives up on the call.
 fn slow_commit(served: &Served) -> CommitRequest {
     served.env.write("image", noise(1, 32 * MIB));
-    let disk = |number| Disk {
-        name: format!("d{number}"),
-        path: served.path("image"),
-    };
+    let disk = |number| Disk { name: format!("d{number}"), path: served.path("image") };
     let snapshot = SnapshotSource {
         memory: served.path("image"),
         vmstate: served.path("image"),
@@ -175,18 +150,11 @@ async fn a_deadline_stops_the_work_and_moves_no_ref() {
 async fn a_long_call_reports_progress_until_it_is_cancelled() {
     let mut served = Served::start("").await;
     let mut request = tonic::Request::new(slow_commit(&served));
-    request
-        .metadata_mut()
-        .insert("sbx-call-id", "big".parse().unwrap());
+    request.metadata_mut().insert("sbx-call-id", "big".parse().unwrap());
     let mut client = served.connect().await;
     let commit = tokio::spawn(async move { client.commit(request).await });
     served.wait_for_running_calls(1);
-    let watch = served
-        .owner
-        .watch_progress(WatchProgressRequest {
-            call_id: "big".into(),
-        })
-        .await;
+    let watch = served.owner.watch_progress(WatchProgressRequest { call_id: "big".into() }).await;
     let mut progress = watch.unwrap().into_inner();
     while next(&mut progress).await.unwrap().unwrap().done_bytes == 0 {}
 
@@ -198,13 +166,7 @@ async fn a_long_call_reports_progress_until_it_is_cancelled() {
 #[tokio::test(flavor = "multi_thread")]
 async fn an_upload_without_its_finish_commits_nothing() {
     let mut served = Served::start("").await;
-    let parts = vec![
-        header(commit_to("r", "main")),
-        Part::Tar(tar_of(&[("f", b"whole")])),
-    ];
-    refused(
-        upload(&mut served.owner, parts).await,
-        Code::InvalidArgument,
-    );
+    let parts = vec![header(commit_to("r", "main")), Part::Tar(tar_of(&[("f", b"whole")]))];
+    refused(upload(&mut served.owner, parts).await, Code::InvalidArgument);
     assert_eq!(served.tip("r", "main"), None);
 }

@@ -13,11 +13,7 @@ use crate::common::{TestEnv, assert_contains, exit, wait_until};
 use crate::support::*;
 
 fn terminate(served: &Served) {
-    kill_process(
-        Pid::from_raw(served.server.pid() as i32).unwrap(),
-        Signal::TERM,
-    )
-    .unwrap();
+    kill_process(Pid::from_raw(served.server.pid() as i32).unwrap(), Signal::TERM).unwrap();
     wait_until("the socket to go", || !served.server.socket().exists());
 }
 
@@ -84,13 +80,7 @@ fn commands_lose_nothing_while_servers_come_and_go() {
     }
     for (writer, branch) in writers.into_iter().zip(["a", "b", "c"]) {
         writer.wait().expect(0);
-        assert_eq!(
-            env.sbx(&format!("log -q --repo r {branch}"))
-                .ok()
-                .lines()
-                .count(),
-            15
-        );
+        assert_eq!(env.sbx(&format!("log -q --repo r {branch}")).ok().lines().count(), 15);
     }
 }
 
@@ -98,18 +88,11 @@ fn commands_lose_nothing_while_servers_come_and_go() {
 fn blocked_output_does_not_keep_the_store() {
     let env = TestEnv::direct();
     env.sh("mkdir d; truncate -s 40M d/f; sbx commit --repo r --dir d");
-    let mut reader = env
-        .sbx("cat main:f --repo r")
-        .into_command()
-        .spawn()
-        .unwrap();
+    let mut reader = env.sbx("cat main:f --repo r").into_command().spawn().unwrap();
     let mut output = reader.stdout.take().unwrap();
     output.read_exact(&mut [0]).unwrap();
     env.sbx("tag meanwhile --repo r").ok();
-    assert_eq!(
-        std::io::copy(&mut output, &mut std::io::sink()).unwrap(),
-        (40 << 20) - 1
-    );
+    assert_eq!(std::io::copy(&mut output, &mut std::io::sink()).unwrap(), (40 << 20) - 1);
     assert!(reader.wait().unwrap().success());
 }
 
@@ -119,29 +102,19 @@ fn a_server_started_on_demand_keeps_no_stream_and_leaves_when_unneeded() {
     let socket = env.store().join("sbx.sock");
     env.workspace("first");
     // Descriptor 7 stands for whatever else a shell or a CI runner leaves open.
-    let watcher = |name| {
-        env.call("bash")
-            .args(["-c", "exec sbx op watch --after 0 7>&1 >$0", name])
-            .spawn()
-    };
+    let watcher =
+        |name| env.call("bash").args(["-c", "exec sbx op watch --after 0 7>&1 >$0", name]).spawn();
     let watchers = [watcher("one"), watcher("two")];
     wait_until("the server", || socket.exists());
     env.workspace("second");
     wait_until("both to hear of it", || {
-        ["one", "two"]
-            .iter()
-            .all(|name| env.has(name) && env.read(name).contains("[second]"))
+        ["one", "two"].iter().all(|name| env.has(name) && env.read(name).contains("[second]"))
     });
 
-    let holder = socket_peercred(UnixStream::connect(&socket).unwrap())
-        .unwrap()
-        .pid;
+    let holder = socket_peercred(UnixStream::connect(&socket).unwrap()).unwrap().pid;
     for entry in std::fs::read_dir(format!("/proc/{}/fd", holder.as_raw_nonzero())).unwrap() {
         let target = entry.unwrap().path().read_link().unwrap_or_default();
-        assert!(
-            !target.to_string_lossy().starts_with("pipe:"),
-            "it holds {target:?}"
-        );
+        assert!(!target.to_string_lossy().starts_with("pipe:"), "it holds {target:?}");
     }
     drop(watchers);
     wait_until("the server to leave", || !socket.exists());
@@ -152,15 +125,9 @@ fn a_server_started_on_demand_keeps_no_stream_and_leaves_when_unneeded() {
 async fn calls_are_logged_as_json_and_counted() {
     let mut served = Served::start("").await;
     put(&mut served.owner, "r", "main", b"x").await;
-    refused(
-        read(&mut served.owner, "r", "main", "absent\n").await,
-        Code::NotFound,
-    );
+    refused(read(&mut served.owner, "r", "main", "absent\n").await, Code::NotFound);
     let metrics = served.metrics();
-    assert_contains(
-        &metrics,
-        "sbx_calls_total{method=\"sbx.v1.Sbx/Upload\",code=\"Ok\"} 1\n",
-    );
+    assert_contains(&metrics, "sbx_calls_total{method=\"sbx.v1.Sbx/Upload\",code=\"Ok\"} 1\n");
     assert_contains(
         &metrics,
         "sbx_calls_total{method=\"sbx.v1.Sbx/ReadFile\",code=\"NotFound\"} 1\n",
@@ -171,16 +138,8 @@ async fn calls_are_logged_as_json_and_counted() {
     );
 
     let log = served.server.stop().expect(0).stderr;
-    let events: Vec<serde_json::Value> = log
-        .lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect();
-    let upload = events
-        .iter()
-        .find(|event| event["method"] == "/sbx.v1.Sbx/Upload")
-        .unwrap();
-    assert_eq!(
-        (&upload["code"], &upload["actor"]),
-        (&"Ok".into(), &served.info.actor.into())
-    );
+    let events: Vec<serde_json::Value> =
+        log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let upload = events.iter().find(|event| event["method"] == "/sbx.v1.Sbx/Upload").unwrap();
+    assert_eq!((&upload["code"], &upload["actor"]), (&"Ok".into(), &served.info.actor.into()));
 }

@@ -39,26 +39,14 @@ async fn every_list_is_paged() {
     );
     let (client, scope) = (&mut served.owner, || scope("r", ""));
     assert_eq!(
-        pages_add_up!(
-            client,
-            log,
-            LogRequest {
-                scope: scope(),
-                ..Default::default()
-            },
-            commits
-        ),
+        pages_add_up!(client, log, LogRequest { scope: scope(), ..Default::default() }, commits),
         4
     );
     assert_eq!(
         pages_add_up!(
             client,
             log,
-            LogRequest {
-                scope: scope(),
-                all: true,
-                ..Default::default()
-            },
+            LogRequest { scope: scope(), all: true, ..Default::default() },
             commits
         ),
         7
@@ -67,11 +55,7 @@ async fn every_list_is_paged() {
         pages_add_up!(
             client,
             log,
-            LogRequest {
-                scope: scope(),
-                saved: true,
-                ..Default::default()
-            },
+            LogRequest { scope: scope(), saved: true, ..Default::default() },
             commits
         ),
         4
@@ -80,10 +64,7 @@ async fn every_list_is_paged() {
         pages_add_up!(
             client,
             list_files,
-            ListFilesRequest {
-                scope: scope(),
-                ..Default::default()
-            },
+            ListFilesRequest { scope: scope(), ..Default::default() },
             entries
         ),
         4
@@ -92,11 +73,7 @@ async fn every_list_is_paged() {
         pages_add_up!(
             client,
             list_files,
-            ListFilesRequest {
-                scope: scope(),
-                recursive: true,
-                ..Default::default()
-            },
+            ListFilesRequest { scope: scope(), recursive: true, ..Default::default() },
             entries
         ),
         8
@@ -105,38 +82,19 @@ async fn every_list_is_paged() {
         pages_add_up!(
             client,
             list_refs,
-            ListRefsRequest {
-                scope: scope(),
-                ..Default::default()
-            },
+            ListRefsRequest { scope: scope(), ..Default::default() },
             refs
         ),
         4
     );
+    assert_eq!(pages_add_up!(client, list_repos, ListReposRequest::default(), repos), 4);
     assert_eq!(
-        pages_add_up!(client, list_repos, ListReposRequest::default(), repos),
+        pages_add_up!(client, list_workspaces, ListWorkspacesRequest::default(), workspaces),
         4
     );
-    assert_eq!(
-        pages_add_up!(
-            client,
-            list_workspaces,
-            ListWorkspacesRequest::default(),
-            workspaces
-        ),
-        4
-    );
-    assert_eq!(
-        pages_add_up!(client, list_tokens, ListTokensRequest::default(), tokens),
-        4
-    );
+    assert_eq!(pages_add_up!(client, list_tokens, ListTokensRequest::default(), tokens), 4);
     assert!(
-        pages_add_up!(
-            client,
-            list_operations,
-            ListOperationsRequest::default(),
-            operations
-        ) > 15
+        pages_add_up!(client, list_operations, ListOperationsRequest::default(), operations) > 15
     );
 }
 
@@ -156,14 +114,7 @@ async fn large_replies_stay_under_a_default_client_s_limit() {
     let patch: Vec<u8> = replies
         .into_iter()
         .flat_map(|reply| {
-            [
-                reply.patch_start,
-                reply
-                    .changes
-                    .into_iter()
-                    .flat_map(|change| change.patch)
-                    .collect(),
-            ]
+            [reply.patch_start, reply.changes.into_iter().flat_map(|change| change.patch).collect()]
         })
         .flatten()
         .collect();
@@ -175,10 +126,7 @@ async fn large_replies_stay_under_a_default_client_s_limit() {
 async fn watch_resumes_from_its_cursor_across_a_restart() {
     let mut served = Served::start("").await;
     put(&mut served.owner, "r", "main", b"before").await;
-    let request = WatchRequest {
-        repo: "r".into(),
-        after: None,
-    };
+    let request = WatchRequest { repo: "r".into(), after: None };
     let mut watch = served.owner.watch(request).await.unwrap().into_inner();
     assert_eq!(next(&mut watch).await.unwrap().unwrap().operation, None);
     put(&mut served.owner, "other", "main", b"unwatched").await;
@@ -187,36 +135,17 @@ async fn watch_resumes_from_its_cursor_across_a_restart() {
     assert_eq!(seen.operation.unwrap().updates[0].new, live);
 
     served.server.stop().expect(0);
-    assert_eq!(
-        refused(next(&mut watch).await, Code::Unavailable).reason,
-        "SHUTTING_DOWN"
-    );
+    assert_eq!(refused(next(&mut watch).await, Code::Unavailable).reason, "SHUTTING_DOWN");
     let missed = served.env.sh("mkdir d; sbx commit -q --repo r --dir d");
     let mut served = Served::start_in(served.env, "").await;
-    let request = WatchRequest {
-        repo: "r".into(),
-        after: Some(seen.cursor),
-    };
+    let request = WatchRequest { repo: "r".into(), after: Some(seen.cursor) };
     let mut watch = served.owner.watch(request).await.unwrap().into_inner();
     next(&mut watch).await.unwrap();
     assert_eq!(
-        next(&mut watch)
-            .await
-            .unwrap()
-            .unwrap()
-            .operation
-            .unwrap()
-            .updates[0]
-            .new,
+        next(&mut watch).await.unwrap().unwrap().operation.unwrap().updates[0].new,
         missed.trim()
     );
 
-    let future = WatchRequest {
-        repo: String::new(),
-        after: Some(1000),
-    };
-    refused(
-        collect(served.owner.watch(future).await).await,
-        Code::InvalidArgument,
-    );
+    let future = WatchRequest { repo: String::new(), after: Some(1000) };
+    refused(collect(served.owner.watch(future).await).await, Code::InvalidArgument);
 }

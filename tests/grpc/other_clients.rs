@@ -6,40 +6,25 @@ use crate::common::assert_contains;
 use crate::support::Served;
 
 fn project_file(name: &str) -> String {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join(name)
-        .display()
-        .to_string()
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(name).display().to_string()
 }
 
 fn generate_python_stubs(served: &Served) {
     let script = r#"mkdir stubs; python -m grpc_tools.protoc -I"$0" --{python,grpc_python}_out=stubs "$0"/sbx/v1/*.proto"#;
-    served
-        .env
-        .call("bash")
-        .args(["-ec", script, &project_file("proto")])
-        .ok();
+    served.env.call("bash").args(["-ec", script, &project_file("proto")]).ok();
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_python_orchestrator_runs_on_the_socket_and_with_a_token() {
     let served = Served::start("").await;
     generate_python_stubs(&served);
-    let secret = served
-        .env
-        .sbx("token create python --repos * --access write --dir . -q")
-        .line();
+    let secret = served.env.sbx("token create python --repos * --access write --dir . -q").line();
     let socket = format!("unix:{}", served.server.socket().display());
-    for (name, address, token) in [
-        ("local", &socket, ""),
-        ("remote", &served.info.tcp_addresses[0], &secret[..]),
-    ] {
+    for (name, address, token) in
+        [("local", &socket, ""), ("remote", &served.info.tcp_addresses[0], &secret[..])]
+    {
         let script = project_file("docs/examples/orchestrator.py");
-        let python = served
-            .env
-            .call("python")
-            .env("PYTHONPATH", "stubs")
-            .env("SBX_TOKEN", token);
+        let python = served.env.call("python").env("PYTHONPATH", "stubs").env("SBX_TOKEN", token);
         let output = python.args([&script, address, name]).ok();
         assert_contains(&output, "winner: try/2");
         assert_eq!(served.env.read(format!("{name}/main/answer.txt")), "42\n");
@@ -88,25 +73,16 @@ mod grpcurl {
     #[ignore = "needs grpcurl"]
     async fn finds_and_calls_the_api_by_reflection() {
         let served = Served::start("").await;
-        let id = served
-            .env
-            .workspace("r")
-            .sbx("commit -q --allow-empty")
-            .line();
+        let id = served.env.workspace("r").sbx("commit -q --allow-empty").line();
         let grpcurl = |args: &[&str]| served.env.call("grpcurl").arg("-plaintext").args(args);
-        let (socket, tcp) = (
-            format!("unix://{}", served.server.socket().display()),
-            &served.info.tcp_addresses[0],
-        );
+        let (socket, tcp) =
+            (format!("unix://{}", served.server.socket().display()), &served.info.tcp_addresses[0]);
         assert_contains(&grpcurl(&[&socket, "list"]).ok(), "sbx.v1.Sbx");
         assert_contains(
             &grpcurl(&[&socket, "describe", "sbx.v1.Sbx.Commit"]).ok(),
             "Stores a workspace",
         );
-        assert_contains(
-            &grpcurl(&[&socket, "grpc.health.v1.Health/Check"]).ok(),
-            "SERVING",
-        );
+        assert_contains(&grpcurl(&[&socket, "grpc.health.v1.Health/Check"]).ok(), "SERVING");
 
         let token = format!(
             "authorization: Bearer {}",
@@ -115,9 +91,7 @@ mod grpcurl {
         let log = |request| grpcurl(&["-H", &token, "-d", request, tcp, "sbx.v1.Sbx/Log"]);
         assert_contains(&log(r#"{"scope": {"repo": "r"}}"#).ok(), &id);
         assert_contains(
-            &log(r#"{"scope": {"repo": "r"}, "rev": "absent"}"#)
-                .run()
-                .stderr,
+            &log(r#"{"scope": {"repo": "r"}, "rev": "absent"}"#).run().stderr,
             r#""reason": "NOT_FOUND""#,
         );
         assert_contains(&grpcurl(&[tcp, "list"]).run().stderr, "Unauthenticated");

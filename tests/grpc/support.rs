@@ -52,17 +52,10 @@ impl Served {
     }
 
     pub async fn start_in(env: TestEnv, args: &str) -> Self {
-        let server = env.serve(&format!(
-            "--listen 127.0.0.1:0 --metrics 127.0.0.1:0 {args}"
-        ));
+        let server = env.serve(&format!("--listen 127.0.0.1:0 --metrics 127.0.0.1:0 {args}"));
         let mut owner = client(unix_channel(&server).await, None);
         let info = owner.info(InfoRequest {}).await.unwrap().into_inner();
-        Self {
-            server,
-            env,
-            owner,
-            info,
-        }
+        Self { server, env, owner, info }
     }
 
     /// A client with a connection of its own.
@@ -87,10 +80,7 @@ impl Served {
 
     /// Where a branch is, as the CLI says; `None` if it or its repo does not exist.
     pub fn tip(&self, repo: &str, branch: &str) -> Option<String> {
-        let outcome = self
-            .env
-            .sbx(&format!("show -q {branch} --repo {repo}"))
-            .run();
+        let outcome = self.env.sbx(&format!("show -q {branch} --repo {repo}")).run();
         (outcome.status.code() != Some(4)).then(|| outcome.expect(0).text().trim().to_owned())
     }
 
@@ -123,32 +113,19 @@ pub fn bytes(path: PathBuf) -> Vec<u8> {
 }
 
 pub fn scope(repo: &str, branch: &str) -> Option<Scope> {
-    Some(Scope {
-        repo: repo.into(),
-        branch: branch.into(),
-        ..Scope::default()
-    })
+    Some(Scope { repo: repo.into(), branch: branch.into(), ..Scope::default() })
 }
 
 pub fn commit_to(repo: &str, branch: &str) -> CommitRequest {
-    CommitRequest {
-        scope: scope(repo, branch),
-        ..CommitRequest::default()
-    }
+    CommitRequest { scope: scope(repo, branch), ..CommitRequest::default() }
 }
 
 pub fn commit_dir(repo: &str, branch: &str, dir: Vec<u8>) -> CommitRequest {
-    CommitRequest {
-        source: Some(Source::Dir(dir)),
-        ..commit_to(repo, branch)
-    }
+    CommitRequest { source: Some(Source::Dir(dir)), ..commit_to(repo, branch) }
 }
 
 pub fn header(commit: CommitRequest) -> Part {
-    Part::Header(UploadHeader {
-        commit: Some(commit),
-        ..UploadHeader::default()
-    })
+    Part::Header(UploadHeader { commit: Some(commit), ..UploadHeader::default() })
 }
 
 pub fn tar_of(files: &[(&str, &[u8])]) -> Vec<u8> {
@@ -177,9 +154,7 @@ pub fn tar_header(name: &str, kind: tar::EntryType, size: usize) -> tar::Header 
 pub async fn upload(client: &mut Client, parts: Vec<Part>) -> Answer<CommitReply> {
     client
         .upload(tokio_stream::iter(
-            parts
-                .into_iter()
-                .map(|part| UploadRequest { part: Some(part) }),
+            parts.into_iter().map(|part| UploadRequest { part: Some(part) }),
         ))
         .await
 }
@@ -190,15 +165,8 @@ pub async fn upload_tar(
     tar: &[u8],
 ) -> Answer<CommitReply> {
     let pieces = tar.chunks(300_001).map(|piece| Part::Tar(piece.to_vec()));
-    upload(
-        client,
-        [header(commit)]
-            .into_iter()
-            .chain(pieces)
-            .chain([Part::Finish(true)])
-            .collect(),
-    )
-    .await
+    upload(client, [header(commit)].into_iter().chain(pieces).chain([Part::Finish(true)]).collect())
+        .await
 }
 
 /// Commits a tree that holds only the file `f`, and returns the id.
@@ -223,20 +191,15 @@ impl OpenUpload {
         let mut request = Request::new(ReceiverStream::new(receiver));
         prepare(&mut request);
         let mut client = client.clone();
-        let upload = Self {
-            parts,
-            call: tokio::spawn(async move { client.upload(request).await }),
-        };
+        let upload =
+            Self { parts, call: tokio::spawn(async move { client.upload(request).await }) };
         upload.send(header(commit)).await;
         upload
     }
 
     /// False once the server has stopped listening.
     pub async fn send(&self, part: Part) -> bool {
-        self.parts
-            .send(UploadRequest { part: Some(part) })
-            .await
-            .is_ok()
+        self.parts.send(UploadRequest { part: Some(part) }).await.is_ok()
     }
 
     pub async fn finish(self) -> Answer<CommitReply> {
@@ -271,16 +234,11 @@ pub async fn collect<T>(answer: Answer<tonic::Streaming<T>>) -> Result<Vec<T>, S
 }
 
 pub async fn next<T>(stream: &mut tonic::Streaming<T>) -> Result<Option<T>, Status> {
-    tokio::time::timeout(Duration::from_secs(300), stream.message())
-        .await
-        .expect("the stream hung")
+    tokio::time::timeout(Duration::from_secs(300), stream.message()).await.expect("the stream hung")
 }
 
 pub async fn history(client: &mut Client, repo: &str, branch: &str) -> Vec<Commit> {
-    let request = LogRequest {
-        scope: scope(repo, branch),
-        ..LogRequest::default()
-    };
+    let request = LogRequest { scope: scope(repo, branch), ..LogRequest::default() };
     client.log(request).await.unwrap().into_inner().commits
 }
 
@@ -292,7 +250,5 @@ pub fn refused<T: std::fmt::Debug>(
 ) -> tonic_types::ErrorInfo {
     let status = result.expect_err("the call succeeded");
     assert_eq!(status.code(), code, "{}", status.message());
-    status
-        .get_details_error_info()
-        .expect("the status has no details")
+    status.get_details_error_info().expect("the status has no details")
 }

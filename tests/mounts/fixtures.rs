@@ -22,10 +22,7 @@ pub fn varied(env: &TestEnv) -> Workspace {
 }
 
 pub fn lazy_checkout(env: &TestEnv, repo: &str, name: &str) -> Workspace {
-    env.sbx(&format!(
-        "checkout main --repo {repo} --lazy -b {name} --to {name}"
-    ))
-    .ok();
+    env.sbx(&format!("checkout main --repo {repo} --lazy -b {name} --to {name}")).ok();
     env.existing_workspace(name)
 }
 
@@ -44,9 +41,7 @@ pub fn is_clean(ws: &Dir) -> bool {
 /// A plain checkout of `rev`.
 pub fn copy_of(ws: &Dir, rev: &str) -> Dir {
     let copy = ws.spare();
-    ws.sbx(&format!("checkout {rev} --to"))
-        .arg(copy.path())
-        .ok();
+    ws.sbx(&format!("checkout {rev} --to")).arg(copy.path()).ok();
     copy
 }
 
@@ -65,9 +60,6 @@ pub fn assert_nothing_left(env: &TestEnv) {
     // It serves VMs too, and stays for as long as the server does.
     mounts.retain(|mount| *mount != env.store().join("mounts/images"));
     assert!(mounts.is_empty(), "still mounted: {mounts:?}");
-    assert_eq!(
-        fs::read_dir(env.store().join("lazy")).map_or(0, Iterator::count),
-        0
-    );
+    assert_eq!(fs::read_dir(env.store().join("lazy")).map_or(0, Iterator::count), 0);
     assert_eq!(env.sbx("mount -q").ok(), "");
 }

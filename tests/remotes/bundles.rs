@@ -15,15 +15,10 @@ fn whole_and_incremental_bundles_carry_history_exactly() {
     a.sbx("export main -o").arg(b.join("whole.bundle")).ok();
     a.sh("mv big moved");
     a.commit_noise("third", 3, 1000);
-    a.sbx("export main --format bundle --base main~1 -o")
-        .arg(b.join("rest"))
-        .ok();
+    a.sbx("export main --format bundle --base main~1 -o").arg(b.join("rest")).ok();
     assert!(b.metadata("rest").len() < 10_000);
 
-    assert_contains(
-        &b.sbx("import rest --repo r").fails(exit::NOT_FOUND),
-        "earlier bundle",
-    );
+    assert_contains(&b.sbx("import rest --repo r").fails(exit::NOT_FOUND), "earlier bundle");
     for file in ["whole.bundle", "rest", "rest", "whole.bundle"] {
         b.sbx(&format!("import {file} --repo r")).ok();
     }
@@ -42,14 +37,9 @@ fn a_vm_goes_to_the_branch_that_it_came_from() {
     a.commit_vm(0);
     a.commit_vm(1);
     a.sbx("export vm -o").arg(b.join("1.bundle")).ok();
-    assert!(
-        b.metadata("1.bundle").len() < 2 * MIB + 200_000,
-        "deltas stay deltas"
-    );
+    assert!(b.metadata("1.bundle").len() < 2 * MIB + 200_000, "deltas stay deltas");
     let memory = a.commit_vm(2);
-    a.sbx("export vm --base vm~1 -o")
-        .arg(b.join("2.bundle"))
-        .ok();
+    a.sbx("export vm --base vm~1 -o").arg(b.join("2.bundle")).ok();
     b.sh("sbx import 1.bundle --repo r; sbx import - --repo r < 2.bundle");
     assert!(b.sbx("cat vm:memory --repo r").bytes() == memory);
     b.sbx("verify").ok();
@@ -60,10 +50,7 @@ fn a_diverged_branch_stays() {
     let (a, b) = (Place::directory().host(), Place::directory().host());
     let (theirs, ours) = (a.commit_noise("file", 1, 10), b.commit_noise("file", 2, 10));
     a.sbx("export -o").arg(b.env.join("x.bundle")).ok();
-    assert_contains(
-        &b.sbx("import ../x.bundle").fails(exit::REFUSED),
-        "--branch",
-    );
+    assert_contains(&b.sbx("import ../x.bundle").fails(exit::REFUSED), "--branch");
     b.sbx("import ../x.bundle --branch theirs").ok();
     assert_eq!((b.tip("main"), b.tip("theirs")), (ours, theirs));
 }
@@ -77,9 +64,8 @@ fn a_damaged_bundle_imports_nothing_even_where_the_store_has_its_data() {
     ws.sbx("export -o ../good.bundle").ok();
     let good = fs::read(env.join("good.bundle")).unwrap();
     let len = good.len() as u64;
-    for offset in [11, 40, 300, len / 2]
-        .into_iter()
-        .chain((1..330).step_by(23).map(|back| len - back))
+    for offset in
+        [11, 40, 300, len / 2].into_iter().chain((1..330).step_by(23).map(|back| len - back))
     {
         env.write("bad", &good);
         flip_byte(&env.join("bad"), offset);

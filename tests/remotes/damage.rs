@@ -32,8 +32,7 @@ fn a_bad_address_is_refused_and_not_kept() {
         &format!("file://{}/inside", env.store().display()),
     ] {
         assert_lacks(
-            &ws.sbx(&format!("remote add origin {address}"))
-                .fails(exit::USAGE),
+            &ws.sbx(&format!("remote add origin {address}")).fails(exit::USAGE),
             "hunter2",
         );
     }
@@ -59,8 +58,7 @@ fn remotes_are_named_listed_and_removed() {
     assert_eq!(env.sbx("remote --repo new -q").ok(), "one\ntwo\n");
     env.sbx("push --repo new").fails(exit::USAGE);
     env.sbx("push --repo new three").fails(exit::NOT_FOUND);
-    env.sbx("push --repo new two nothing")
-        .fails(exit::NOT_FOUND);
+    env.sbx("push --repo new two nothing").fails(exit::NOT_FOUND);
     env.sbx("remote rm one --repo new").ok();
     assert_eq!(env.sbx("remote --repo new -q").ok(), "two\n");
 }
@@ -144,11 +142,8 @@ fn nothing_is_evicted_to_a_remote_that_has_lost_a_pack() {
 fn a_newer_format_is_refused_by_name() {
     let place = Place::directory();
     let a = pushed(&place);
-    fs::write(
-        place.path().join("manifests/00000000000000000002"),
-        "sbx manifest 2 anything\n",
-    )
-    .unwrap();
+    fs::write(place.path().join("manifests/00000000000000000002"), "sbx manifest 2 anything\n")
+        .unwrap();
     for command in ["push", "pull", "gc --remote"] {
         assert_contains(&a.sbx(command).fails(exit::FAILED), "newer sbx");
     }

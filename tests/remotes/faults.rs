@@ -36,12 +36,7 @@ mod s3 {
     fn every_kind_of_passing_fault_is_retried() {
         let place = Place::bucket();
         let random = Mutex::new(fastrand::Rng::with_seed(4));
-        let faults = [
-            Fault::Unavailable,
-            Fault::Cut,
-            Fault::LoseReply,
-            Fault::CutReply,
-        ];
+        let faults = [Fault::Unavailable, Fault::Cut, Fault::LoseReply, Fault::CutReply];
         place.proxy().set(move |_| {
             let delay = random.lock().unwrap().u64(..20);
             let choice = random.lock().unwrap().usize(..12);
@@ -81,21 +76,14 @@ mod s3 {
             .collect();
         assert_eq!(written.len(), 2);
         written.dedup();
-        assert_eq!(
-            written.len(),
-            1,
-            "the same manifest twice, and no second one"
-        );
+        assert_eq!(written.len(), 1, "the same manifest twice, and no second one");
     }
 
     #[test]
     #[ignore = "needs SeaweedFS"]
     fn killed_transfers_go_on_where_they_stopped() {
         let place = Place::bucket();
-        let (a, b) = (
-            place.host_in(TestEnv::direct()),
-            place.host_in(TestEnv::direct()),
-        );
+        let (a, b) = (place.host_in(TestEnv::direct()), place.host_in(TestEnv::direct()));
         a.commit_noise("file", 1, 28 * MIB);
         let (arrived, release) = hold_first(&place, |seen| seen.is("PUT", "indexes"));
         let push = a.keyed("push").spawn();
@@ -129,20 +117,12 @@ mod s3 {
             place.proxy().set(|_| Fault::IgnoreCondition);
             assert_contains(&a.keyed("push").fails(exit::FAILED), "create-only");
             assert!(
-                !place
-                    .proxy()
-                    .take_log()
-                    .iter()
-                    .any(|seen| seen.is("PUT", "manifests")),
+                !place.proxy().take_log().iter().any(|seen| seen.is("PUT", "manifests")),
                 "new: {is_new}"
             );
             // Right one after another, and wrong in a race.
             place.proxy().set(|seen| {
-                if seen.is("PUT", "probes") {
-                    Fault::IgnoreCondition
-                } else {
-                    Fault::None
-                }
+                if seen.is("PUT", "probes") { Fault::IgnoreCondition } else { Fault::None }
             });
             assert_contains(&a.keyed("push").fails(exit::FAILED), "create-only");
             place.proxy().heal();
@@ -224,14 +204,9 @@ mod s3 {
         assert_contains(&a.sbx("push").fails(exit::FAILED), "AWS_ACCESS_KEY_ID");
         let server = Server::start(a.sbx("serve"), a.env.store());
         assert_contains(&a.sbx("push").fails(exit::FAILED), "AWS_ACCESS_KEY_ID");
-        assert!(
-            place.proxy().take_log().is_empty(),
-            "with no keys, nothing is asked"
-        );
-        let refusal = a
-            .keyed("push")
-            .env("AWS_SECRET_ACCESS_KEY", "the-wrong-secret")
-            .fails(exit::FAILED);
+        assert!(place.proxy().take_log().is_empty(), "with no keys, nothing is asked");
+        let refusal =
+            a.keyed("push").env("AWS_SECRET_ACCESS_KEY", "the-wrong-secret").fails(exit::FAILED);
         assert_contains(&refusal, "refused the keys");
         a.keyed("push").ok();
         a.keyed("remote evict").ok();
@@ -259,9 +234,7 @@ mod s3 {
         refused.recv().unwrap();
         assert_contains(&a.sbx("status").ok(), "1 commit not pushed");
         place.proxy().heal();
-        wait_until("it is pushed", || {
-            !a.sbx("status").ok().contains("not pushed")
-        });
+        wait_until("it is pushed", || !a.sbx("status").ok().contains("not pushed"));
     }
 
     #[test]
@@ -271,13 +244,9 @@ mod s3 {
         let (a, b) = (place.host(), place.host());
         a.commit_noise("file", 1, 1000);
         a.keyed("push").ok();
-        place.proxy().set(|seen| {
-            if seen.line.starts_with("GET") {
-                Fault::None
-            } else {
-                Fault::Forbidden
-            }
-        });
+        place
+            .proxy()
+            .set(|seen| if seen.line.starts_with("GET") { Fault::None } else { Fault::Forbidden });
         assert_contains(&b.keyed("pull --lazy").run().expect(0).stderr, "no lease");
         assert!(b.keyed("cat main:file").bytes() == noise(1, 1000));
         let before = a.pack_bytes();

@@ -20,22 +20,14 @@ fn build_image(env: &TestEnv, layers: &[&str]) {
 }
 
 fn unpacked(env: &TestEnv) -> Dir {
-    let rootless = if crate::common::is_root() {
-        ""
-    } else {
-        "--rootless"
-    };
-    env.sh(&format!(
-        "umoci raw unpack {rootless} --image image:v1 unpacked"
-    ));
+    let rootless = if crate::common::is_root() { "" } else { "--rootless" };
+    env.sh(&format!("umoci raw unpack {rootless} --image image:v1 unpacked"));
     env.dir("unpacked")
 }
 
 fn checked_out(env: &TestEnv, repo: &str) -> Dir {
     let out = env.spare();
-    env.sbx(&format!("checkout main --repo {repo} --to"))
-        .arg(out.path())
-        .ok();
+    env.sbx(&format!("checkout main --repo {repo} --to")).arg(out.path()).ok();
     out
 }
 
@@ -84,14 +76,8 @@ fn an_image_is_what_umoci_unpacks_in_every_wrapping() {
     env.sh("umoci config --image image:v1 --config.env A=b; tar -C image -cf image.tar .; tar -C image -czf image.tgz .");
     let theirs = unpacked(&env).snapshot().without_mtimes();
     for file in ["image", "image.tar", "image.tgz"] {
-        assert_eq!(
-            number(&env.sbx(&format!("import {file} --repo {file}")).json()["commits"]),
-            2
-        );
-        checked_out(&env, file)
-            .snapshot()
-            .without_mtimes()
-            .assert_eq(&theirs);
+        assert_eq!(number(&env.sbx(&format!("import {file} --repo {file}")).json()["commits"]), 2);
+        checked_out(&env, file).snapshot().without_mtimes().assert_eq(&theirs);
     }
     let shown = env.sbx("show main --repo image").ok();
     assert_contains(&shown, "add upper.tar");
@@ -99,12 +85,8 @@ fn an_image_is_what_umoci_unpacks_in_every_wrapping() {
     assert_eq!(env.sbx("cat main~1:gone/inner --repo image").ok(), "x");
 
     env.sbx("import lower.tar --repo layers").ok();
-    env.sbx("import upper.tar --repo layers --format oci-layer")
-        .ok();
-    checked_out(&env, "layers")
-        .snapshot()
-        .without_mtimes()
-        .assert_eq(&theirs);
+    env.sbx("import upper.tar --repo layers --format oci-layer").ok();
+    checked_out(&env, "layers").snapshot().without_mtimes().assert_eq(&theirs);
     env.sbx("import image.tar --repo plain --format tar").ok();
     assert!(checked_out(&env, "plain").has("oci-layout"));
 }
@@ -119,14 +101,10 @@ fn umoci_applies_exported_layers() {
     ws.sh("rm -r gone file dir link; mkdir file; echo in > file/in; echo now > dir; cp -a b b2; mv b2 b; ln c keep/c; chmod 700 keep");
     ws.commit("second");
     ws.sbx("export main~1 --format oci-layer -o ../1.tar").ok();
-    ws.sbx("export main --format oci-layer --base main~1 -o ../2.tar")
-        .ok();
+    ws.sbx("export main --format oci-layer --base main~1 -o ../2.tar").ok();
     assert!(env.metadata("2.tar").len() < 50_000);
     build_image(&env, &["1.tar", "2.tar"]);
-    unpacked(&env)
-        .snapshot()
-        .without_mtimes()
-        .assert_eq(&ws.snapshot().without_mtimes());
+    unpacked(&env).snapshot().without_mtimes().assert_eq(&ws.snapshot().without_mtimes());
 
     ws.sbx("import ../2.tar --base main~1 --branch again").ok();
     env.sbx("checkout again --repo ws --to again").ok();
@@ -148,29 +126,20 @@ fn a_docker_save_archive_is_imported_and_checked() {
         layers[0], layers[1], layers[0], layers[2]
     ));
     let diff_ids = [&lower, &upper, &lower].map(|hex| format!("sha256:{hex}"));
-    saved.write(
-        &config,
-        json!({"rootfs": {"type": "layers", "diff_ids": diff_ids}}).to_string(),
-    );
+    saved.write(&config, json!({"rootfs": {"type": "layers", "diff_ids": diff_ids}}).to_string());
     saved.write(
         "manifest.json",
         json!([{"Config": config, "RepoTags": ["box:latest"], "Layers": layers}]).to_string(),
     );
     saved.sh("tar -cf ../saved.tar *");
-    assert_eq!(
-        number(&env.sbx("import saved.tar --repo r --image box").json()["commits"]),
-        3
-    );
+    assert_eq!(number(&env.sbx("import saved.tar --repo r --image box").json()["commits"]), 3);
     checked_out(&env, "r")
         .snapshot()
         .without_mtimes()
         .assert_eq(&unpacked(&env).snapshot().without_mtimes());
 
     flip_byte(&saved.join(&layers[1]), 1024);
-    assert_contains(
-        &env.sbx("import saved --repo bad").fails(exit::DAMAGED),
-        &upper,
-    );
+    assert_contains(&env.sbx("import saved --repo bad").fails(exit::DAMAGED), &upper);
     assert_eq!(env.sbx("repo list -q").ok(), "r\n");
 }
 
@@ -183,12 +152,8 @@ fn one_of_several_images_must_be_chosen() {
     env.sbx("import image --repo same").ok();
     env.sh("umoci raw add-layer --image image:v1 --tag v2 upper.tar");
     assert_contains(&env.sbx("import image --repo r").fails(exit::USAGE), "v2");
-    env.sbx("import image --repo r --image v3")
-        .fails(exit::NOT_FOUND);
-    assert_eq!(
-        number(&env.sbx("import image --repo r --image v2").json()["commits"]),
-        2
-    );
+    env.sbx("import image --repo r --image v3").fails(exit::NOT_FOUND);
+    assert_eq!(number(&env.sbx("import image --repo r --image v2").json()["commits"]), 2);
 }
 
 #[test]
@@ -202,16 +167,10 @@ fn a_blob_that_fails_its_digest_imports_nothing() {
     for blob in blobs {
         let good = fs::read(&blob).unwrap();
         flip_byte(&blob, good.len() as u64 / 2);
-        assert_contains(
-            &env.sbx("import image --repo r").fails(exit::DAMAGED),
-            "digest",
-        );
+        assert_contains(&env.sbx("import image --repo r").fails(exit::DAMAGED), "digest");
         fs::write(blob, good).unwrap();
     }
     env.mkdir("plain");
-    assert_contains(
-        &env.sbx("import plain --repo r").fails(exit::FAILED),
-        "commit --dir",
-    );
+    assert_contains(&env.sbx("import plain --repo r").fails(exit::FAILED), "commit --dir");
     assert_eq!(env.sbx("repo list -q").ok(), "");
 }

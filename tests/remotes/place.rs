@@ -29,16 +29,12 @@ impl Place {
     }
 
     pub fn proxy(&self) -> &Proxy {
-        let Self::Bucket { proxy, .. } = self else {
-            panic!("a directory has no proxy")
-        };
+        let Self::Bucket { proxy, .. } = self else { panic!("a directory has no proxy") };
         proxy
     }
 
     pub fn path(&self) -> PathBuf {
-        let Self::Directory(dir) = self else {
-            panic!("a bucket has no path")
-        };
+        let Self::Directory(dir) = self else { panic!("a bucket has no path") };
         dir.path().join("remote")
     }
 
@@ -46,10 +42,9 @@ impl Place {
     pub fn address(&self) -> String {
         match self {
             Self::Directory(_) => format!("file://{}", self.path().display()),
-            Self::Bucket { prefix, proxy } => format!(
-                "s3://{BUCKET}/{prefix} --endpoint http://127.0.0.1:{}",
-                proxy.port
-            ),
+            Self::Bucket { prefix, proxy } => {
+                format!("s3://{BUCKET}/{prefix} --endpoint http://127.0.0.1:{}", proxy.port)
+            }
         }
     }
 
@@ -60,8 +55,7 @@ impl Place {
 
     pub fn host_in(&self, env: TestEnv) -> Host {
         let ws = env.workspace("ws");
-        ws.sbx(&format!("remote add origin {}", self.address()))
-            .ok();
+        ws.sbx(&format!("remote add origin {}", self.address())).ok();
         Host { ws, env }
     }
 
@@ -91,9 +85,7 @@ impl Deref for Host {
 impl Host {
     /// `sbx` with the test server's keys.
     pub fn keyed(&self, args: &str) -> Call {
-        self.sbx(args)
-            .env("AWS_ACCESS_KEY_ID", KEY_ID)
-            .env("AWS_SECRET_ACCESS_KEY", SECRET)
+        self.sbx(args).env("AWS_ACCESS_KEY_ID", KEY_ID).env("AWS_SECRET_ACCESS_KEY", SECRET)
     }
 
     pub fn commit_noise(&self, name: &str, seed: u64, bytes: u64) -> String {
@@ -107,9 +99,7 @@ impl Host {
 
     pub fn checked_out(&self, rev: &str) -> Dir {
         let out = self.env.spare();
-        self.keyed(&format!("checkout {rev} --to"))
-            .arg(out.path())
-            .ok();
+        self.keyed(&format!("checkout {rev} --to")).arg(out.path()).ok();
         out
     }
 
@@ -124,16 +114,10 @@ impl Host {
             fs::write(&memory, noise(77, 2 * MIB)).unwrap();
         }
         (0..200).for_each(|page| {
-            write_at(
-                &memory,
-                page * 8192 + step * 16,
-                &noise(step * 1000 + page, 8),
-            )
+            write_at(&memory, page * 8192 + step * 16, &noise(step * 1000 + page, 8))
         });
         self.env.write("vmstate", format!("state {step}"));
-        self.env
-            .sbx("commit --repo ws --branch vm --memory memory --vmstate vmstate")
-            .ok();
+        self.env.sbx("commit --repo ws --branch vm --memory memory --vmstate vmstate").ok();
         fs::read(memory).unwrap()
     }
 }
@@ -156,18 +140,9 @@ pub fn received(call: Call) -> u64 {
 
 /// Sorted.
 pub fn files_under(dir: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(dir)
-        .into_iter()
-        .flatten()
-        .map(|entry| entry.unwrap().path());
+    let paths = fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
     let mut files: Vec<_> = paths
-        .flat_map(|path| {
-            if path.is_dir() {
-                files_under(&path)
-            } else {
-                vec![path]
-            }
-        })
+        .flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] })
         .collect();
     files.retain(|path| path.is_file());
     files.sort();
@@ -175,18 +150,12 @@ pub fn files_under(dir: &Path) -> Vec<PathBuf> {
 }
 
 pub fn bytes_under(dir: &Path) -> u64 {
-    files_under(dir)
-        .iter()
-        .filter_map(|path| Some(path.metadata().ok()?.len()))
-        .sum()
+    files_under(dir).iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum()
 }
 
 pub fn any_file_holds(dir: &Path, needle: &[u8]) -> bool {
     let holds = |bytes: Vec<u8>| bytes.windows(needle.len()).any(|window| window == needle);
-    files_under(dir)
-        .iter()
-        .filter_map(|path| fs::read(path).ok())
-        .any(holds)
+    files_under(dir).iter().filter_map(|path| fs::read(path).ok()).any(holds)
 }
 
 pub fn flip_byte(path: &Path, offset: u64) {

@@ -90,9 +90,8 @@ fn read_reply(server: TcpStream, is_bodiless: bool) -> io::Result<Vec<u8>> {
     if head.contains("transfer-encoding: chunked") && !is_bodiless {
         read_through(&mut reply, b"\r\n0\r\n\r\n")?;
     } else if !is_bodiless {
-        let length = head
-            .lines()
-            .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let length =
+            head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
         input.take(length.unwrap_or(0)).read_to_end(&mut reply)?;
     }
     Ok(reply)
@@ -106,17 +105,11 @@ fn relay(
     log: &Mutex<Vec<Seen>>,
 ) -> io::Result<()> {
     let mut input = BufReader::new(client.try_clone()?);
-    let head: Vec<_> = (&mut input)
-        .lines()
-        .map_while(Result::ok)
-        .take_while(|line| !line.is_empty())
-        .collect();
-    let length = head.iter().find_map(|line| {
-        line.to_lowercase()
-            .strip_prefix("content-length: ")?
-            .parse()
-            .ok()
-    });
+    let head: Vec<_> =
+        (&mut input).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let length = head
+        .iter()
+        .find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     input.read_exact(&mut body)?;
     let Some(line) = head.first().cloned() else {
@@ -137,17 +130,10 @@ fn relay(
     }
     let mut server = TcpStream::connect(("127.0.0.1", upstream))?;
     server.write_all(
-        &[
-            format!("{}\r\nConnection: close\r\n\r\n", head.join("\r\n")).as_bytes(),
-            &body,
-        ]
-        .concat(),
+        &[format!("{}\r\nConnection: close\r\n\r\n", head.join("\r\n")).as_bytes(), &body].concat(),
     )?;
     let reply = read_reply(server, seen.line.starts_with("HEAD"))?;
-    log.lock().unwrap().push(Seen {
-        received: reply.len() as u64,
-        ..seen
-    });
+    log.lock().unwrap().push(Seen { received: reply.len() as u64, ..seen });
     match fault {
         Fault::LoseReply => Ok(()),
         Fault::CutReply => client.write_all(&reply[..reply.len() / 2]),

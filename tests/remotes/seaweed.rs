@@ -30,11 +30,7 @@ fn free_ports<const N: usize>() -> [u16; N] {
 }
 
 fn start() -> (u16, Child) {
-    let dir = tempfile::Builder::new()
-        .prefix("sbx-weed-")
-        .tempdir()
-        .unwrap()
-        .keep();
+    let dir = tempfile::Builder::new().prefix("sbx-weed-").tempdir().unwrap().keep();
     let identity = serde_json::json!({"identities": [{
         "name": "tests",
         "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}],
@@ -49,30 +45,11 @@ fn start() -> (u16, Child) {
         .args(["-c", GUARD, "sh"])
         .arg(&dir)
         .arg(tool("weed"))
-        .args([
-            "server",
-            "-s3",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            "-master.telemetry=false",
-        ])
-        .args([
-            "-s3.port.iceberg=0",
-            "-dir=.",
-            "-s3.config=s3.json",
-            "-master.raftHashicorp",
-        ])
+        .args(["server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"])
+        .args(["-s3.port.iceberg=0", "-dir=.", "-s3.config=s3.json", "-master.raftHashicorp"])
         .args(["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"])
-        .args([
-            "-volume.max=64",
-            "-volume.minFreeSpace=64MiB",
-            "-master.volumeSizeLimitMB=1024",
-        ])
-        .args(
-            names
-                .zip(ports)
-                .map(|(name, port)| format!("{name}={port}")),
-        )
+        .args(["-volume.max=64", "-volume.minFreeSpace=64MiB", "-master.volumeSizeLimitMB=1024"])
+        .args(names.zip(ports).map(|(name, port)| format!("{name}={port}")))
         .current_dir(&dir)
         .env_clear()
         .env("PATH", std::env::var_os("PATH").unwrap())
@@ -82,11 +59,7 @@ fn start() -> (u16, Child) {
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    let (s3, filer, deadline) = (
-        ports[0],
-        ports[2],
-        Instant::now() + Duration::from_secs(180),
-    );
+    let (s3, filer, deadline) = (ports[0], ports[2], Instant::now() + Duration::from_secs(180));
     // A file that is too large to live in the filer's own database proves that a volume is up.
     while !(put(filer, &format!("/buckets/{BUCKET}/ready"), &[1; 8192])
         && TcpStream::connect(("127.0.0.1", s3)).is_ok())
@@ -105,11 +78,7 @@ fn put(port: u16, path: &str, body: &[u8]) -> bool {
     let exchange = || -> std::io::Result<String> {
         let (mut stream, mut reply) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
         stream.set_read_timeout(Some(Duration::from_secs(30)))?;
-        write!(
-            stream,
-            "PUT {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n",
-            body.len()
-        )?;
+        write!(stream, "PUT {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len())?;
         stream.write_all(body)?;
         stream.read_to_string(&mut reply).map(|_| reply)
     };

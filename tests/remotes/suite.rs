@@ -117,10 +117,7 @@ fn a_delta_on_another_repos_data_travels_whole(place: &Place) {
     assert!((6000..9000).contains(&sent(a.keyed("push"))));
     b.keyed("pull").ok();
     assert!(b.sbx("cat main:file").bytes() == bytes);
-    assert!(
-        crate::place::any_file_holds(b.env.store(), &bytes[..32]),
-        "noise is stored as it is"
-    );
+    assert!(crate::place::any_file_holds(b.env.store(), &bytes[..32]), "noise is stored as it is");
     assert!(!crate::place::any_file_holds(b.env.store(), &secret));
 }
 
@@ -131,25 +128,16 @@ fn of_racing_hosts_one_wins(place: &Place) {
         host.sbx(&format!("branch own-{seed}")).ok();
     }
     let race = |args: &dyn Fn(usize) -> String| {
-        let running: Vec<_> = hosts
-            .iter()
-            .enumerate()
-            .map(|(at, host)| host.keyed(&args(at)).spawn())
-            .collect();
-        running
-            .into_iter()
-            .map(|running| running.wait())
-            .collect::<Vec<_>>()
+        let running: Vec<_> =
+            hosts.iter().enumerate().map(|(at, host)| host.keyed(&args(at)).spawn()).collect();
+        running.into_iter().map(|running| running.wait()).collect::<Vec<_>>()
     };
     let (won, lost): (Vec<_>, Vec<_>) = race(&|_| "push -q".into())
         .into_iter()
         .partition(|outcome| outcome.status.code() == Some(0));
     assert_eq!(won.len(), 1);
     for outcome in lost {
-        assert_contains(
-            &outcome.expect(exit::REFUSED).stderr,
-            "sbx pull origin main",
-        );
+        assert_contains(&outcome.expect(exit::REFUSED).stderr, "sbx pull origin main");
     }
     race(&|at| format!("push origin own-{at}"))
         .into_iter()
@@ -170,19 +158,13 @@ fn a_diverged_branch_is_merged_and_pushed(place: &Place) {
     a.keyed("push").ok();
     let ours = b.commit_noise("ours", 3, 100);
     b.keyed("push").fails(exit::REFUSED);
-    assert_contains(
-        &b.keyed("pull").fails(exit::REFUSED),
-        "sbx merge origin/main",
-    );
+    assert_contains(&b.keyed("pull").fails(exit::REFUSED), "sbx merge origin/main");
     assert_eq!((b.tip("main"), b.tip("origin/main")), (ours, theirs));
     b.sbx("merge origin/main").ok();
     assert_contains(&b.sbx("status").ok(), "2 commits not pushed");
     b.keyed("push").ok();
     a.keyed("pull").ok();
-    a.checked_out("main")
-        .snapshot()
-        .without_mtimes()
-        .assert_eq(&b.snapshot().without_mtimes());
+    a.checked_out("main").snapshot().without_mtimes().assert_eq(&b.snapshot().without_mtimes());
 }
 
 fn a_rollback_needs_a_fresh_lease(place: &Place) {
@@ -198,10 +180,7 @@ fn a_rollback_needs_a_fresh_lease(place: &Place) {
     b.sbx("rollback main~2").ok();
     b.commit_noise("file", 4, 100);
     b.keyed("push").ok();
-    assert_contains(
-        &a.keyed("push --force-with-lease").fails(exit::REFUSED),
-        "has moved",
-    );
+    assert_contains(&a.keyed("push --force-with-lease").fails(exit::REFUSED), "has moved");
     a.keyed("push origin --delete main").fails(exit::REFUSED);
     assert_eq!(place.cloned().tip("main~1"), first);
 }
@@ -221,10 +200,7 @@ fn a_lazy_pull_fetches_what_is_read(place: &Place) {
     assert_eq!(b.sbx("log main -q").ok(), a.sbx("log -q").ok());
     assert!(b.keyed("cat main:dir2/file7").bytes() == noise(7, 256 << 10));
     let fetched = files_under(&b.env.store().join("remotes"));
-    let fetched: u64 = fetched
-        .iter()
-        .map(|file| crate::common::disk_usage(file))
-        .sum();
+    let fetched: u64 = fetched.iter().map(|file| crate::common::disk_usage(file)).sum();
     assert!(fetched + b.pack_bytes() < 2 * MIB, "{fetched}");
     b.sbx("verify").ok();
     b.sbx("gc --now").ok();
@@ -242,8 +218,7 @@ fn work_on_a_lazy_pull_is_pushed_back(place: &Place) {
     a.keyed("pull").ok();
     a.checked_out("main").snapshot().assert_eq(&b.snapshot());
 
-    b.sbx(&format!("remote add second {}", elsewhere.address()))
-        .ok();
+    b.sbx(&format!("remote add second {}", elsewhere.address())).ok();
     b.keyed("push second").ok();
     elsewhere.cloned().snapshot().assert_eq(&b.snapshot());
 }
@@ -254,10 +229,7 @@ fn a_full_pull_ends_the_need_for_the_remote(place: &Place) {
     b.keyed("pull").ok();
     assert!(b.pack_bytes() > 10 * MIB);
     assert_eq!(b.sbx("remote rm origin").run().expect(0).stderr, "");
-    assert_eq!(
-        files_under(&b.env.store().join("remotes")),
-        [] as [std::path::PathBuf; 0]
-    );
+    assert_eq!(files_under(&b.env.store().join("remotes")), [] as [std::path::PathBuf; 0]);
     b.sbx("checkout main").ok();
     b.snapshot().assert_eq(&a.snapshot());
 }
@@ -269,23 +241,13 @@ fn eviction_keeps_what_is_not_pushed(place: &Place) {
     other.commit("the same bytes as a pushed file, in a repo with no remote");
     a.commit_noise("unpushed", 100, MIB);
     a.keyed("remote evict --to 6M").ok();
-    assert!(
-        (4 * MIB..7 * MIB).contains(&a.pack_bytes()),
-        "{}",
-        a.pack_bytes()
-    );
+    assert!((4 * MIB..7 * MIB).contains(&a.pack_bytes()), "{}", a.pack_bytes());
     a.keyed("remote evict").ok();
-    assert!(
-        (MIB + (256 << 10)..2 * MIB).contains(&a.pack_bytes()),
-        "{}",
-        a.pack_bytes()
-    );
+    assert!((MIB + (256 << 10)..2 * MIB).contains(&a.pack_bytes()), "{}", a.pack_bytes());
     assert!(a.sbx("cat main:unpushed").bytes() == noise(100, MIB));
     assert!(other.sbx("cat main:shared").bytes() == noise(3, 256 << 10));
     assert!(
-        !files_under(a.env.store())
-            .iter()
-            .any(|file| file.parent().unwrap().ends_with("frames")),
+        !files_under(a.env.store()).iter().any(|file| file.parent().unwrap().ends_with("frames")),
         "nothing was fetched"
     );
     a.sbx("verify").ok();
@@ -313,10 +275,7 @@ fn gc_frees_what_nothing_reaches(place: &Place) {
         "{waiting}"
     );
     assert!(number(&a.keyed("gc --remote --now").json()["deleted_bytes"]) > 2 * MIB);
-    assert_eq!(
-        number(&a.keyed("gc --remote --now").json()["deleted_bytes"]),
-        0
-    );
+    assert_eq!(number(&a.keyed("gc --remote --now").json()["deleted_bytes"]), 0);
     assert!(place.cloned().sbx("cat main:kept").bytes() == noise(1, MIB));
 
     assert!(sent(a.keyed("push origin side")) > 2 * MIB);
@@ -335,10 +294,7 @@ fn gc_keeps_what_a_lazy_reader_has_leased(place: &Place) {
     reader.keyed("pull origin side --lazy").ok();
     a.keyed("push origin --delete side waste").ok();
     let collected = a.keyed("gc --remote --now").json();
-    assert!(
-        (3 * MIB..7 * MIB / 2).contains(&number(&collected["live_bytes"])),
-        "{collected}"
-    );
+    assert!((3 * MIB..7 * MIB / 2).contains(&number(&collected["live_bytes"])), "{collected}");
     assert!(reader.keyed("cat side:side").bytes() == noise(2, 2 * MIB));
 }
 
@@ -346,9 +302,7 @@ fn gc_keeps_the_bases_of_deltas(place: &Place) {
     let (a, lazy) = (place.host(), place.host());
     let first = a.commit_vm(0);
     let second = a.commit_vm(1);
-    a.env
-        .sbx("commit --repo ws --branch alone --memory memory --vmstate vmstate")
-        .ok();
+    a.env.sbx("commit --repo ws --branch alone --memory memory --vmstate vmstate").ok();
     a.keyed("push origin vm alone").ok();
     lazy.keyed("pull origin alone --lazy").ok();
     a.keyed("push origin --delete vm").ok();
@@ -439,19 +393,14 @@ fn random_work_on_two_hosts_matches_a_model(place: &Place) {
                     a.sbx(&format!("branch -d {branch}")).ok();
                 }
                 a.env.write("source/file", noise(content, 100_000));
-                a.env
-                    .sbx(&format!("commit --repo ws --branch {branch} --dir source"))
-                    .ok();
+                a.env.sbx(&format!("commit --repo ws --branch {branch} --dir source")).ok();
                 a.keyed(&format!("push origin {branch}")).ok();
                 model.insert(branch, content);
             }
         });
         while !pusher.is_finished() {
             let outcome = collector.keyed("gc --remote --now").run();
-            assert!(
-                matches!(outcome.status.code(), Some(0 | exit::REFUSED)),
-                "{outcome}"
-            );
+            assert!(matches!(outcome.status.code(), Some(0 | exit::REFUSED)), "{outcome}");
             thread::sleep(std::time::Duration::from_millis(100));
         }
     });

@@ -12,9 +12,7 @@ const XATTRS: &str = "--xattrs --xattrs-include='*'";
 fn imported(env: &TestEnv, file: &str) -> Dir {
     let out = env.spare();
     let id = env.sbx(&format!("import {file} --repo r -q")).line();
-    env.sbx(&format!("checkout {id} --repo r --to"))
-        .arg(out.path())
-        .ok();
+    env.sbx(&format!("checkout {id} --repo r --to")).arg(out.path()).ok();
     out
 }
 
@@ -45,17 +43,12 @@ fn gnu_tar_unpacks_an_export_exactly() {
     let ws = env.workspace("ws");
     fill(&ws);
     ws.commit("all");
-    for (name, magic) in [
-        ("x.tar", &b"Pax"[..]),
-        ("x.TGZ", b"\x1f\x8b"),
-        ("x.tar.zst", b"\x28\xb5"),
-    ] {
+    for (name, magic) in
+        [("x.tar", &b"Pax"[..]), ("x.TGZ", b"\x1f\x8b"), ("x.tar.zst", b"\x28\xb5")]
+    {
         ws.sbx(&format!("export main -o ../{name}")).ok();
         let mut bytes = fs::read(env.join(name)).unwrap();
-        assert!(
-            bytes.starts_with(magic) && (bytes.len() as u64) < 2 * MIB,
-            "{name}"
-        );
+        assert!(bytes.starts_with(magic) && (bytes.len() as u64) < 2 * MIB, "{name}");
         if name.ends_with("zst") {
             bytes = zstd::decode_all(&bytes[..]).unwrap();
         }
@@ -74,35 +67,20 @@ fn every_form_that_gnu_tar_writes_is_imported() {
     let source = env.mkdir("source");
     fill(&source);
     source.sh("for at in $(seq 40); do echo $at | dd of=holes bs=1 seek=${at}00000 conv=notrunc status=none; done");
-    for options in [
-        "",
-        "-z",
-        "-S --sparse-version=0.0",
-        "-S --sparse-version=0.1",
-        "-S --sparse-version=1.0",
-    ] {
-        source.sh(&format!(
-            "tar --format=posix {XATTRS} {options} -cf ../x.tar ."
-        ));
-        imported(&env, "x.tar")
-            .snapshot()
-            .assert_eq(&source.snapshot());
+    for options in
+        ["", "-z", "-S --sparse-version=0.0", "-S --sparse-version=0.1", "-S --sparse-version=1.0"]
+    {
+        source.sh(&format!("tar --format=posix {XATTRS} {options} -cf ../x.tar ."));
+        imported(&env, "x.tar").snapshot().assert_eq(&source.snapshot());
     }
     // These forms hold less, so the oracle is what GNU tar makes of them.
-    for (at, options) in [
-        "--format=gnu",
-        "--format=gnu -S -V label",
-        "--format=oldgnu -S",
-    ]
-    .iter()
-    .enumerate()
+    for (at, options) in
+        ["--format=gnu", "--format=gnu -S -V label", "--format=oldgnu -S"].iter().enumerate()
     {
         source.sh(&format!("tar {options} -cf ../x.tar ."));
         let theirs = env.mkdir(format!("theirs{at}"));
         theirs.sh("tar -xpf ../x.tar");
-        imported(&env, "x.tar")
-            .snapshot()
-            .assert_eq(&theirs.snapshot());
+        imported(&env, "x.tar").snapshot().assert_eq(&theirs.snapshot());
     }
 }
 
@@ -113,13 +91,7 @@ fn pipes_work_both_ways_on_one_store() {
     fill(&ws);
     ws.commit("all");
     ws.sh("set -o pipefail; sbx export -o - --compress zstd | sbx import - --repo copy -m piped --meta k=v");
-    assert_eq!(
-        ws.sbx("log --repo copy --where k=v -q")
-            .ok()
-            .lines()
-            .count(),
-        1
-    );
+    assert_eq!(ws.sbx("log --repo copy --where k=v -q").ok().lines().count(), 1);
     assert_eq!(ws.sh("sbx export main:a/b -o - | tar -t"), "./\n./file\n");
     assert_eq!(ws.sh("sbx export main:a/twin -o - | tar -xO"), "one\n");
     ws.sh("sbx import <(sbx export -o -) --repo second");
@@ -135,23 +107,14 @@ fn an_entry_that_leads_out_of_the_tree_is_refused() {
         (&[("../file", Regular, "x")], "`..`"),
         (&[("a/../../file", Regular, "x")], "`..`"),
         (&[(file.to_str().unwrap(), Regular, "x")], "absolute"),
-        (
-            &[("link", Symlink, dir), ("link/file", Regular, "x")],
-            "symlink",
-        ),
+        (&[("link", Symlink, dir), ("link/file", Regular, "x")], "symlink"),
         (&[("link", Link, "../file")], "`..`"),
         (&[("link", Link, "absent")], "no earlier file"),
-        (
-            &[("file", Regular, "x"), ("file/inner", Regular, "x")],
-            "not a directory",
-        ),
+        (&[("file", Regular, "x"), ("file/inner", Regular, "x")], "not a directory"),
     ];
     for (entries, reason) in cases {
         env.write("bad.tar", crafted(entries));
-        assert_contains(
-            &env.sbx("import bad.tar --repo r").fails(exit::FAILED),
-            reason,
-        );
+        assert_contains(&env.sbx("import bad.tar --repo r").fails(exit::FAILED), reason);
     }
     assert_eq!(env.sbx("repo list -q").ok(), "");
     assert!(!file.exists());
@@ -179,16 +142,11 @@ fn a_later_entry_replaces_an_earlier_one_but_not_its_hard_links() {
 #[test]
 fn an_archive_that_is_cut_short_or_is_none_is_refused() {
     let env = TestEnv::new();
-    let whole = crafted(&[
-        ("a", EntryType::Regular, "text"),
-        ("b", EntryType::Regular, "more"),
-    ]);
+    let whole = crafted(&[("a", EntryType::Regular, "text"), ("b", EntryType::Regular, "more")]);
     env.write("whole.tar", &whole);
     env.sh("gzip -k whole.tar");
-    let (gzip, zstd) = (
-        fs::read(env.join("whole.tar.gz")).unwrap(),
-        zstd::encode_all(&whole[..], 0).unwrap(),
-    );
+    let (gzip, zstd) =
+        (fs::read(env.join("whole.tar.gz")).unwrap(), zstd::encode_all(&whole[..], 0).unwrap());
     let mut bad_checksum = gzip.clone();
     bad_checksum[gzip.len() - 6] ^= 1;
     let cases: [(&[u8], &str); 11] = [
@@ -221,18 +179,12 @@ fn a_failed_export_leaves_the_old_file() {
     let out = env.mkdir("out");
     out.write("x.tar", "old");
     assert_contains(
-        &ws.sbx("export --format oci-layer -o ../out/x.tar")
-            .fails(exit::USAGE),
+        &ws.sbx("export --format oci-layer -o ../out/x.tar").fails(exit::USAGE),
         ".wh.name",
     );
-    ws.sbx("export --base main -o ../out/x.tar")
-        .fails(exit::USAGE);
-    ws.sbx("export main:absent -o ../out/x.tar")
-        .fails(exit::NOT_FOUND);
-    assert_eq!(
-        (out.sh("ls -A"), out.read("x.tar")),
-        ("x.tar\n".into(), "old".into())
-    );
+    ws.sbx("export --base main -o ../out/x.tar").fails(exit::USAGE);
+    ws.sbx("export main:absent -o ../out/x.tar").fails(exit::NOT_FOUND);
+    assert_eq!((out.sh("ls -A"), out.read("x.tar")), ("x.tar\n".into(), "old".into()));
 }
 
 mod root {
@@ -247,12 +199,8 @@ mod root {
             "mknod null c 1 3; mknod disk b 259 70000; echo x > file; chown 3000000:4000000 file
             setfattr -n security.capability -v 0x0100000200200000000000000000000000000000 file",
         );
-        source.sh(&format!(
-            "tar --format=posix {XATTRS} --numeric-owner -cf ../x.tar ."
-        ));
-        imported(&env, "x.tar")
-            .snapshot()
-            .assert_eq(&source.snapshot());
+        source.sh(&format!("tar --format=posix {XATTRS} --numeric-owner -cf ../x.tar ."));
+        imported(&env, "x.tar").snapshot().assert_eq(&source.snapshot());
         let out = env.mkdir("out");
         out.sh(&format!("sbx export main --repo r -o - | tar {XATTRS} -xp"));
         out.snapshot().assert_eq(&source.snapshot());

@@ -21,9 +21,7 @@ scenarios! {
 
 fn kill_server(server: Pid, firecracker: u64) {
     kill_process(server, Signal::KILL).unwrap();
-    wait_until("the server and its VM to end", || {
-        has_ended(server) && has_ended(firecracker)
-    });
+    wait_until("the server and its VM to end", || has_ended(server) && has_ended(firecracker));
 }
 
 fn a_kill_during_a_commit_loses_nothing_acknowledged(lab: &Lab) {
@@ -59,9 +57,7 @@ fn a_kill_during_a_commit_loses_nothing_acknowledged(lab: &Lab) {
 }
 
 fn newer_disks_are_saved_alone_after_a_kill_of_the_server(lab: &Lab) {
-    assert_disks_survive(lab, "", |guest| {
-        kill_server(lab.server_of(guest), lab.pid(guest))
-    });
+    assert_disks_survive(lab, "", |guest| kill_server(lab.server_of(guest), lab.pid(guest)));
 }
 
 fn newer_plain_disks_are_saved_alone_after_a_kill_of_the_server(lab: &Lab) {
@@ -87,9 +83,7 @@ fn assert_disks_survive(lab: &Lab, flags: &str, crash: impl FnOnce(&Guest)) {
     assert_eq!(listed["state"], "crashed");
     let saved = listed["saved"].as_str().unwrap();
     assert!(guest.sbx(&format!("cat {saved}:disks/data")).bytes() == guest.model.disk());
-    guest
-        .sbx(&format!("cat {saved}:memory"))
-        .fails(exit::NOT_FOUND);
+    guest.sbx(&format!("cat {saved}:memory")).fails(exit::NOT_FOUND);
     assert_contains(&guest.sbx("log --saved --json").ok(), saved);
 
     guest.sbx("vm resume").ok();

@@ -26,11 +26,7 @@ fn each_vm_has_its_own_vsock_socket(lab: &Lab) {
     lab.mkdir("sockets");
     lab.restore(&saved, "named", "--vsock sockets/mine.sock");
 
-    for socket in [
-        "vm/vsock/v.sock",
-        "forks/1/vsock/v.sock",
-        "sockets/mine.sock",
-    ] {
+    for socket in ["vm/vsock/v.sock", "forks/1/vsock/v.sock", "sockets/mine.sock"] {
         UnixStream::connect(lab.join(socket)).expect(socket);
     }
     assert!(!lab.has("shared.sock"));
@@ -41,9 +37,7 @@ fn each_vm_has_its_own_vsock_socket(lab: &Lab) {
 #[test]
 fn a_release_with_no_vsock_override_still_forks() {
     let lab = Lab::with(double_of("1.15.0"));
-    lab.boot_with(&with_vsock(&lab), "")
-        .sbx("fork -n 1 --to ../forks")
-        .ok();
+    lab.boot_with(&with_vsock(&lab), "").sbx("fork -n 1 --to ../forks").ok();
     UnixStream::connect(lab.join("forks/1/vsock/v.sock")).unwrap();
 }
 
@@ -76,10 +70,7 @@ mod many {
         lab.restore(&restored.commit(), "paged", "--memory uffd");
 
         assert!(restored.sbx("cat HEAD:disks/pm").bytes() == noise(1, 2 * MIB));
-        assert_eq!(
-            restored.sbx("cat HEAD:memory").bytes().len(),
-            (64 + 128) << 20
-        );
+        assert_eq!(restored.sbx("cat HEAD:memory").bytes().len(), (64 + 128) << 20);
     }
 }
 
@@ -88,9 +79,7 @@ fn forks_get_their_own_taps(lab: &Lab) {
     let holder = lab.call("unshare").args(["--net", "sleep", "600"]).spawn();
     let netns = format!("/proc/{}/ns/net", holder.pid());
     let ours = std::fs::read_link("/proc/self/ns/net").unwrap();
-    crate::common::wait_until("the namespace", || {
-        std::fs::read_link(&netns).unwrap() != ours
-    });
+    crate::common::wait_until("the namespace", || std::fs::read_link(&netns).unwrap() != ours);
 
     let mut config = lab.config(64);
     config["network-interfaces"] = json!([{ "iface_id": "eth0", "host_dev_name": "given" }]);
@@ -103,10 +92,7 @@ fn forks_get_their_own_taps(lab: &Lab) {
     for (dir, tap) in [("vm", "tap0"), ("forks/1", "tap1"), ("forks/2", "tap2")] {
         let guest = lab.guest(dir, &saved.model);
         guest.assert_intact();
-        assert_eq!(
-            lab.machine_record(&guest.commit().id)["interfaces"][0]["tap"],
-            tap
-        );
+        assert_eq!(lab.machine_record(&guest.commit().id)["interfaces"][0]["tap"], tap);
         let joined = std::fs::read_link(format!("/proc/{}/ns/net", lab.pid(&guest)));
         assert_eq!(joined.unwrap(), std::fs::read_link(&netns).unwrap());
     }

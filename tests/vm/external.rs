@@ -61,11 +61,7 @@ fn a_diff_follows_the_process_and_not_the_branch(lab: &Lab) {
     vm.guest.work(3);
     let third = vm.capture("--diff").json();
     assert_eq!(third["warnings"], json!([]));
-    lab.restore(
-        &vm.guest.saved_as(third["id"].as_str().unwrap()),
-        "restored",
-        "",
-    );
+    lab.restore(&vm.guest.saved_as(third["id"].as_str().unwrap()), "restored", "");
 }
 
 fn a_paused_vm_stays_paused(lab: &Lab) {
@@ -77,18 +73,12 @@ fn a_paused_vm_stays_paused(lab: &Lab) {
 }
 
 fn a_vm_without_dirty_tracking_gets_fulls(lab: &Lab) {
-    let mut vm = launch(lab, |config| {
-        config["machine-config"]["track_dirty_pages"] = json!(false)
-    });
+    let mut vm = launch(lab, |config| config["machine-config"]["track_dirty_pages"] = json!(false));
     vm.commit("--diff");
     vm.guest.work(1);
     let reply = vm.capture("--diff").json();
     assert_contains(&reply["warnings"].to_string(), "track_dirty_pages");
-    lab.restore(
-        &vm.guest.saved_as(reply["id"].as_str().unwrap()),
-        "restored",
-        "",
-    );
+    lab.restore(&vm.guest.saved_as(reply["id"].as_str().unwrap()), "restored", "");
 }
 
 fn a_replaced_drive_file_is_refused(lab: &Lab) {
@@ -115,14 +105,9 @@ fn a_killed_capture_leaves_the_vm_running_and_the_next_one_right(lab: &Lab) {
         assert_eq!(vm.state(), "Running");
         vm.guest.work(2 * seed + 2);
         let saved = vm.commit("--diff");
-        let memory = lab
-            .sbx(&format!("cat {}:memory --repo vm", saved.id))
-            .bytes();
+        let memory = lab.sbx(&format!("cat {}:memory --repo vm", saved.id)).bytes();
         for (page, content) in &saved.model.pages {
-            assert!(
-                memory[*page as usize * 4096..].starts_with(content),
-                "page {page:x}"
-            );
+            assert!(memory[*page as usize * 4096..].starts_with(content), "page {page:x}");
         }
     }
     lab.restore(&vm.commit("--diff"), "restored", "");
@@ -132,10 +117,7 @@ fn what_is_no_running_firecracker_is_named(lab: &Lab) {
     let commit = "commit --repo vm --branch main --firecracker nothing.sock";
     assert_contains(&lab.sbx(commit).fails(exit::NOT_FOUND), "nothing.sock");
     let idle = lab.launch("idle", None);
-    assert_contains(
-        &idle.capture("").fails(exit::FAILED),
-        "has not started a VM",
-    );
+    assert_contains(&idle.capture("").fails(exit::FAILED), "has not started a VM");
 }
 
 fn a_vm_of_sbx_is_not_captured_behind_its_back(lab: &Lab) {

@@ -17,13 +17,9 @@ fn another_cpu_is_refused_unless_forced(lab: &Lab) {
     let guest = lab.boot("");
     let saved = guest.commit();
     let here = lab.machine_record(&saved.id)["cpu"]["vendor"].clone();
-    let moved = lab.recommit(&saved, "moved", |_, record| {
-        record["cpu"]["vendor"] = json!("Other")
-    });
+    let moved = lab.recommit(&saved, "moved", |_, record| record["cpu"]["vendor"] = json!("Other"));
 
-    let message = lab
-        .sbx("vm start moved --repo vm --to new")
-        .fails(exit::REFUSED);
+    let message = lab.sbx("vm start moved --repo vm --to new").fails(exit::REFUSED);
     for part in ["Other", here.as_str().unwrap(), "--force"] {
         assert_contains(&message, part);
     }
@@ -37,10 +33,7 @@ fn bad_requests_change_nothing(lab: &Lab) {
     let start = |flags: &str| lab.sbx(&format!("vm start --config vm.json --to vm {flags}"));
     let mut config = lab.config(64);
     lab.write("vm.json", config.to_string());
-    assert_contains(
-        &start("--firecracker-bin ./nope").fails(exit::NOT_FOUND),
-        "SBX_FIRECRACKER",
-    );
+    assert_contains(&start("--firecracker-bin ./nope").fails(exit::NOT_FOUND), "SBX_FIRECRACKER");
     assert_contains(&start("--commit-every 1ms").fails(exit::USAGE), "shortest");
     assert_contains(&start("--net eth9=tap0").fails(exit::USAGE), "eth9");
 
@@ -53,10 +46,7 @@ fn bad_requests_change_nothing(lab: &Lab) {
     lab.write("vm/mine", "keep");
     start("").fails(exit::REFUSED);
     assert_eq!(lab.read("vm/mine"), "keep");
-    assert_contains(
-        &lab.workspace("plain").sbx("vm suspend").fails(exit::USAGE),
-        "not a VM",
-    );
+    assert_contains(&lab.workspace("plain").sbx("vm suspend").fails(exit::USAGE), "not a VM");
 }
 
 #[test]
@@ -71,10 +61,7 @@ fn another_snapshot_format_is_refused_with_both_sides_named() {
     for part in ["10.0.0", "1.16.1", "9.0.0", "1.15.0"] {
         assert_contains(&message, part);
     }
-    assert_contains(
-        &start("--force").fails(exit::FAILED),
-        "Invalid data version",
-    );
+    assert_contains(&start("--force").fails(exit::FAILED), "Invalid data version");
 }
 
 #[test]
@@ -131,18 +118,13 @@ fn a_guest_that_shuts_down_has_exited_and_not_crashed() {
     guest.write("console.in", "x\n");
     wait_until("sbx to notice", || lab.listed(&guest)["state"] != "running");
     let listed = lab.listed(&guest);
-    assert_eq!(
-        (&listed["state"], &listed["saved"]),
-        (&json!("exited"), &json!(""))
-    );
+    assert_eq!((&listed["state"], &listed["saved"]), (&json!("exited"), &json!("")));
 }
 
 #[test]
 fn a_failed_capture_of_a_foreign_vm_forces_a_full_and_leaves_vsock_working() {
     let lab = Lab::with_double();
-    let mut vm = launch(&lab, |config| {
-        config["vsock"] = json!({"guest_cid": 3, "uds_path": "v"})
-    });
+    let mut vm = launch(&lab, |config| config["vsock"] = json!({"guest_cid": 3, "uds_path": "v"}));
     for (seed, fault) in [(1, "fsync"), (2, "refuse")] {
         vm.commit("--diff");
         vm.guest.work(seed);
@@ -161,13 +143,8 @@ fn the_next_run_resumes_a_vm_that_a_killed_sbx_had_paused() {
     vm.guest.work(1);
     vm.guest.ask("!stall");
     let tmpfs = tempfile::tempdir_in("/dev/shm").unwrap();
-    let capture = vm
-        .capture("--diff")
-        .env("SBX_STAGING_DIR", tmpfs.path())
-        .spawn();
-    wait_until("the pause", || {
-        vm.guest.read("console.log").ends_with("stalled\n")
-    });
+    let capture = vm.capture("--diff").env("SBX_STAGING_DIR", tmpfs.path()).spawn();
+    wait_until("the pause", || vm.guest.read("console.log").ends_with("stalled\n"));
     capture.kill();
     assert_eq!(vm.state(), "Paused");
     assert_eq!(fs::read_dir(tmpfs.path()).unwrap().count(), 1);
@@ -184,9 +161,7 @@ fn an_interrupt_during_the_pause_waits_for_the_resume() {
     let vm = launch(&lab, |_| {});
     vm.guest.ask("!stall");
     let mut capture = vm.capture("").spawn();
-    wait_until("the pause", || {
-        vm.guest.read("console.log").ends_with("stalled\n")
-    });
+    wait_until("the pause", || vm.guest.read("console.log").ends_with("stalled\n"));
     capture.signal(rustix::process::Signal::TERM);
     assert!(!capture.wait().status.success());
     assert_eq!(vm.state(), "Running");

@@ -13,10 +13,7 @@ scenarios!(only_firecracker: [jailed_vms_fork_and_roll_back, a_jailed_foreign_vm
 const UID: u32 = 54321;
 
 fn jailer(lab: &Lab) -> String {
-    lab.firecracker
-        .with_file_name("jailer")
-        .display()
-        .to_string()
+    lab.firecracker.with_file_name("jailer").display().to_string()
 }
 
 fn jailed_vms_fork_and_roll_back(lab: &Lab) {
@@ -32,12 +29,7 @@ fn jailed_vms_fork_and_roll_back(lab: &Lab) {
     guest.work(3);
     guest.sbx("rollback").ok();
     guest.assert_back_at(&saved);
-    lab.restore(
-        &fork.commit(),
-        "paged",
-        &format!("{jail} --memory uffd --copy-disks"),
-    )
-    .work(4);
+    lab.restore(&fork.commit(), "paged", &format!("{jail} --memory uffd --copy-disks")).work(4);
 
     let process = lab.pid(&fork);
     assert_eq!(fs::metadata(format!("/proc/{process}")).unwrap().uid(), UID);
@@ -45,9 +37,7 @@ fn jailed_vms_fork_and_roll_back(lab: &Lab) {
     assert_eq!(mounts_under(&lab.store().join("vms/runs")).len(), 0);
 
     rustix::process::kill_process(lab.server_of(&fork), rustix::process::Signal::KILL).unwrap();
-    wait_until("the jailed VM to end with the server", || {
-        has_ended(process)
-    });
+    wait_until("the jailed VM to end with the server", || has_ended(process));
 }
 
 fn a_jailed_foreign_vm_is_captured(lab: &Lab) {
@@ -57,9 +47,7 @@ fn a_jailed_foreign_vm_is_captured(lab: &Lab) {
     config["boot-source"]["kernel_image_path"] = json!("/guest");
     config["drives"][0]["path_on_host"] = json!("/disk.img");
     lab.write(format!("jail/{root}/vm.json"), config.to_string());
-    lab.sh(&format!(
-        "cp guest disk.img jail/{root}; cd jail/{root}; touch log; chown {UID} *"
-    ));
+    lab.sh(&format!("cp guest disk.img jail/{root}; cd jail/{root}; touch log; chown {UID} *"));
 
     // The binds let a Firecracker that was not linked statically find its libraries.
     let script = format!(
@@ -69,15 +57,8 @@ fn a_jailed_foreign_vm_is_captured(lab: &Lab) {
         jailer(lab),
         lab.firecracker.display()
     );
-    let call = lab
-        .dir("jail")
-        .call("unshare")
-        .args(["--mount", "sh", "-ec", &script]);
-    let mut vm = Foreign::spawn(
-        call.into_command(),
-        lab.dir("jail"),
-        &format!("{root}/api.sock"),
-    );
+    let call = lab.dir("jail").call("unshare").args(["--mount", "sh", "-ec", &script]);
+    let mut vm = Foreign::spawn(call.into_command(), lab.dir("jail"), &format!("{root}/api.sock"));
     vm.guest.work(1);
     vm.commit("--diff");
     vm.guest.work(2);

@@ -21,14 +21,8 @@ static GUEST: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let scratch = tempfile::tempdir().unwrap();
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/guest/guest.c");
     let mut gcc = std::process::Command::new(tool("gcc"));
-    gcc.args(GUEST_FLAGS.split_whitespace())
-        .args([source, "-o"]);
-    assert!(
-        gcc.arg(scratch.path().join("guest"))
-            .status()
-            .unwrap()
-            .success()
-    );
+    gcc.args(GUEST_FLAGS.split_whitespace()).args([source, "-o"]);
+    assert!(gcc.arg(scratch.path().join("guest")).status().unwrap().success());
     fs::read(scratch.path().join("guest")).unwrap()
 });
 
@@ -56,11 +50,7 @@ impl Lab {
         let (env, double) = (TestEnv::unprivileged(), double_of("1.16.1"));
         let copy = env.join(double.file_name().unwrap());
         assert!(
-            std::process::Command::new("cp")
-                .args([&double, &copy])
-                .status()
-                .unwrap()
-                .success()
+            std::process::Command::new("cp").args([&double, &copy]).status().unwrap().success()
         );
         Self::within(env, copy)
     }
@@ -95,8 +85,7 @@ impl Lab {
     #[track_caller]
     pub fn boot_with(&self, config: &Value, flags: &str) -> Guest {
         self.write("vm.json", config.to_string());
-        self.sbx(&format!("vm start --config vm.json --to vm {flags}"))
-            .ok();
+        self.sbx(&format!("vm start --config vm.json --to vm {flags}")).ok();
         let guest = self.guest("vm", &Model::default());
         assert_eq!(guest.ask("n"), 0);
         guest
@@ -105,11 +94,7 @@ impl Lab {
     /// Starts `saved` in a new workspace, and checks what the guest holds.
     #[track_caller]
     pub fn restore(&self, saved: &Saved, dir: &str, flags: &str) -> Guest {
-        self.sbx(&format!(
-            "vm start {} --repo vm --to {dir} {flags}",
-            saved.id
-        ))
-        .ok();
+        self.sbx(&format!("vm start {} --repo vm --to {dir} {flags}", saved.id)).ok();
         let guest = self.guest(dir, &saved.model);
         guest.assert_intact();
         guest
@@ -126,9 +111,7 @@ impl Lab {
         let list = self.sbx("vm list").json();
         let mut vms = list["vms"].as_array().unwrap().iter();
         let found = vms.find(|vm| vm["workspace"]["dir"] == json!(dir.path()));
-        found
-            .unwrap_or_else(|| panic!("{:?} is not in {list}", dir.path()))
-            .clone()
+        found.unwrap_or_else(|| panic!("{:?} is not in {list}", dir.path())).clone()
     }
 
     pub fn pid(&self, dir: &Dir) -> u64 {
@@ -156,15 +139,9 @@ impl Lab {
         branch: &str,
         edit: impl FnOnce(&Dir, &mut Value),
     ) -> Saved {
-        self.sbx(&format!(
-            "checkout {} --repo vm --to {branch}-files",
-            saved.id
-        ))
-        .ok();
-        let (files, mut record) = (
-            self.dir(format!("{branch}-files")),
-            self.machine_record(&saved.id),
-        );
+        self.sbx(&format!("checkout {} --repo vm --to {branch}-files", saved.id)).ok();
+        let (files, mut record) =
+            (self.dir(format!("{branch}-files")), self.machine_record(&saved.id));
         edit(&files, &mut record);
         let mut commit = self.sbx(&format!(
             "commit -q --repo vm --branch {branch} --memory {branch}-files/memory \
@@ -221,10 +198,7 @@ pub fn double_of(version: &str) -> PathBuf {
 
 /// Whether a process is over, reaped or not.
 pub fn has_ended(pid: impl std::fmt::Display) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task"))
-        .into_iter()
-        .flatten()
-        .flatten();
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let mut states =
         threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
     states.all(|stat| stat.contains(") Z "))
@@ -241,25 +215,12 @@ impl Foreign {
     pub fn spawn(mut command: std::process::Command, dir: Dir, socket: &str) -> Self {
         dir.sh("mkfifo console.in");
         let mut input = File::options();
-        let input = input
-            .read(true)
-            .write(true)
-            .open(dir.join("console.in"))
-            .unwrap();
+        let input = input.read(true).write(true).open(dir.join("console.in")).unwrap();
         rustix::io::ioctl_fionbio(&input, true).unwrap();
         let output = File::create(dir.join("console.log")).unwrap();
-        let child = command
-            .stdin(input)
-            .stdout(output)
-            .stderr(Stdio::inherit())
-            .spawn()
-            .unwrap();
+        let child = command.stdin(input).stdout(output).stderr(Stdio::inherit()).spawn().unwrap();
         let (socket, model) = (dir.join(socket), Model::default());
-        let foreign = Self {
-            guest: Guest { dir, model },
-            child,
-            socket,
-        };
+        let foreign = Self { guest: Guest { dir, model }, child, socket };
         let listening = || std::os::unix::net::UnixStream::connect(&foreign.socket).is_ok();
         wait_until("Firecracker to listen", listening);
         foreign
@@ -269,20 +230,14 @@ impl Foreign {
     pub fn api(&self, request: &str, body: Value) -> Value {
         use std::io::{BufRead, BufReader, Read, Write};
         let mut stream = std::os::unix::net::UnixStream::connect(&self.socket).unwrap();
-        let body = if body.is_null() {
-            String::new()
-        } else {
-            body.to_string()
-        };
+        let body = if body.is_null() { String::new() } else { body.to_string() };
         let length = body.len();
         let message = format!("{request} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}");
         stream.write_all(message.as_bytes()).unwrap();
         let mut reply = BufReader::new(stream);
         let lines = reply.by_ref().lines().map_while(Result::ok);
         let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-        let length = head
-            .iter()
-            .find_map(|line| line.strip_prefix("Content-Length: "));
+        let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: "));
         let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
         reply.read_exact(&mut body).unwrap();
         serde_json::from_slice(&body).unwrap_or_default()

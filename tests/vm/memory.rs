@@ -37,13 +37,7 @@ fn filled(lab: &Lab) -> Saved {
 /// A figure, in KiB, of the 64 MiB mapping that is the guest's memory.
 fn guest_kib(pid: u64, field: &str) -> u64 {
     let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
-    let value = |line: &str| {
-        line.split_whitespace()
-            .nth(1)
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
-    };
+    let value = |line: &str| line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap();
     let lines = smaps.lines();
     let mut lines = lines.skip_while(|line| !(line.starts_with("Size:") && value(line) == 65536));
     value(lines.find(|line| line.starts_with(field)).unwrap())
@@ -51,19 +45,12 @@ fn guest_kib(pid: u64, field: &str) -> u64 {
 
 fn forks_share_the_pages_that_they_only_read(lab: &Lab) {
     let saved = filled(lab);
-    lab.restore(&saved, "source", "")
-        .sbx("fork HEAD -n 4 --to ../forks")
-        .ok();
+    lab.restore(&saved, "source", "").sbx("fork HEAD -n 4 --to ../forks").ok();
     let forks = [1, 2, 3, 4].map(|n| lab.guest(&format!("forks/{n}"), &saved.model));
     for fork in &forks {
         fork.ask(&format!("t {FREE_PAGE:x} {DATA_PAGES:x}"));
     }
-    let total = |field| {
-        forks
-            .iter()
-            .map(|fork| guest_kib(lab.pid(fork), field))
-            .sum::<u64>()
-    };
+    let total = |field| forks.iter().map(|fork| guest_kib(lab.pid(fork), field)).sum::<u64>();
     assert!(total("Rss:") >= 4 * DATA_PAGES * 4);
     assert!(total("Pss:") < 2 * DATA_PAGES * 4, "{} KiB", total("Pss:"));
 }
@@ -90,10 +77,7 @@ fn damaged_memory_ends_the_vm_and_is_never_served(lab: &Lab) {
     write_at(&noisy.path(), size(&noisy) / 2, b"damage");
 
     for backend in ["uffd", "fuse"] {
-        lab.sbx(&format!(
-            "vm start filled --repo vm --to {backend} --memory {backend}"
-        ))
-        .ok();
+        lab.sbx(&format!("vm start filled --repo vm --to {backend} --memory {backend}")).ok();
         let guest = lab.guest(backend, &saved.model);
         guest.write("console.in", format!("t {FREE_PAGE:x} {DATA_PAGES:x}\n"));
         wait_until("the VM to end", || {
@@ -130,21 +114,14 @@ fn serve_memory_feeds_vms_that_others_launch(lab: &Lab) {
     // Stopping fills what is missing, so pages that were never touched are right afterwards.
     lab.sbx("vm serve-memory --stop --socket pages.sock").ok();
     assert!(!lab.has("pages.sock"));
-    one.guest
-        .assert_memory(FREE_PAGE + DATA_PAGES - 8..FREE_PAGE + DATA_PAGES + 8);
-    assert_eq!(
-        one.api("PATCH /vm", json!({ "state": "Paused" })),
-        Value::Null
-    );
+    one.guest.assert_memory(FREE_PAGE + DATA_PAGES - 8..FREE_PAGE + DATA_PAGES + 8);
+    assert_eq!(one.api("PATCH /vm", json!({ "state": "Paused" })), Value::Null);
 }
 
 fn a_vm_of_another_size_is_ended_and_not_left_frozen(lab: &Lab) {
     let saved = filled(lab);
-    lab.recommit(&saved, "short", |files, _| {
-        drop(files.sh("truncate -s 32M memory"))
-    });
-    lab.sbx("vm serve-memory short --repo vm --socket pages.sock")
-        .ok();
+    lab.recommit(&saved, "short", |files, _| drop(files.sh("truncate -s 32M memory")));
+    lab.sbx("vm serve-memory short --repo vm --socket pages.sock").ok();
     let vm = load(lab, "theirs", &saved);
     wait_until("Firecracker to be killed", || has_ended(vm.child.id()));
 }
@@ -160,10 +137,7 @@ mod root {
         // One that was read already, and some that were not.
         for (first, count) in [(FREE_PAGE + 1, 1), (FREE_PAGE + 1000, 3)] {
             guest.ask(&format!("r {first:x} {count:x}"));
-            guest
-                .model
-                .pages
-                .retain(|page, _| !(first..first + count).contains(page));
+            guest.model.pages.retain(|page, _| !(first..first + count).contains(page));
             guest.assert_memory(first - 1..first + 5);
         }
     }

@@ -44,9 +44,7 @@ fn windows(mib: u64) -> Vec<Range<u64>> {
 fn assert_all(guest: &Guest, windows: &[Range<u64>]) {
     // This covers the first window.
     guest.assert_intact();
-    windows[1..]
-        .iter()
-        .for_each(|pages| guest.assert_memory(pages.clone()));
+    windows[1..].iter().for_each(|pages| guest.assert_memory(pages.clone()));
 }
 
 fn rounds(lab: &Lab, mib: u64, flags: &str) {

@@ -87,9 +87,7 @@ fn forks_diverge_without_affecting_each_other(lab: &Lab) {
     // The fork's snapshot reset the source's dirty pages; its next commit must have them still.
     lab.restore(&source.commit(), "source-again", "");
 
-    source
-        .sbx(&format!("fork {} -n 1 --to ../old", committed.id))
-        .ok();
+    source.sbx(&format!("fork {} -n 1 --to ../old", committed.id)).ok();
     lab.guest("old/1", &committed.model).assert_intact();
 }
 
@@ -186,11 +184,7 @@ fn stop_saves_off_the_branch(lab: &Lab) {
     assert!(has_ended(process));
     assert_eq!(lab.listed(&guest)["state"], "stopped");
     assert_eq!(lab.tip("main"), committed.id);
-    lab.restore(
-        &guest.saved_as(reply["saved"].as_str().unwrap()),
-        "saved",
-        "",
-    );
+    lab.restore(&guest.saved_as(reply["saved"].as_str().unwrap()), "saved", "");
 
     guest.sbx("vm resume").ok();
     guest.assert_back_at(&committed);
@@ -214,14 +208,9 @@ fn a_refused_or_repeated_commit_costs_no_dirty_pages(lab: &Lab) {
     let first = guest.sbx("commit -q --request-id step-1").line();
     guest.commit();
     guest.work(2);
-    guest
-        .sbx(&format!("commit --expect {first}"))
-        .fails(exit::REFUSED);
+    guest.sbx(&format!("commit --expect {first}")).fails(exit::REFUSED);
     let repeated = guest.sbx("commit --request-id step-1").json();
-    assert_eq!(
-        (&repeated["id"], &repeated["replayed"]),
-        (&json!(first), &json!(true))
-    );
+    assert_eq!((&repeated["id"], &repeated["replayed"]), (&json!(first), &json!(true)));
 
     let reply = guest.sbx("commit").json();
     assert_eq!(reply["warnings"], json!([]), "it should still be a Diff");
@@ -231,21 +220,16 @@ fn a_refused_or_repeated_commit_costs_no_dirty_pages(lab: &Lab) {
 fn a_restore_that_fails_leaves_the_vm_as_it_was(lab: &Lab) {
     let mut guest = lab.boot("");
     let good = guest.commit();
-    let broken = lab.recommit(&good, "broken", |files, _| {
-        files.write("vmstate", "not a vmstate")
-    });
+    let broken = lab.recommit(&good, "broken", |files, _| files.write("vmstate", "not a vmstate"));
     guest.work(1);
 
-    let message = guest
-        .sbx(&format!("rollback {}", broken.id))
-        .fails(exit::FAILED);
+    let message = guest.sbx(&format!("rollback {}", broken.id)).fails(exit::FAILED);
     assert_contains(&message, "Firecracker");
     guest.assert_intact();
     assert_eq!(lab.tip("main"), good.id);
     lab.restore(&guest.commit(), "again", "");
 
-    lab.sbx("vm start broken --repo vm --to never -b never")
-        .fails(exit::FAILED);
+    lab.sbx("vm start broken --repo vm --to never -b never").fails(exit::FAILED);
     assert!(!lab.has("never"));
     lab.sbx("show never --repo vm").fails(exit::NOT_FOUND);
 }
@@ -277,14 +261,8 @@ fn concurrent_commands_on_one_vm_take_turns(lab: &Lab) {
     let mut guest = lab.boot("");
     guest.work(1);
     guest.commit();
-    let commands = [
-        "commit",
-        "rollback",
-        "commit",
-        "fork -n 1 --to ../forks",
-        "status",
-        "rollback",
-    ];
+    let commands =
+        ["commit", "rollback", "commit", "fork -n 1 --to ../forks", "status", "rollback"];
     for running in commands.map(|command| guest.sbx(command).spawn()) {
         running.wait().expect(0);
     }
@@ -294,8 +272,7 @@ fn concurrent_commands_on_one_vm_take_turns(lab: &Lab) {
 
 fn files_beside_a_vm_stay_in_its_commits(lab: &Lab) {
     let first = lab.boot("").commit();
-    lab.sbx(&format!("checkout {} --repo vm --to out", first.id))
-        .ok();
+    lab.sbx(&format!("checkout {} --repo vm --to out", first.id)).ok();
     lab.write("notes/plan", "step one");
     let commit = "commit -q --repo vm --branch both --memory out/memory --vmstate out/vmstate \
         --disk data=out/disks/data --dir notes";
@@ -315,13 +292,6 @@ fn removing_a_workspace_ends_its_vm_and_leaves_nothing(lab: &Lab) {
     let reply = lab.sbx("workspace rm vm --delete").json();
     assert!(has_ended(process) && !lab.has("vm"));
     assert_eq!(lab.sbx("vm list").json()["vms"], json!([]));
-    assert_eq!(
-        fs::read_dir(lab.store().join("vms/runs")).unwrap().count(),
-        0
-    );
-    lab.restore(
-        &guest.saved_as(reply["saved"].as_str().unwrap()),
-        "saved",
-        "",
-    );
+    assert_eq!(fs::read_dir(lab.store().join("vms/runs")).unwrap().count(), 0);
+    lab.restore(&guest.saved_as(reply["saved"].as_str().unwrap()), "saved", "");
 }

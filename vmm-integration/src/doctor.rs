@@ -81,10 +81,7 @@ fn device(path: &str) -> Result<(), String> {
 /// Whether `CAP_SYS_ADMIN` lets this process mount.
 fn may_mount() -> bool {
     let sets = rustix::thread::capabilities(None);
-    sets.is_ok_and(|sets| {
-        sets.effective
-            .contains(rustix::thread::CapabilitySet::SYS_ADMIN)
-    })
+    sets.is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::SYS_ADMIN))
 }
 
 fn installed(name: &str) -> bool {

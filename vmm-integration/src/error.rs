@@ -15,16 +15,9 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {action} {path:?}: {source}")]
-    Io {
-        action: &'static str,
-        path: PathBuf,
-        source: io::Error,
-    },
+    Io { action: &'static str, path: PathBuf, source: io::Error },
     #[error("cannot {action}: {source}")]
-    Os {
-        action: &'static str,
-        source: io::Error,
-    },
+    Os { action: &'static str, source: io::Error },
     #[error("no answer from Firecracker to {request}: {source}")]
     NoAnswer { request: String, source: io::Error },
     #[error("Firecracker refused {request}: {}", printable(.message))]
@@ -40,10 +33,7 @@ pub enum Error {
     #[error("this snapshot does not fit here: {}", .misfits.join("; "))]
     Incompatible { misfits: Vec<String> },
     #[error("{capture}; the VM is still paused, because {resume}")]
-    LeftPaused {
-        capture: Box<Error>,
-        resume: Box<Error>,
-    },
+    LeftPaused { capture: Box<Error>, resume: Box<Error> },
     #[error("{0:?} is not a VM's workspace")]
     NotAVmWorkspace(PathBuf),
     #[error("commit {} is not a VM: it lacks memory or vmstate", .0.short())]
@@ -152,9 +142,6 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     }
 
     fn doing(self, action: &'static str) -> Result<T> {
-        self.map_err(|source| Error::Os {
-            action,
-            source: source.into(),
-        })
+        self.map_err(|source| Error::Os { action, source: source.into() })
     }
 }

@@ -29,10 +29,7 @@ pub(crate) fn make_private_dir(path: &Path) -> Result<()> {
 
 /// As [`make_private_dir`], for a place where others can write: what is there already is refused.
 pub(crate) fn make_new_private_dir(path: &Path) -> Result<()> {
-    DirBuilder::new()
-        .mode(0o700)
-        .create(path)
-        .at("create", path)
+    DirBuilder::new().mode(0o700).create(path).at("create", path)
 }
 
 /// Opens a directory, and never a link that was put in its place.

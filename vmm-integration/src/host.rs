@@ -41,12 +41,7 @@ impl Cpu {
 
 impl std::fmt::Display for Cpu {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
-            arch,
-            vendor,
-            model,
-            name,
-        } = self;
+        let Self { arch, vendor, model, name } = self;
         let text = format!("{arch} {vendor} model {model} ({name})");
         write!(f, "{}", text.trim_end_matches(" ()").escape_debug())
     }

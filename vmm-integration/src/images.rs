@@ -39,13 +39,7 @@ impl VmCommit {
         let vmstate = vmstate
             .ok_or_else(|| sbx_store::Error::limit("the size in bytes of vmstate", limit))?;
         let machine = Machine::parse(commit.machine.as_deref().unwrap_or("{}").as_bytes())?;
-        Ok(Self {
-            commit: commit.clone(),
-            parts,
-            memory,
-            vmstate,
-            machine,
-        })
+        Ok(Self { commit: commit.clone(), parts, memory, vmstate, machine })
     }
 
     pub fn pages(&self, store: &Store) -> Arc<dyn PageSource> {
@@ -69,12 +63,7 @@ impl PageSource for StoredPages {
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
-        let read = read::read_at(
-            self.objects.as_ref(),
-            Content::Image(self.image),
-            offset,
-            buffer,
-        );
+        let read = read::read_at(self.objects.as_ref(), Content::Image(self.image), offset, buffer);
         read.map(drop).map_err(|error| Error::Store(error.into()))
     }
 }

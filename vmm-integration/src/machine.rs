@@ -87,9 +87,7 @@ impl Machine {
 
     fn format_misfit(&self, program: &Program) -> Option<String> {
         let writer = self.firecracker_version;
-        let format = self
-            .snapshot_format
-            .or(writer.and_then(Version::snapshot_format));
+        let format = self.snapshot_format.or(writer.and_then(Version::snapshot_format));
         let fits = match (format, writer) {
             (Some(format), _) => program.snapshot_format.loads(format),
             (None, Some(Version(major, minor, _))) => {
@@ -158,10 +156,7 @@ mod tests {
             model: model.into(),
             ..Cpu::default()
         };
-        let mut machine = Machine {
-            cpu: cpu("GenuineIntel", "6/85"),
-            ..Machine::default()
-        };
+        let mut machine = Machine { cpu: cpu("GenuineIntel", "6/85"), ..Machine::default() };
         assert!(machine.cpu_misfit(&cpu("GenuineIntel", "6/106")).is_some());
         machine.cpu_template = Some("T2".into());
         assert!(machine.cpu_misfit(&cpu("GenuineIntel", "6/106")).is_none());

@@ -77,12 +77,7 @@ impl Vms {
 
     /// Whether a VM depends on this process.
     pub fn is_busy(&self) -> bool {
-        self.serves_memory()
-            || self
-                .threads
-                .lock()
-                .iter()
-                .any(|thread| !thread.is_finished())
+        self.serves_memory() || self.threads.lock().iter().any(|thread| !thread.is_finished())
     }
 
     /// Suspends sbx's own VMs, and lets go of the others.
@@ -97,11 +92,7 @@ impl Vms {
 
     /// What this host can do.
     pub fn doctor(&self, firecracker: &Path) -> Result<Vec<Check>> {
-        Ok(doctor::examine(
-            firecracker,
-            &self.make(Folder::Scratch)?,
-            &self.tmpfs.path,
-        ))
+        Ok(doctor::examine(firecracker, &self.make(Folder::Scratch)?, &self.tmpfs.path))
     }
 
     pub(crate) fn folder(&self, folder: Folder) -> PathBuf {

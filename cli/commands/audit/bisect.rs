@@ -34,13 +34,7 @@ pub struct Args {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     // Branches may move while the search runs.
-    let resolve = |rev| {
-        cx.call(ResolveRequest {
-            scope: cx.scope(),
-            rev,
-        })
-        .map(|reply| reply.id)
-    };
+    let resolve = |rev| cx.call(ResolveRequest { scope: cx.scope(), rev }).map(|reply| reply.id);
     let request = BisectRequest {
         scope: cx.scope(),
         good: vec![resolve(args.good)?],
@@ -48,12 +42,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         skipped: Vec::new(),
     };
     let first = cx.call(request.clone())?;
-    let reply = search(
-        cx,
-        &mut Scratch::new(cx, &first, &args.command)?,
-        request,
-        first,
-    )?;
+    let reply = search(cx, &mut Scratch::new(cx, &first, &args.command)?, request, first)?;
     let Some(commit) = &reply.first_bad else {
         cx.print(&reply, "", |out| {
             writeln!(
@@ -61,10 +50,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
                 "The first bad commit is one of {}, as some cannot be tested:",
                 reply.remaining
             )?;
-            reply
-                .suspects
-                .iter()
-                .try_for_each(|id| writeln!(out, "  {id}"))
+            reply.suspects.iter().try_for_each(|id| writeln!(out, "  {id}"))
         })?;
         return Err(Failure::Exit(1));
     };
@@ -94,13 +80,9 @@ fn search(
         (&request.bad, Verdict::Good, "succeeds at the bad"),
     ] {
         if test(id, reply.remaining)? == wrong {
-            return Err(
-                Error::refused(format!("the command {problem} commit {}", short(id)))
-                    .with_hint(
-                        "it must exit 0 at GOOD and fail at BAD, in a fresh checkout of each",
-                    )
-                    .into(),
-            );
+            return Err(Error::refused(format!("the command {problem} commit {}", short(id)))
+                .with_hint("it must exit 0 at GOOD and fail at BAD, in a fresh checkout of each")
+                .into());
         }
     }
     while !reply.next.is_empty() {

@@ -59,14 +59,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
             let message = format!("the file ends at line {count}");
             return Err(Failure::usage(message, "give -L an earlier line"));
         }
-        whole
-            .lines
-            .retain(|line| (first..=last).contains(&line.line));
+        whole.lines.retain(|line| (first..=last).contains(&line.line));
     }
-    let authors = whole
-        .lines
-        .iter()
-        .map(|line| Text(&line.author).to_string().chars().count());
+    let authors = whole.lines.iter().map(|line| Text(&line.author).to_string().chars().count());
     let (author_width, number_width) = (authors.max().unwrap_or(0), count.to_string().len());
     cx.print_with(&whole, |out| {
         for line in &whole.lines {

@@ -55,9 +55,7 @@ pub struct Scratch<'a> {
 impl<'a> Scratch<'a> {
     pub fn new(cx: &'a Context, start: &BisectReply, command: &'a [OsString]) -> Result<Self> {
         let listen = || -> io::Result<_> {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()?;
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let entered = runtime.enter();
             let [int, term, hup] =
                 STOP_SIGNALS.map(|signal| unix::signal(SignalKind::from_raw(signal.as_raw())));
@@ -66,10 +64,7 @@ impl<'a> Scratch<'a> {
         };
         let (runtime, stops) =
             listen().map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
-        let nanos = SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .subsec_nanos();
+        let nanos = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos();
         let holder = env::temp_dir().join(format!("sbx-bisect-{}-{nanos}", std::process::id()));
         let holder = (DirBuilder::new().mode(0o700).create(&holder))
             .and_then(|()| holder.canonicalize())
@@ -107,11 +102,9 @@ impl<'a> Scratch<'a> {
             Ok(Ending::Stopped(signal)) => Err(Failure::Exit(128 + signal.as_raw() as u8)),
             Err(error) => {
                 let program = self.command[0].display();
-                Err(
-                    Error::failed(format!("cannot run {program} at {}: {error}", short(id)))
-                        .with_hint("give an absolute path for a program that not every commit has")
-                        .into(),
-                )
+                Err(Error::failed(format!("cannot run {program} at {}: {error}", short(id)))
+                    .with_hint("give an absolute path for a program that not every commit has")
+                    .into())
             }
         }
     }
@@ -119,20 +112,11 @@ impl<'a> Scratch<'a> {
     /// Rewrites only what differs, which includes all that the last run left behind.
     fn check_out(&mut self, id: &str) -> Result {
         let (rev, dir) = (id.to_owned(), bytes(self.dir()));
-        let scope = Scope {
-            repo: self.repo.clone(),
-            ..Scope::default()
-        };
+        let scope = Scope { repo: self.repo.clone(), ..Scope::default() };
         if std::mem::replace(&mut self.is_checked_out, true) {
             let scope = Some(Scope { dir, ..scope });
             let (exact, discard) = (true, true);
-            self.cx.call(RollbackRequest {
-                scope,
-                rev,
-                exact,
-                discard,
-                ..Default::default()
-            })?;
+            self.cx.call(RollbackRequest { scope, rev, exact, discard, ..Default::default() })?;
         } else {
             self.cx.call(CheckoutRequest {
                 scope: Some(scope),
@@ -149,12 +133,8 @@ impl Drop for Scratch<'_> {
     fn drop(&mut self) {
         if self.dir().exists() {
             let dir = bytes(self.dir());
-            let request = RemoveWorkspaceRequest {
-                dir,
-                delete: true,
-                discard: true,
-                with_branch: false,
-            };
+            let request =
+                RemoveWorkspaceRequest { dir, delete: true, discard: true, with_branch: false };
             if let Err(failure) = self.cx.call(request) {
                 failure.report(self.cx.json);
             }

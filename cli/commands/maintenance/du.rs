@@ -20,61 +20,23 @@ Examples:
 pub struct Args {}
 
 pub fn run(cx: &Context, _: Args) -> Result {
-    let reply = cx.call(DiskUsageRequest {
-        repo: cx.repo_flag(),
-    })?;
+    let reply = cx.call(DiskUsageRequest { repo: cx.repo_flag() })?;
     let disk = reply.totals.map(|totals| totals.disk_bytes.to_string());
     cx.print(&reply, &disk.unwrap_or_default(), |out| {
-        let head = [
-            "REPO, BRANCH",
-            "COMMITS",
-            "LOGICAL",
-            "UNIQUE",
-            "STORED",
-            "FREES",
-            "QUOTA",
-        ];
-        out.table(
-            [head.map(String::from)]
-                .into_iter()
-                .chain(reply.repos.iter().flat_map(rows)),
-        )?;
-        reply
-            .totals
-            .map_or(Ok(()), |totals| print_totals(out, totals))
+        let head = ["REPO, BRANCH", "COMMITS", "LOGICAL", "UNIQUE", "STORED", "FREES", "QUOTA"];
+        out.table([head.map(String::from)].into_iter().chain(reply.repos.iter().flat_map(rows)))?;
+        reply.totals.map_or(Ok(()), |totals| print_totals(out, totals))
     })
 }
 
 fn rows(repo: &RepoUsage) -> Vec<[String; 7]> {
     let row = |name, commits: u64, sizes: [u64; 4], quota| {
         let [logical, unique, stored, frees] = sizes.map(size);
-        let quota = if quota > 0 {
-            size(quota)
-        } else {
-            String::new()
-        };
-        [
-            name,
-            commits.to_string(),
-            logical,
-            unique,
-            stored,
-            frees,
-            quota,
-        ]
+        let quota = if quota > 0 { size(quota) } else { String::new() };
+        [name, commits.to_string(), logical, unique, stored, frees, quota]
     };
-    let sizes = [
-        repo.logical_bytes,
-        repo.unique_bytes,
-        repo.stored_bytes,
-        repo.exclusive_bytes,
-    ];
-    let mut rows = vec![row(
-        Text(&repo.name).to_string(),
-        repo.commits,
-        sizes,
-        repo.quota_bytes,
-    )];
+    let sizes = [repo.logical_bytes, repo.unique_bytes, repo.stored_bytes, repo.exclusive_bytes];
+    let mut rows = vec![row(Text(&repo.name).to_string(), repo.commits, sizes, repo.quota_bytes)];
     for branch in &repo.branches {
         let sizes = [
             branch.logical_bytes,
@@ -82,12 +44,7 @@ fn rows(repo: &RepoUsage) -> Vec<[String; 7]> {
             branch.stored_bytes,
             branch.exclusive_bytes,
         ];
-        rows.push(row(
-            format!("  {}", Text(&branch.name)),
-            branch.commits,
-            sizes,
-            0,
-        ));
+        rows.push(row(format!("  {}", Text(&branch.name)), branch.commits, sizes, 0));
     }
     rows
 }

@@ -28,14 +28,7 @@ pub struct Args {
     dry_run: bool,
 }
 
-pub fn run(
-    cx: &Context,
-    Args {
-        now,
-        remote,
-        dry_run,
-    }: Args,
-) -> Result {
+pub fn run(cx: &Context, Args { now, remote, dry_run }: Args) -> Result {
     if let Some(remote) = remote {
         return crate::commands::remotes::collect(cx, &remote, now, dry_run);
     }
@@ -44,10 +37,7 @@ pub fn run(
         let (freed, packs) = (size(reply.freed_bytes), count(reply.removed_packs, "pack"));
         let commits = count(reply.dropped_commits, "unreachable commit");
         match dry_run {
-            true => writeln!(
-                out,
-                "Would free about {freed}: drop {commits} and rewrite {packs}"
-            ),
+            true => writeln!(out, "Would free about {freed}: drop {commits} and rewrite {packs}"),
             false => writeln!(
                 out,
                 "Freed {freed}: dropped {commits} and rewrote {packs} as {}",

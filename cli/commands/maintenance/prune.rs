@@ -51,29 +51,13 @@ pub fn run(cx: &Context, args: Args) -> Result {
     })?;
     cx.print(&reply, &reply.thinned.join("\n"), |out| {
         if args.dry_run {
-            reply
-                .thinned
-                .iter()
-                .try_for_each(|id| writeln!(out, "{}", short(id)))?;
+            reply.thinned.iter().try_for_each(|id| writeln!(out, "{}", short(id)))?;
         }
-        let (thin, keep) = if args.dry_run {
-            ("Would thin", "keep")
-        } else {
-            ("Thinned", "kept")
-        };
+        let (thin, keep) = if args.dry_run { ("Would thin", "keep") } else { ("Thinned", "kept") };
         let thinned = count(reply.thinned_count, "commit");
-        write!(
-            out,
-            "{thin} {thinned} of {} and {keep} {}",
-            Text(&reply.repo),
-            reply.kept_count
-        )?;
+        write!(out, "{thin} {thinned} of {} and {keep} {}", Text(&reply.repo), reply.kept_count)?;
         if reply.shared_count > 0 {
-            write!(
-                out,
-                ", {} of them until other repos prune them too",
-                reply.shared_count
-            )?;
+            write!(out, ", {} of them until other repos prune them too", reply.shared_count)?;
         }
         let next = if args.dry_run || reply.thinned_count == 0 {
             ""

@@ -46,16 +46,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
     // With --json the output is one value, which here is the error.
     if !(is_unconfirmed && cx.json) {
         cx.print(&reply, &reply.commits.join("\n"), |out| {
-            let verb = if reply.purged {
-                "Purged"
-            } else {
-                "Would purge"
-            };
-            writeln!(
-                out,
-                "{verb} {} from {commits}",
-                count(reply.versions, "version")
-            )?;
+            let verb = if reply.purged { "Purged" } else { "Would purge" };
+            writeln!(out, "{verb} {} from {commits}", count(reply.versions, "version"))?;
             out.table(reply.paths.iter().map(|found| {
                 [
                     format!("  {}", Text(&found.repo)),
@@ -64,10 +56,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
                 ]
             }))?;
             writeln!(out, "Out of reach:")?;
-            reply
-                .out_of_reach
-                .iter()
-                .try_for_each(|place| writeln!(out, "  {}", Text(place)))
+            reply.out_of_reach.iter().try_for_each(|place| writeln!(out, "  {}", Text(place)))
         })?;
     }
     if is_unconfirmed {

@@ -22,17 +22,12 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = match cx.call(RepairRequest {
-        recover: args.recover,
-    }) {
+    let reply = match cx.call(RepairRequest { recover: args.recover }) {
         Err(Failure::Error(error)) if error.kind() == ErrorKind::Damaged => {
             // If the store is in use, it did open, and the first error is the one to tell.
             let lost = cx.client.mend_store().map_err(|_| Failure::from(error))?;
             let reply = cx.call(RepairRequest { recover: true })?;
-            RepairReply {
-                lost_operations: reply.lost_operations + lost,
-                ..reply
-            }
+            RepairReply { lost_operations: reply.lost_operations + lost, ..reply }
         }
         reply => reply?,
     };

@@ -62,24 +62,15 @@ impl Supervisor {
                 }
             }
         });
-        let supervisor = Self {
-            stage,
-            original_mask,
-            original_file_limit: getrlimit(Resource::Nofile),
-        };
+        let supervisor =
+            Self { stage, original_mask, original_file_limit: getrlimit(Resource::Nofile) };
         supervisor.limit_files(supervisor.original_file_limit.maximum);
         Ok(supervisor)
     }
 
     /// A commit wants all the descriptors that it can get, and the command what it was given.
     fn limit_files(&self, current: Option<u64>) {
-        let _ = setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current,
-                ..self.original_file_limit
-            },
-        );
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..self.original_file_limit });
     }
 
     /// Returns the exit code as a shell gives it: 128 + N for signal N.
@@ -100,10 +91,8 @@ impl Supervisor {
 
         let stage = || self.stage.lock().unwrap_or_else(PoisonError::into_inner);
         let mut starting = stage();
-        let (program, actions) = (
-            arguments.first().ok_or(Errno::ENOENT)?,
-            PosixSpawnFileActions::init()?,
-        );
+        let (program, actions) =
+            (arguments.first().ok_or(Errno::ENOENT)?, PosixSpawnFileActions::init()?);
         self.limit_files(self.original_file_limit.current);
         let child = match posix_spawnp(program, &actions, &attributes, &arguments, &variables) {
             // As `execvp` has it, a script without `#!` is for the shell.
@@ -126,16 +115,11 @@ impl Supervisor {
         // It is never reaped here, so its id cannot pass to another process while signals go to it.
         let pid = rustix::process::Pid::from_raw(child.as_raw()).ok_or(Errno::ECHILD)?;
         let status = rustix::io::retry_on_intr(|| {
-            waitid(
-                WaitId::Pid(pid),
-                WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
-            )
+            waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
         });
         *stage() = Stage::JustEnded;
         let status = status.ok().flatten().ok_or(Errno::ECHILD)?;
-        let code = status
-            .exit_status()
-            .or(status.terminating_signal().map(|signal| 128 + signal));
+        let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
         Ok(code.ok_or(Errno::ECHILD)? as u8)
     }
 }

@@ -88,18 +88,11 @@ fn step(cx: &Context, args: &Args) -> Result<u8> {
             .into());
         }
         Err(errno) => {
-            let error = Error::failed(format!(
-                "cannot run {:?}: {}",
-                args.command[0],
-                errno.desc()
-            ));
+            let error =
+                Error::failed(format!("cannot run {:?}: {}", args.command[0], errno.desc()));
             Failure::from(error.with_hint("for shell syntax, use `sbx exec -- sh -c '...'`"))
                 .report(cx.json);
-            return Ok(if errno == Errno::ENOENT {
-                NOT_FOUND
-            } else {
-                CANNOT_RUN
-            });
+            return Ok(if errno == Errno::ENOENT { NOT_FOUND } else { CANNOT_RUN });
         }
     };
     let duration_ms = started.elapsed().as_millis() as u64;
@@ -123,10 +116,8 @@ fn step(cx: &Context, args: &Args) -> Result<u8> {
     let mut rolled_back_to = String::new();
     if code != 0 && args.rollback_on_failure {
         // With a revision the branch moves, so it must still be where this step left it.
-        let (rev, expect) = committed
-            .as_ref()
-            .map(|commit| (before, commit.id.clone()))
-            .unwrap_or_default();
+        let (rev, expect) =
+            committed.as_ref().map(|commit| (before, commit.id.clone())).unwrap_or_default();
         let rollback = cx.call(RollbackRequest {
             scope: cx.scope(),
             rev,
@@ -148,30 +139,19 @@ fn step(cx: &Context, args: &Args) -> Result<u8> {
             short(&id)
         ));
     } else if !cx.quiet {
-        note(&format!(
-            "sbx: exit {code} after {duration_ms} ms; committed {}",
-            short(&id)
-        ));
+        note(&format!("sbx: exit {code} after {duration_ms} ms; committed {}", short(&id)));
     }
     Ok(code)
 }
 
 /// Finds whatever would stop the commit before the command runs. Returns the state to go back to.
 fn prepare(cx: &Context, args: &Args, request: &CommitRequest, text: &str) -> Result<String> {
-    if let Some((key, _)) = args
-        .meta
-        .iter()
-        .find(|(key, _)| key.contains(char::is_control))
-    {
-        return Err(Error::invalid(format!(
-            "the metadata key {key:?} holds a control character"
-        ))
-        .into());
+    if let Some((key, _)) = args.meta.iter().find(|(key, _)| key.contains(char::is_control)) {
+        return Err(
+            Error::invalid(format!("the metadata key {key:?} holds a control character")).into()
+        );
     }
-    let status = cx.call(StatusRequest {
-        scope: cx.scope(),
-        max_changes: 1,
-    })?;
+    let status = cx.call(StatusRequest { scope: cx.scope(), max_changes: 1 })?;
     let workspace = status.workspace.unwrap_or_default();
     let is_ready =
         status.clean && !workspace.branch.is_empty() && status.branch_tip == workspace.head;
@@ -179,12 +159,7 @@ fn prepare(cx: &Context, args: &Args, request: &CommitRequest, text: &str) -> Re
         return Ok(workspace.head);
     }
     // This either saves the work, or says what is in the way.
-    Ok(cx
-        .call(CommitRequest {
-            message: format!("Before: {text}"),
-            ..request.clone()
-        })?
-        .id)
+    Ok(cx.call(CommitRequest { message: format!("Before: {text}"), ..request.clone() })?.id)
 }
 
 fn note(line: &str) {

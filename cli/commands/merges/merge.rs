@@ -88,13 +88,7 @@ impl Shared {
         let globs = |globs: &[String]| {
             globs
                 .iter()
-                .map(|glob| {
-                    if glob == "*" {
-                        String::new()
-                    } else {
-                        glob.clone()
-                    }
-                })
+                .map(|glob| if glob == "*" { String::new() } else { glob.clone() })
                 .collect()
         };
         Some(MergeOptions {
@@ -123,10 +117,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
             no_fast_forward: args.no_ff,
         })?,
         None if args.abort => cx.call(AbortMergeRequest { scope })?,
-        None => cx.call(ContinueMergeRequest {
-            scope,
-            options: shared.options(),
-        })?,
+        None => cx.call(ContinueMergeRequest { scope, options: shared.options() })?,
     };
     report(cx, &reply, shared.dry_run)
 }
@@ -162,20 +153,10 @@ fn describe(out: &mut Output, reply: &MergeReply, dry_run: bool) -> io::Result<(
         writeln!(out, "{}", Text(note))?;
     }
     for settled in &reply.settled {
-        writeln!(
-            out,
-            "Settled ({}): {}",
-            Text(&settled.kind),
-            Text(&settled.path)
-        )?;
+        writeln!(out, "Settled ({}): {}", Text(&settled.kind), Text(&settled.path))?;
     }
     for conflict in &reply.conflicts {
-        write!(
-            out,
-            "CONFLICT ({}): {}",
-            Text(&conflict.kind),
-            Text(&conflict.path)
-        )?;
+        write!(out, "CONFLICT ({}): {}", Text(&conflict.kind), Text(&conflict.path))?;
         for (side, entry) in [("ours", &conflict.ours), ("theirs", &conflict.theirs)] {
             match entry {
                 None => write!(out, "; deleted in {side}")?,
@@ -186,27 +167,20 @@ fn describe(out: &mut Output, reply: &MergeReply, dry_run: bool) -> io::Result<(
             }
         }
         match conflict.kind.as_str() {
-            "machine" => write!(
-                out,
-                "; both changed the VM, which comes whole from one side"
-            )?,
+            "machine" => write!(out, "; both changed the VM, which comes whole from one side")?,
             _ if conflict.displaced.is_empty() || reply.outcome() != MergeOutcome::InProgress => {}
             _ => write!(out, "; the file is now {}", Text(&conflict.displaced))?,
         }
         writeln!(out)?;
     }
     write_rest(out, reply.conflict_count, reply.conflicts.len(), "conflict")?;
-    let (branch, id, changed) = (
-        Text(&reply.branch),
-        short(&reply.id),
-        count(reply.change_count, "path"),
-    );
+    let (branch, id, changed) =
+        (Text(&reply.branch), short(&reply.id), count(reply.change_count, "path"));
     match reply.outcome() {
         MergeOutcome::UpToDate => writeln!(out, "Already up to date"),
-        MergeOutcome::FastForward if dry_run => writeln!(
-            out,
-            "Would fast-forward {branch} to {id}, changing {changed}"
-        ),
+        MergeOutcome::FastForward if dry_run => {
+            writeln!(out, "Would fast-forward {branch} to {id}, changing {changed}")
+        }
         MergeOutcome::FastForward => {
             writeln!(out, "Fast-forwarded {branch} to {id}; {changed} changed")
         }

@@ -25,14 +25,7 @@ pub struct Args {
     shared: Shared,
 }
 
-pub fn run(
-    cx: &Context,
-    Args {
-        rev,
-        mainline,
-        shared,
-    }: Args,
-) -> Result {
+pub fn run(cx: &Context, Args { rev, mainline, shared }: Args) -> Result {
     let reply = cx.call(RevertRequest {
         scope: cx.scope(),
         rev,

@@ -39,10 +39,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         (Some(rev), Some(dir)) => {
             let invalid =
                 |reason| Failure::usage(format!("invalid REV: {reason}"), "see `sbx log`");
-            (
-                parse::revision(&rev.to_string_lossy()).map_err(invalid)?,
-                dir,
-            )
+            (parse::revision(&rev.to_string_lossy()).map_err(invalid)?, dir)
         }
     };
     let reply = cx.call(MountRequest {
@@ -53,27 +50,16 @@ pub fn run(cx: &Context, args: Args) -> Result {
     })?;
     let mount = reply.mount.clone().unwrap_or_default();
     cx.print(&reply, &mount.id, |out| match mount.id.as_str() {
-        "" => writeln!(
-            out,
-            "Mounted repo {} at {}",
-            Text(&mount.repo),
-            Text(&mount.dir)
-        ),
+        "" => writeln!(out, "Mounted repo {} at {}", Text(&mount.repo), Text(&mount.dir)),
         id => writeln!(out, "Mounted {} at {}", short(id), Text(&mount.dir)),
     })
 }
 
 fn list(cx: &Context) -> Result {
-    let request = ListMountsRequest {
-        repo: cx.repo_flag(),
-        ..Default::default()
-    };
+    let request = ListMountsRequest { repo: cx.repo_flag(), ..Default::default() };
     cx.print_pages(request, |out, page| {
         if cx.quiet {
-            return page
-                .mounts
-                .iter()
-                .try_for_each(|mount| writeln!(out, "{}", Text(&mount.dir)));
+            return page.mounts.iter().try_for_each(|mount| writeln!(out, "{}", Text(&mount.dir)));
         }
         out.table(page.mounts.iter().map(|mount| {
             let (dir, repo) = (Text(&mount.dir).to_string(), Text(&mount.repo).to_string());

@@ -20,12 +20,8 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(UnmountRequest {
-        dir: cx.host_path(args.dir)?,
-    })?;
+    let reply = cx.call(UnmountRequest { dir: cx.host_path(args.dir)? })?;
     let mount = reply.mount.clone().unwrap_or_default();
     cx.note_saved(&reply.saved)?;
-    cx.print(&reply, &reply.saved, |out| {
-        writeln!(out, "Unmounted {}", Text(&mount.dir))
-    })
+    cx.print(&reply, &reply.saved, |out| writeln!(out, "Unmounted {}", Text(&mount.dir)))
 }

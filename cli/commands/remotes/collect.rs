@@ -19,22 +19,15 @@ pub fn collect(cx: &Context, remote: &str, now: bool, dry_run: bool) -> Result {
     })?;
     cx.print(&reply, &reply.deleted_bytes.to_string(), |out| {
         let verb = if dry_run { "Would delete" } else { "Deleted" };
-        let (deleted, kept, commits) = (
-            size(reply.deleted_bytes),
-            size(reply.live_bytes),
-            count(reply.commits, "commit"),
-        );
+        let (deleted, kept, commits) =
+            (size(reply.deleted_bytes), size(reply.live_bytes), count(reply.commits, "commit"));
         writeln!(
             out,
             "{verb} {deleted} from {}, which keeps {commits} in {kept}",
             Text(&reply.remote)
         )?;
         if reply.retired_bytes > 0 {
-            writeln!(
-                out,
-                "{} more can go in a run a day from now",
-                size(reply.retired_bytes)
-            )?;
+            writeln!(out, "{} more can go in a run a day from now", size(reply.retired_bytes))?;
         }
         Ok(())
     })

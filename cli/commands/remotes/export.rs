@@ -57,15 +57,9 @@ enum Compression {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     let (rev, path) = parse::rev_and_path(&args.target);
-    let is_bundle = args
-        .output
-        .extension()
-        .is_some_and(|ending| ending.eq_ignore_ascii_case("bundle"));
-    let format = match args.format.unwrap_or(if is_bundle {
-        Format::Bundle
-    } else {
-        Format::Tar
-    }) {
+    let is_bundle =
+        args.output.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("bundle"));
+    let format = match args.format.unwrap_or(if is_bundle { Format::Bundle } else { Format::Tar }) {
         Format::Tar => ArchiveFormat::Tar,
         Format::OciLayer => ArchiveFormat::OciLayer,
         Format::Bundle => ArchiveFormat::Bundle,
@@ -84,23 +78,15 @@ pub fn run(cx: &Context, args: Args) -> Result {
         format: format.into(),
         base: args.base.unwrap_or_default(),
         compression: compression.into(),
-        output: if stream.is_some() {
-            Vec::new()
-        } else {
-            cx.host_path(&args.output)?
-        },
+        output: if stream.is_some() { Vec::new() } else { cx.host_path(&args.output)? },
     };
     cx.stream(request, |reply| match &mut stream {
-        Some(stream) => Ok(stream
-            .write_all(&reply.data)
-            .and_then(|()| stream.flush())?),
+        Some(stream) => Ok(stream.write_all(&reply.data).and_then(|()| stream.flush())?),
         None => cx.print(&reply, &reply.commit, |out| {
             let what = match format {
-                ArchiveFormat::Bundle => format!(
-                    "{} up to {}",
-                    count(reply.commits, "commit"),
-                    short(&reply.commit)
-                ),
+                ArchiveFormat::Bundle => {
+                    format!("{} up to {}", count(reply.commits, "commit"), short(&reply.commit))
+                }
                 _ => short(&reply.commit).to_owned(),
             };
             writeln!(
@@ -125,10 +111,7 @@ fn stream_for(cx: &Context, output: &Path) -> Result<Option<Box<dyn Write + Send
         return Ok(Some(Box::new(io::stdout())));
     }
     let path = PathBuf::from(OsString::from_vec(cx.host_path(output)?));
-    if !path
-        .metadata()
-        .is_ok_and(|meta| !meta.is_file() && !meta.is_dir())
-    {
+    if !path.metadata().is_ok_and(|meta| !meta.is_file() && !meta.is_dir()) {
         return Ok(None);
     }
     let file = File::options()

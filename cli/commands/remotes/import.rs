@@ -82,16 +82,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
         parent: args.parent.unwrap_or_default(),
     })?;
     cx.print(&reply, &reply.id, |out| {
-        let (commits, branch, repo) = (
-            count(reply.commits, "commit"),
-            Text(&reply.branch),
-            Text(&reply.repo),
-        );
-        writeln!(
-            out,
-            "Imported {commits}; {branch} of repo {repo} is at {}",
-            short(&reply.id)
-        )?;
+        let (commits, branch, repo) =
+            (count(reply.commits, "commit"), Text(&reply.branch), Text(&reply.repo));
+        writeln!(out, "Imported {commits}; {branch} of repo {repo} is at {}", short(&reply.id))?;
         transfer::note_behind(out, reply.workspace_behind)
     })
 }
@@ -127,17 +120,10 @@ impl Spooled {
     }
 
     fn new(input: &mut impl Read) -> io::Result<Self> {
-        let name = format!(
-            "sbx-import-{}-{}",
-            std::process::id(),
-            jiff::Timestamp::now().as_nanosecond()
-        );
+        let name =
+            format!("sbx-import-{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
         let path = std::path::absolute(std::env::temp_dir().join(name))?;
-        let mut file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&path)?;
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         let spooled = Self(path);
         io::copy(input, &mut file).map(|_| spooled)
     }

@@ -37,13 +37,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         lazy: args.lazy,
         credentials: transfer::credentials(),
     })?;
-    let (commits, received) = (
-        count(reply.commits, "commit"),
-        size(reply.traffic.unwrap_or_default().received_bytes),
-    );
-    transfer::print(
-        cx,
-        &reply,
-        &format!("Pulled {commits} from {} ({received})", reply.remote),
-    )
+    let (commits, received) =
+        (count(reply.commits, "commit"), size(reply.traffic.unwrap_or_default().received_bytes));
+    transfer::print(cx, &reply, &format!("Pulled {commits} from {} ({received})", reply.remote))
 }

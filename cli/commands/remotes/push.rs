@@ -43,13 +43,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         delete: args.delete,
         credentials: transfer::credentials(),
     })?;
-    let (commits, sent) = (
-        count(reply.commits, "commit"),
-        size(reply.traffic.unwrap_or_default().sent_bytes),
-    );
-    transfer::print(
-        cx,
-        &reply,
-        &format!("Pushed {commits} to {} ({sent})", reply.remote),
-    )
+    let (commits, sent) =
+        (count(reply.commits, "commit"), size(reply.traffic.unwrap_or_default().sent_bytes));
+    transfer::print(cx, &reply, &format!("Pushed {commits} to {} ({sent})", reply.remote))
 }

@@ -60,39 +60,22 @@ enum Command {
 pub fn run(cx: &Context, args: Args) -> Result {
     match args.command.unwrap_or(Command::List) {
         Command::List => list(cx),
-        Command::Add {
-            name,
-            url,
-            endpoint,
-            region,
-        } => {
+        Command::Add { name, url, endpoint, region } => {
             let remote = Remote {
                 name,
                 url,
                 endpoint: endpoint.unwrap_or_default(),
                 region: region.unwrap_or_default(),
             };
-            let reply = cx.call(AddRemoteRequest {
-                scope: cx.scope(),
-                remote: Some(remote.clone()),
-            })?;
+            let reply =
+                cx.call(AddRemoteRequest { scope: cx.scope(), remote: Some(remote.clone()) })?;
             cx.print(&reply, "", |out| {
-                writeln!(
-                    out,
-                    "Added remote {} to repo {}",
-                    Text(&remote.name),
-                    Text(&reply.repo)
-                )
+                writeln!(out, "Added remote {} to repo {}", Text(&remote.name), Text(&reply.repo))
             })
         }
         Command::Rm { name } => {
-            let reply = cx.call(RemoveRemoteRequest {
-                scope: cx.scope(),
-                name: name.clone(),
-            })?;
-            cx.print(&reply, "", |out| {
-                writeln!(out, "Removed remote {}", Text(&name))
-            })
+            let reply = cx.call(RemoveRemoteRequest { scope: cx.scope(), name: name.clone() })?;
+            cx.print(&reply, "", |out| writeln!(out, "Removed remote {}", Text(&name)))
         }
         Command::Show { name } => show(cx, name.unwrap_or_default()),
         Command::Evict { to } => {
@@ -114,11 +97,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
 
 fn list(cx: &Context) -> Result {
     let reply = cx.call(ListRemotesRequest { scope: cx.scope() })?;
-    let names: Vec<_> = reply
-        .remotes
-        .iter()
-        .map(|remote| remote.name.as_str())
-        .collect();
+    let names: Vec<_> = reply.remotes.iter().map(|remote| remote.name.as_str()).collect();
     cx.print(&reply, &names.join("\n"), |out| {
         out.table(reply.remotes.iter().map(|remote| {
             [&remote.name, &remote.url, &remote.endpoint, &remote.region]
@@ -136,17 +115,10 @@ fn show(cx: &Context, remote: String) -> Result {
     };
     cx.print_pages(request, |out, page| {
         if cx.quiet {
-            return page
-                .refs
-                .iter()
-                .try_for_each(|found| writeln!(out, "{}", Text(&found.name)));
+            return page.refs.iter().try_for_each(|found| writeln!(out, "{}", Text(&found.name)));
         }
         out.table(page.refs.iter().map(|found| {
-            [
-                found.kind.clone(),
-                Text(&found.name).to_string(),
-                short(&found.id).into(),
-            ]
+            [found.kind.clone(), Text(&found.name).to_string(), short(&found.id).into()]
         }))
     })
 }

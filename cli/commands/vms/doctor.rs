@@ -22,9 +22,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(DoctorRequest {
-        firecracker: args.binary.find(cx)?,
-    })?;
+    let reply = cx.call(DoctorRequest { firecracker: args.binary.find(cx)? })?;
     cx.print_with(&reply, |out| {
         for check in reply.checks.iter().filter(|check| !(cx.quiet && check.ok)) {
             let verdict = if check.ok { "ok" } else { "no" };

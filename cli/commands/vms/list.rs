@@ -15,10 +15,7 @@ Examples:
 pub struct Args {}
 
 pub fn run(cx: &Context, _: Args) -> Result {
-    let request = ListVmsRequest {
-        repo: cx.repo_flag(),
-        ..Default::default()
-    };
+    let request = ListVmsRequest { repo: cx.repo_flag(), ..Default::default() };
     cx.print_pages(request, |out, page| {
         let mut rows = page.vms.iter().map(row);
         if cx.quiet {

@@ -68,9 +68,7 @@ impl Binary {
     fn find(self, cx: &Context) -> Result<Vec<u8>> {
         match self.firecracker_bin {
             Some(name) => find_program(cx, &name),
-            None => Ok(on_path(Path::new("firecracker"))
-                .map(bytes)
-                .unwrap_or_default()),
+            None => Ok(on_path(Path::new("firecracker")).map(bytes).unwrap_or_default()),
         }
     }
 }
@@ -92,12 +90,7 @@ fn announce(out: &mut impl Write, verb: &str, vm: &Option<Vm>) -> io::Result<()>
     let Some(workspace) = vm.as_ref().and_then(|vm| vm.workspace.as_ref()) else {
         return Ok(());
     };
-    write!(
-        out,
-        "{verb} the VM in {} (repo {}, ",
-        Text(&workspace.dir),
-        Text(&workspace.repo)
-    )?;
+    write!(out, "{verb} the VM in {} (repo {}, ", Text(&workspace.dir), Text(&workspace.repo))?;
     match workspace.branch.as_str() {
         "" => write!(out, "no branch)")?,
         branch => write!(out, "branch {})", Text(branch))?,

@@ -24,10 +24,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let firecracker = args
-        .firecracker_bin
-        .map(|name| find_program(cx, &name))
-        .transpose()?;
+    let firecracker = args.firecracker_bin.map(|name| find_program(cx, &name)).transpose()?;
     let reply = cx.call(ResumeVmRequest {
         scope: cx.scope(),
         firecracker: firecracker.unwrap_or_default(),

@@ -34,24 +34,12 @@ pub fn run(cx: &Context, args: Args) -> Result {
     let Some(rev) = args.rev else {
         let reply = cx.call(StopServingMemoryRequest { socket })?;
         return cx.print(&reply, "", |out| {
-            writeln!(
-                out,
-                "Stopped serving; released {}",
-                count(reply.released_vms.into(), "VM")
-            )
+            writeln!(out, "Stopped serving; released {}", count(reply.released_vms.into(), "VM"))
         });
     };
-    let reply = cx.call(ServeMemoryRequest {
-        scope: cx.scope(),
-        rev,
-        socket,
-    })?;
+    let reply = cx.call(ServeMemoryRequest { scope: cx.scope(), rev, socket })?;
     cx.print(&reply, "", |out| {
         let (size, id) = (size(reply.memory_bytes), short(&reply.id));
-        writeln!(
-            out,
-            "Serving the {size} of memory in {id} at {}",
-            Text(&reply.socket)
-        )
+        writeln!(out, "Serving the {size} of memory in {id} at {}", Text(&reply.socket))
     })
 }

@@ -71,12 +71,7 @@ pub struct Args {
     #[arg(long, requires = "jailer")]
     gid: Option<u32>,
     /// One more argument for the jailer, such as --cgroup
-    #[arg(
-        long,
-        value_name = "ARG",
-        requires = "jailer",
-        allow_hyphen_values = true
-    )]
+    #[arg(long, value_name = "ARG", requires = "jailer", allow_hyphen_values = true)]
     jailer_arg: Vec<String>,
 }
 
@@ -86,10 +81,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
             Failure::usage("Firecracker takes only UTF-8 paths", "choose another path")
         })
     };
-    let jailer = args
-        .jailer
-        .map(|name| find_program(cx, &name))
-        .transpose()?;
+    let jailer = args.jailer.map(|name| find_program(cx, &name)).transpose()?;
     let settings = VmSettings {
         firecracker: args.binary.find(cx)?,
         firecracker_args: args.firecracker_arg,
@@ -125,7 +117,5 @@ pub fn run(cx: &Context, args: Args) -> Result {
 fn milliseconds(text: &str) -> std::result::Result<u64, &'static str> {
     let duration = text.parse::<jiff::SignedDuration>().ok();
     let millis = duration.and_then(|duration| u64::try_from(duration.as_millis()).ok());
-    millis
-        .filter(|&millis| millis > 0)
-        .ok_or("expected a duration such as 500ms, 30s, 5m or 2h")
+    millis.filter(|&millis| millis > 0).ok_or("expected a duration such as 500ms, 30s, 5m or 2h")
 }

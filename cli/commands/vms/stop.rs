@@ -19,10 +19,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(StopVmRequest {
-        scope: cx.scope(),
-        discard: args.discard,
-    })?;
+    let reply = cx.call(StopVmRequest { scope: cx.scope(), discard: args.discard })?;
     cx.note_saved(&reply.saved)?;
     cx.print(&reply, "", |out| announce(out, "Stopped", &reply.vm))
 }

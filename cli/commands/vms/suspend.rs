@@ -17,11 +17,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(SuspendVmRequest {
-        scope: cx.scope(),
-        message: args.message.unwrap_or_default(),
-    })?;
-    cx.print(&reply, &reply.id, |out| {
-        announce(out, "Suspended", &reply.vm)
-    })
+    let reply =
+        cx.call(SuspendVmRequest { scope: cx.scope(), message: args.message.unwrap_or_default() })?;
+    cx.print(&reply, &reply.id, |out| announce(out, "Suspended", &reply.vm))
 }

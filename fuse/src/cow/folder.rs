@@ -33,10 +33,7 @@ impl Base {
         let root = (*root != [0; 32]).then_some(NodeId(ObjectId(*root)));
         let base = Self {
             commit: CommitId(ObjectId(*commit)),
-            image: Image {
-                len: u64::from_le_bytes(*len),
-                root,
-            },
+            image: Image { len: u64::from_le_bytes(*len), root },
             first_layer: u64::from_le_bytes(*rest.first_chunk()?),
         };
         (base.encode() == bytes).then_some(base)
@@ -47,11 +44,7 @@ pub(super) struct Folder(pub PathBuf);
 
 impl Folder {
     pub fn create(dir: &Path) -> Result<Self> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(dir)
-            .context("create", dir)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(dir).context("create", dir)?;
         Ok(Self(dir.into()))
     }
 
@@ -72,10 +65,7 @@ impl Folder {
     }
 
     pub fn remove_layers_before(&self, first: u64) -> Result<()> {
-        let numbers = self
-            .layer_numbers()?
-            .into_iter()
-            .filter(|number| *number < first);
+        let numbers = self.layer_numbers()?.into_iter().filter(|number| *number < first);
         numbers
             .map(|number| self.layer_path(number))
             .try_for_each(|path| fs::remove_file(&path).context("remove", path))
@@ -89,11 +79,9 @@ impl Folder {
             bytes => bytes.context("read", &path)?,
         };
         match Base::decode(&bytes) {
-            None if bytes.iter().any(|byte| *byte != 0) => Err(Error::DamagedFile {
-                path,
-                offset: 0,
-                reason: "it fails its checksum",
-            }),
+            None if bytes.iter().any(|byte| *byte != 0) => {
+                Err(Error::DamagedFile { path, offset: 0, reason: "it fails its checksum" })
+            }
             base => Ok(base),
         }
     }
@@ -111,19 +99,12 @@ impl Folder {
 
     /// Makes the way to the folder durable, since its maker need not have.
     pub fn sync_ancestors(&self) -> Result<()> {
-        let readable = self
-            .0
-            .ancestors()
-            .skip(1)
-            .map_while(|dir| Some((File::open(dir).ok()?, dir)));
-        readable
-            .take(4)
-            .try_for_each(|(file, dir)| file.sync_all().context("sync", dir))
+        let readable =
+            self.0.ancestors().skip(1).map_while(|dir| Some((File::open(dir).ok()?, dir)));
+        readable.take(4).try_for_each(|(file, dir)| file.sync_all().context("sync", dir))
     }
 }
 
 pub(crate) fn sync_dir(dir: &Path) -> Result<()> {
-    File::open(dir)
-        .and_then(|dir| dir.sync_all())
-        .context("sync", dir)
+    File::open(dir).and_then(|dir| dir.sync_all()).context("sync", dir)
 }

@@ -86,43 +86,22 @@ struct Journal {
 
 impl Layer {
     pub fn create(path: PathBuf, number: u64, data_bytes: u64) -> Result<Self> {
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .open(&path);
+        let file = File::options().read(true).write(true).create(true).truncate(true).open(&path);
         let file = file.context("create", &path)?;
         let (seals, journal) = Default::default();
-        let layer = Self {
-            number,
-            path,
-            seals,
-            file,
-            data_bytes,
-            journal,
-        };
+        let layer = Self { number, path, seals, file, data_bytes, journal };
         layer.append(&mut layer.journal.lock(), &Record::Boot(*BOOT))?;
         Ok(layer)
     }
 
     pub fn open(path: PathBuf, number: u64, data_bytes: u64) -> Result<Self> {
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .open(&path)
-            .context("open", &path)?;
+        let file = File::options().read(true).write(true).open(&path).context("open", &path)?;
         let len = file.metadata().context("read", &path)?.len();
         let mut bytes = vec![0; len.saturating_sub(data_bytes) as usize];
-        file.read_exact_at(&mut bytes, data_bytes)
-            .context("read", &path)?;
+        file.read_exact_at(&mut bytes, data_bytes).context("read", &path)?;
         let records: Vec<_> = bytes.as_chunks().0.iter().map(Record::decode).collect();
         let vouched = |record: &Record| {
-            if let Record::Synced(count) = record {
-                *count
-            } else {
-                0
-            }
+            if let Record::Synced(count) = record { *count } else { 0 }
         };
         let synced = records.iter().flatten().map(vouched).max().unwrap_or(0) as usize;
         let is_same_boot = *BOOT != 0 && records.first() == Some(&Some(Record::Boot(*BOOT)));
@@ -143,24 +122,13 @@ impl Layer {
                 _ => {
                     let offset = data_bytes + (at * RECORD_BYTES) as u64;
                     let reason = "its list of written blocks fails its checksum";
-                    return Err(Error::DamagedFile {
-                        path,
-                        offset,
-                        reason,
-                    });
+                    return Err(Error::DamagedFile { path, offset, reason });
                 }
             }
         }
         // One more `Synced` record would vouch for those that were just passed over.
         let seals = AtomicUsize::new(usize::from(!is_same_boot));
-        Ok(Self {
-            number,
-            path,
-            seals,
-            file,
-            data_bytes,
-            journal: Mutex::new(journal),
-        })
+        Ok(Self { number, path, seals, file, data_bytes, journal: Mutex::new(journal) })
     }
 
     pub fn is_sealed(&self) -> bool {
@@ -172,16 +140,12 @@ impl Layer {
     }
 
     pub fn read(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
-        self.file
-            .read_exact_at(buffer, offset)
-            .context("read", &self.path)
+        self.file.read_exact_at(buffer, offset).context("read", &self.path)
     }
 
     /// `bytes` are whole pages, or lie in pages that are dirty already.
     pub fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        self.file
-            .write_all_at(bytes, offset)
-            .context("write", &self.path)?;
+        self.file.write_all_at(bytes, offset).context("write", &self.path)?;
         self.mark(offset..offset + bytes.len() as u64)
     }
 
@@ -193,9 +157,7 @@ impl Layer {
             Err(Errno::OPNOTSUPP) => range.clone().step_by(STEP).try_for_each(|offset| {
                 self.write(&vec![0; STEP.min((range.end - offset) as usize)], offset)
             }),
-            punched => punched
-                .context("write", &self.path)
-                .and_then(|()| self.mark(range)),
+            punched => punched.context("write", &self.path).and_then(|()| self.mark(range)),
         }
     }
 
@@ -212,9 +174,7 @@ impl Layer {
 
     fn append(&self, journal: &mut Journal, record: &Record) -> Result<()> {
         let offset = self.data_bytes + journal.records * RECORD_BYTES as u64;
-        self.file
-            .write_all_at(&record.encode(), offset)
-            .context("write", &self.path)?;
+        self.file.write_all_at(&record.encode(), offset).context("write", &self.path)?;
         journal.records += 1;
         Ok(())
     }

@@ -80,11 +80,7 @@ impl Drop for DeferredSync {
 impl State {
     fn base(&self) -> Base {
         let StoredImage { commit, image } = &self.stack.base;
-        Base {
-            commit: commit.id,
-            image: *image,
-            first_layer: self.first_layer,
-        }
+        Base { commit: commit.id, image: *image, first_layer: self.first_layer }
     }
 }
 
@@ -92,15 +88,8 @@ impl Disk {
     /// A clean disk, in place of any other in `dir`.
     pub fn create(store: &Store, dir: &Path, base: StoredImage) -> Result<Arc<Self>> {
         let folder = Folder::create(dir)?;
-        let first_layer = folder
-            .layer_numbers()?
-            .last()
-            .map_or(0, |last| last.saturating_add(1));
-        let record = Base {
-            commit: base.commit.id,
-            image: base.image,
-            first_layer,
-        };
+        let first_layer = folder.layer_numbers()?.last().map_or(0, |last| last.saturating_add(1));
+        let record = Base { commit: base.commit.id, image: base.image, first_layer };
         folder.write_base(record, false)?;
         folder.remove_layers_before(first_layer)?;
         Ok(Self::new(store, folder, base, first_layer, Vec::new()))
@@ -109,32 +98,15 @@ impl Disk {
     /// The disk that was left in `dir`.
     pub fn open(store: &Store, dir: &Path) -> Result<Option<Arc<Self>>> {
         let folder = Folder(dir.into());
-        let Some(Base {
-            commit,
-            image,
-            first_layer,
-        }) = folder.read_base()?
-        else {
+        let Some(Base { commit, image, first_layer }) = folder.read_base()? else {
             return Ok(None);
         };
-        let base = StoredImage {
-            commit: store.hold(commit)?,
-            image,
-        };
+        let base = StoredImage { commit: store.hold(commit)?, image };
         let open = |number| {
-            Layer::open(
-                folder.layer_path(number),
-                number,
-                image.len.next_multiple_of(PAGE),
-            )
+            Layer::open(folder.layer_path(number), number, image.len.next_multiple_of(PAGE))
         };
-        let numbers = folder
-            .layer_numbers()?
-            .into_iter()
-            .filter(|number| *number >= first_layer);
-        let layers = numbers
-            .map(|number| open(number).map(Arc::new))
-            .collect::<Result<_>>()?;
+        let numbers = folder.layer_numbers()?.into_iter().filter(|number| *number >= first_layer);
+        let layers = numbers.map(|number| open(number).map(Arc::new)).collect::<Result<_>>()?;
         Ok(Some(Self::new(store, folder, base, first_layer, layers)))
     }
 
@@ -145,27 +117,11 @@ impl Disk {
         first_layer: u64,
         layers: Vec<Arc<Layer>>,
     ) -> Arc<Self> {
-        let next_layer = layers
-            .last()
-            .map_or(first_layer, |top| top.number.saturating_add(1));
-        let stack = Stack {
-            reader: Reader::of(store),
-            base,
-            layers,
-        };
-        let state = Mutex::new(State {
-            stack,
-            first_layer,
-            next_layer,
-            writes: 0,
-            is_closed: false,
-        });
-        Arc::new(Self {
-            folder,
-            state,
-            durable: Mutex::default(),
-            deferrals: AtomicUsize::new(0),
-        })
+        let next_layer = layers.last().map_or(first_layer, |top| top.number.saturating_add(1));
+        let stack = Stack { reader: Reader::of(store), base, layers };
+        let state =
+            Mutex::new(State { stack, first_layer, next_layer, writes: 0, is_closed: false });
+        Arc::new(Self { folder, state, durable: Mutex::default(), deferrals: AtomicUsize::new(0) })
     }
 
     fn stack(&self) -> Stack {
@@ -196,10 +152,7 @@ impl Disk {
     }
 
     pub fn next_data(&self, offset: u64) -> Result<Option<u64>> {
-        Ok(self
-            .stack()
-            .next_data(offset..u64::MAX)?
-            .map(|data| data.start))
+        Ok(self.stack().next_data(offset..u64::MAX)?.map(|data| data.start))
     }
 
     pub fn next_hole(&self, offset: u64) -> Result<u64> {
@@ -260,11 +213,7 @@ impl Disk {
             return Ok(Arc::clone(top));
         }
         let (number, data_bytes) = (state.next_layer, state.stack.len().next_multiple_of(PAGE));
-        let top = Arc::new(Layer::create(
-            self.folder.layer_path(number),
-            number,
-            data_bytes,
-        )?);
+        let top = Arc::new(Layer::create(self.folder.layer_path(number), number, data_bytes)?);
         state.stack.layers.push(Arc::clone(&top));
         state.next_layer += 1;
         Ok(top)
@@ -302,23 +251,18 @@ impl Disk {
             return;
         }
         let old_base = std::mem::replace(&mut state.stack.base, base);
-        let old = state
-            .stack
-            .layers
-            .extract_if(.., |layer| layer.number < first_layer);
+        let old = state.stack.layers.extract_if(.., |layer| layer.number < first_layer);
         let retired = (old_base, old.collect::<Vec<_>>());
         state.first_layer = first_layer;
         drop(state);
         let disk = Arc::clone(self);
         // Should no thread start, the next sync catches up.
-        let _ = std::thread::Builder::new()
-            .name("disk-rebase".into())
-            .spawn(move || {
-                if let Err(error) = disk.settle(&mut disk.durable.lock()) {
-                    tracing::warn!("a disk's committed blocks are kept for now: {error}");
-                }
-                drop(retired);
-            });
+        let _ = std::thread::Builder::new().name("disk-rebase".into()).spawn(move || {
+            if let Err(error) = disk.settle(&mut disk.durable.lock()) {
+                tracing::warn!("a disk's committed blocks are kept for now: {error}");
+            }
+            drop(retired);
+        });
     }
 
     /// Makes the folder's names durable, and returns the layers that it now lists.
@@ -352,10 +296,7 @@ impl Disk {
         if durable.has_failed {
             return Err(io::Error::other("an earlier sync failed")).context("sync", &self.folder.0);
         }
-        let synced = self
-            .settle(&mut durable)?
-            .iter()
-            .try_for_each(|layer| layer.sync());
+        let synced = self.settle(&mut durable)?.iter().try_for_each(|layer| layer.sync());
         durable.has_failed = synced.is_err();
         synced
     }

@@ -18,14 +18,8 @@ impl Runs {
 
     /// The first run that ends after `number`.
     pub fn next_from(&self, number: u64) -> Option<Range<u64>> {
-        let around = self
-            .0
-            .range(..=number)
-            .next_back()
-            .filter(|(_, end)| **end > number);
-        around
-            .or_else(|| self.0.range(number..).next())
-            .map(|(start, end)| *start..*end)
+        let around = self.0.range(..=number).next_back().filter(|(_, end)| **end > number);
+        around.or_else(|| self.0.range(number..).next()).map(|(start, end)| *start..*end)
     }
 
     pub fn covers(&self, range: &Range<u64>) -> bool {

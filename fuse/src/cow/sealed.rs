@@ -26,11 +26,7 @@ impl Sealed {
         for layer in &stack.layers {
             layer.seals.fetch_add(1, SeqCst);
         }
-        Self {
-            disk,
-            stack,
-            next_layer,
-        }
+        Self { disk, stack, next_layer }
     }
 
     pub fn base(&self) -> &StoredImage {

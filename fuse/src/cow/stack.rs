@@ -30,9 +30,7 @@ impl Stack {
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.layers
-            .iter()
-            .any(|layer| !layer.with_dirty(Runs::is_empty))
+        self.layers.iter().any(|layer| !layer.with_dirty(Runs::is_empty))
     }
 
     /// In whole pages.
@@ -45,10 +43,7 @@ impl Stack {
     }
 
     pub fn dirty_bytes(&self) -> u64 {
-        self.dirty()
-            .iter()
-            .map(|run| run.end.min(self.len()) - run.start)
-            .sum()
+        self.dirty().iter().map(|run| run.end.min(self.len()) - run.start).sum()
     }
 
     /// The layer that has the byte at `offset`, if any does, and where that answer ends.

@@ -22,44 +22,27 @@ struct OneImage<F>(F, Image);
 impl<F: Fn(&Writer) -> Result<Image> + Send> Capture for OneImage<F> {
     fn capture(&mut self, writer: &Writer, _: &Goal) -> Result<Captured> {
         self.1 = (self.0)(writer)?;
-        VmParts {
-            memory: Some(self.1),
-            ..VmParts::default()
-        }
-        .write(writer, None)
-        .map(Into::into)
+        VmParts { memory: Some(self.1), ..VmParts::default() }.write(writer, None).map(Into::into)
     }
 }
 
 impl Fixture {
     fn new() -> Self {
         let dir = TempDir::new().unwrap();
-        Self {
-            store: Store::try_open(&dir.path().join("store")).unwrap(),
-            dir,
-        }
+        Self { store: Store::try_open(&dir.path().join("store")).unwrap(), dir }
     }
 
     fn commit(&self, write: impl Fn(&Writer) -> Result<Image> + Send) -> StoredImage {
         let (task, context) = (Task::new("test"), Context::of_branch("vm", "main"));
         let mut source = OneImage(write, Image::default());
-        let id = self
-            .store
-            .commit_aside(&task, &context, None, Role::Base, "", &mut source);
-        StoredImage {
-            commit: self.store.hold(id.unwrap()).unwrap(),
-            image: source.1,
-        }
+        let id = self.store.commit_aside(&task, &context, None, Role::Base, "", &mut source);
+        StoredImage { commit: self.store.hold(id.unwrap()).unwrap(), image: source.1 }
     }
 
     fn disk(&self, bytes: &[u8]) -> Arc<Disk> {
         let file = tempfile::tempfile().unwrap();
         file.write_all_at(bytes, 0).unwrap();
-        let source = FileSource {
-            file: &file,
-            path: Path::new("disk"),
-            size: bytes.len() as u64,
-        };
+        let source = FileSource { file: &file, path: Path::new("disk"), size: bytes.len() as u64 };
         let base = self.commit(|writer| image::write(writer, &source, None));
         Disk::create(&self.store, &self.dir.path().join("disk"), base).unwrap()
     }
@@ -70,10 +53,7 @@ impl Fixture {
     }
 
     fn overwrite_record(&self, disk: &Disk, at: u64, bytes: &[u8]) {
-        let file = File::options()
-            .write(true)
-            .open(disk.folder.layer_path(0))
-            .unwrap();
+        let file = File::options().write(true).open(disk.folder.layer_path(0)).unwrap();
         file.write_all_at(bytes, disk.len() + at * 32).unwrap();
     }
 }
@@ -93,9 +73,7 @@ fn random_writes_punches_seals_and_restarts_match_plain_bytes() {
         for step in 0..300 {
             let grain = [1, 512, PAGE_BYTES][random.usize(0..3)];
             let start = random.usize(0..model.len()) / grain * grain;
-            let end = model
-                .len()
-                .min(start + random.usize(1..20_000).next_multiple_of(grain));
+            let end = model.len().min(start + random.usize(1..20_000).next_multiple_of(grain));
             match random.u32(0..20) {
                 0..9 => {
                     random.fill(&mut model[start..end]);
@@ -112,10 +90,7 @@ fn random_writes_punches_seals_and_restarts_match_plain_bytes() {
                     let (objects, content) =
                         (fixture.store.objects(), Content::Image(stored.image));
                     let bytes = read::to_vec(objects.as_ref(), content, 1 << 20).unwrap();
-                    assert!(
-                        bytes == Some(then),
-                        "seed {seed}, step {step}: the seal moved"
-                    );
+                    assert!(bytes == Some(then), "seed {seed}, step {step}: the seal moved");
                     if random.bool() {
                         sealed.committed(stored);
                     }
@@ -160,10 +135,7 @@ fn a_damaged_list_of_blocks_is_an_error() {
     disk.write(b"new", 0).unwrap();
     disk.sync().unwrap();
     fixture.overwrite_record(&disk, 1, b"x");
-    assert_eq!(
-        fixture.reopen(&disk).err().map(|error| error.kind()),
-        Some(ErrorKind::Damaged)
-    );
+    assert_eq!(fixture.reopen(&disk).err().map(|error| error.kind()), Some(ErrorKind::Damaged));
 }
 
 #[test]
@@ -179,8 +151,5 @@ fn a_commit_frees_the_sealed_blocks_and_trimming_holes_dirties_none() {
     let stored = fixture.commit(|writer| sealed.store(writer));
     sealed.committed(stored);
     disk.sync().unwrap();
-    assert_eq!(
-        (disk.dirty_bytes(), disk.folder.layer_numbers().unwrap()),
-        (PAGE, vec![1])
-    );
+    assert_eq!((disk.dirty_bytes(), disk.folder.layer_numbers().unwrap()), (PAGE, vec![1]));
 }

@@ -81,16 +81,11 @@ impl Listed {
     fn raise_alarms(&self, inode: INodeNo) {
         let all = self.alarms.lock().clone();
         let own = all.iter().filter(|(of, _)| *of == inode.0);
-        own.filter_map(|(_, alarm)| alarm.upgrade())
-            .for_each(|alarm| alarm());
+        own.filter_map(|(_, alarm)| alarm.upgrade()).for_each(|alarm| alarm());
     }
 
     fn get(&self, inode: INodeNo) -> Result<ImageFile, Errno> {
-        self.files
-            .read()
-            .get(&inode.0)
-            .map(|(file, _)| file.clone())
-            .ok_or(Errno::ESTALE)
+        self.files.read().get(&inode.0).map(|(file, _)| file.clone()).ok_or(Errno::ESTALE)
     }
 
     fn disk(&self, inode: INodeNo) -> Result<Arc<Disk>, Errno> {
@@ -110,18 +105,11 @@ pub(super) struct ImageFs {
 
 impl ImageFs {
     pub fn new(reader: Reader, files: Arc<Listed>, dir: PathBuf) -> Self {
-        Self {
-            reader,
-            files,
-            dir,
-            mounted: SystemTime::now(),
-        }
+        Self { reader, files, dir, mounted: SystemTime::now() }
     }
 
     fn attributes(&self, ino: INodeNo) -> Result<FileAttr, Errno> {
-        let file = (ino != INodeNo::ROOT)
-            .then(|| self.files.get(ino))
-            .transpose()?;
+        let file = (ino != INodeNo::ROOT).then(|| self.files.get(ino)).transpose()?;
         let (kind, perm) = match file {
             None => (FileType::Directory, 0o555),
             Some(ImageFile::ReadOnly(_)) => (FileType::RegularFile, 0o444),
@@ -182,18 +170,10 @@ impl Filesystem for ImageFs {
 
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let number = name.to_str().and_then(|name| name.split_once('-'));
-        let ino = number
-            .and_then(|(_, number)| u64::from_str_radix(number, 16).ok())
-            .map(INodeNo);
-        let ino = ino.filter(|ino| {
-            self.files
-                .get(*ino)
-                .is_ok_and(|file| *name == *file.name(ino.0))
-        });
-        match ino
-            .ok_or(Errno::ENOENT)
-            .and_then(|ino| self.attributes(ino))
-        {
+        let ino = number.and_then(|(_, number)| u64::from_str_radix(number, 16).ok()).map(INodeNo);
+        let ino =
+            ino.filter(|ino| self.files.get(*ino).is_ok_and(|file| *name == *file.name(ino.0)));
+        match ino.ok_or(Errno::ENOENT).and_then(|ino| self.attributes(ino)) {
             Ok(attr) => reply.entry_with_ttls(&FOREVER, &Duration::ZERO, &attr, Generation(0)),
             Err(errno) => reply.error(errno),
         }
@@ -289,9 +269,7 @@ impl Filesystem for ImageFs {
         let written = self.files.disk(ino).and_then(|disk| {
             match disk.len().saturating_sub(offset).min(data.len() as u64) as usize {
                 0 => Err(Errno::ENOSPC),
-                len => self
-                    .on_file(ino, |_| disk.write(&data[..len], offset))
-                    .map(|()| len),
+                len => self.on_file(ino, |_| disk.write(&data[..len], offset)).map(|()| len),
             }
         });
         match written {
@@ -365,18 +343,11 @@ impl Filesystem for ImageFs {
         let files = self.files.files.read();
         // An offset is signed, and must stay valid while files come and go.
         let position = |inode: u64| if inode >> 63 == 1 { inode >> 1 } else { inode };
-        let mut later: Vec<_> = files
-            .iter()
-            .filter(|(inode, _)| position(**inode) > from)
-            .collect();
+        let mut later: Vec<_> =
+            files.iter().filter(|(inode, _)| position(**inode) > from).collect();
         later.sort_by_key(|(inode, _)| **inode);
         for (&inode, (file, _)) in later {
-            if reply.add(
-                INodeNo(inode),
-                position(inode),
-                FileType::RegularFile,
-                file.name(inode),
-            ) {
+            if reply.add(INodeNo(inode), position(inode), FileType::RegularFile, file.name(inode)) {
                 break;
             }
         }

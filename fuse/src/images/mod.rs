@@ -45,11 +45,7 @@ struct Name {
 
 impl Images {
     pub fn new(store: Arc<Store>) -> Self {
-        Self {
-            store,
-            mount: Mutex::default(),
-            inodes: RandomState::new(),
-        }
+        Self { store, mount: Mutex::default(), inodes: RandomState::new() }
     }
 
     /// One image is always one inode, so all who use it share its pages in the kernel's cache.
@@ -60,11 +56,7 @@ impl Images {
     pub(crate) fn read_only(&self, commit: Held, content: Content) -> Result<MemoryFile> {
         let inode = self.inodes.hash_one(content) | 1 << 63;
         let name = self.name(Some(inode), ImageFile::ReadOnly(content))?;
-        Ok(MemoryFile {
-            name,
-            len: content.size(),
-            _lease: commit,
-        })
+        Ok(MemoryFile { name, len: content.size(), _lease: commit })
     }
 
     /// A clean disk that keeps its written blocks in `state_dir`, in place of any other there.
@@ -73,10 +65,7 @@ impl Images {
     }
 
     pub(crate) fn serve(&self, disk: Arc<Disk>) -> Result<CowDisk> {
-        Ok(CowDisk {
-            name: self.name(None, ImageFile::Disk(Arc::clone(&disk)))?,
-            disk,
-        })
+        Ok(CowDisk { name: self.name(None, ImageFile::Disk(Arc::clone(&disk)))?, disk })
     }
 
     /// Unmounts now, or once the last file is dropped.
@@ -87,11 +76,7 @@ impl Images {
     fn name(&self, inode: Option<u64>, file: ImageFile) -> Result<Name> {
         let mount = self.mount()?;
         let (inode, name) = mount.files.add(inode, file);
-        Ok(Name {
-            path: mount.session.dir().join(name),
-            mount,
-            inode,
-        })
+        Ok(Name { path: mount.session.dir().join(name), mount, inode })
     }
 
     fn mount(&self) -> Result<Arc<Mount>> {
@@ -104,11 +89,8 @@ impl Images {
         let files = Arc::new(Listed::default());
         let filesystem = ImageFs::new(Reader::of(&self.store), Arc::clone(&files), dir.clone());
         // A jailed VMM runs as another user, and is handed its files by bind mounts.
-        let access = Access {
-            writable: true,
-            allow_other: kernel::may_mount(),
-            check_permissions: false,
-        };
+        let access =
+            Access { writable: true, allow_other: kernel::may_mount(), check_permissions: false };
         let session = Session::mount(filesystem, &dir, access)?;
         Ok(Arc::clone(mount.insert(Arc::new(Mount { session, files }))))
     }
@@ -183,9 +165,7 @@ impl CowDisk {
 
     /// Has the kernel write out what programs have stored through `mmap`, as it does at a `close`.
     pub(crate) fn flush_mappings(&self) -> Result<()> {
-        File::open(self.path())
-            .map(drop)
-            .context("open", self.path())
+        File::open(self.path()).map(drop).context("open", self.path())
     }
 
     /// Fixes the disk as it is after every `write` that has returned. It does no I/O.

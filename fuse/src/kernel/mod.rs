@@ -36,17 +36,13 @@ fn cached_stat(path: &Path) -> rustix::io::Result<Statx> {
 /// The id of the mount whose root is at `path`.
 pub(crate) fn mount_at(path: &Path) -> Option<u64> {
     let stat = cached_stat(path).ok()?;
-    stat.stx_attributes
-        .contains(StatxAttributes::MOUNT_ROOT)
-        .then_some(stat.stx_mnt_id)
+    stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT).then_some(stat.stx_mnt_id)
 }
 
 /// Takes the mount at `path` out of the namespace. Programs that are using it may go on.
 pub(crate) fn detach(path: &Path) -> Result<()> {
     match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-        Err(Errno::PERM) => run("fusermount3", |command| {
-            command.arg("-uz").arg("--").arg(path)
-        }),
+        Err(Errno::PERM) => run("fusermount3", |command| command.arg("-uz").arg("--").arg(path)),
         detached => detached.context("unmount", path),
     }
 }
@@ -54,9 +50,7 @@ pub(crate) fn detach(path: &Path) -> Result<()> {
 /// Fails if a program is using it.
 pub(crate) fn unmount_if_idle(path: &Path) -> Result<()> {
     match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
-        Err(Errno::PERM) => run("fusermount3", |command| {
-            command.arg("-u").arg("--").arg(path)
-        }),
+        Err(Errno::PERM) => run("fusermount3", |command| command.arg("-u").arg("--").arg(path)),
         unmounted => unmounted.context("unmount", path),
     }
 }
@@ -83,16 +77,11 @@ pub(crate) fn run(
     with: impl FnOnce(&mut Command) -> &mut Command,
 ) -> Result<()> {
     let mut command = Command::new(probe::find_program(program).unwrap_or(program.into()));
-    let output = with(&mut command)
-        .stdin(Stdio::null())
-        .output()
-        .context("run", program)?;
+    let output = with(&mut command).stdin(Stdio::null()).output().context("run", program)?;
     if output.status.success() {
         return Ok(());
     }
-    let message = String::from_utf8_lossy(&output.stderr)
-        .trim()
-        .replace('\n', "; ");
+    let message = String::from_utf8_lossy(&output.stderr).trim().replace('\n', "; ");
     if message.contains("user_allow_other") {
         return Err(MountError::OthersForbidden.into());
     }
@@ -103,20 +92,13 @@ pub(crate) fn run(
 pub(crate) fn private_mount_point(store: &Store, name: &str) -> Result<PathBuf> {
     let dir = store.path().join(PRIVATE).join(name);
     clear_stale(&dir)?;
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&dir)
-        .context("create", &dir)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&dir).context("create", &dir)?;
     Ok(dir)
 }
 
 /// For a server that has mounted nothing yet.
 pub(crate) fn clear_private_mounts(store: &Store) -> Result<()> {
-    let mut points = std::fs::read_dir(store.path().join(PRIVATE))
-        .into_iter()
-        .flatten()
-        .flatten();
+    let mut points = std::fs::read_dir(store.path().join(PRIVATE)).into_iter().flatten().flatten();
     points.try_for_each(|point| clear_stale(&point.path()))
 }
 
@@ -133,6 +115,5 @@ pub(crate) fn prepare_mount_point(dir: &Path) -> Result<()> {
 /// The name that an overlay shows as `name`, and does not obey.
 pub(crate) fn escape_overlay_xattr(name: &[u8]) -> Vec<u8> {
     const PREFIX: &[u8] = b"trusted.overlay.";
-    name.strip_prefix(PREFIX)
-        .map_or(name.to_vec(), |rest| [PREFIX, b"overlay.", rest].concat())
+    name.strip_prefix(PREFIX).map_or(name.to_vec(), |rest| [PREFIX, b"overlay.", rest].concat())
 }

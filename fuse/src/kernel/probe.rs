@@ -34,10 +34,7 @@ pub(crate) fn may_mount() -> bool {
 /// Whether this is root of the host, and not only of a user namespace.
 fn is_host_root() -> bool {
     let map = std::fs::read_to_string("/proc/self/uid_map");
-    may_mount()
-        && map.map_or(true, |map| {
-            map.split_whitespace().eq(["0", "0", "4294967295"])
-        })
+    may_mount() && map.map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
 pub(super) fn find_program(name: &str) -> Option<PathBuf> {
@@ -48,11 +45,7 @@ pub(super) fn find_program(name: &str) -> Option<PathBuf> {
 
 /// Fails, saying what is missing, unless a FUSE filesystem can be mounted.
 pub fn fuse_available() -> Result<()> {
-    File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/fuse")
-        .map_err(MountError::NoDevice)?;
+    File::options().read(true).write(true).open("/dev/fuse").map_err(MountError::NoDevice)?;
     if !may_mount() && find_program("fusermount3").is_none() {
         return Err(MountError::NoFusermount.into());
     }
@@ -72,10 +65,7 @@ pub fn overlay_driver() -> Result<OverlayDriver> {
 /// The same for an upper at `path`, which the kernel takes on neither an overlay nor FUSE.
 pub(crate) fn overlay_driver_for(path: &Path) -> Result<OverlayDriver> {
     let driver = overlay_driver()?;
-    let kind = path
-        .ancestors()
-        .find_map(|dir| rustix::fs::statfs(dir).ok())
-        .map(|fs| fs.f_type);
+    let kind = path.ancestors().find_map(|dir| rustix::fs::statfs(dir).ok()).map(|fs| fs.f_type);
     match kind {
         Some(libc::OVERLAYFS_SUPER_MAGIC | libc::FUSE_SUPER_MAGIC)
             if find_program("fuse-overlayfs").is_some() =>

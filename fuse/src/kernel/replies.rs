@@ -12,11 +12,7 @@ pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// The 512-byte blocks that a file claims. Counting its holes would take a walk over it, but `cp`
 /// and `tar` only look for holes in a file that claims less than its size.
 pub(crate) fn blocks(size: u64, may_have_holes: bool) -> u64 {
-    if may_have_holes {
-        size.saturating_sub(1) / 512
-    } else {
-        size.div_ceil(512)
-    }
+    if may_have_holes { size.saturating_sub(1) / 512 } else { size.div_ceil(512) }
 }
 
 /// `find` is given an offset within the file, and whether data is wanted rather than a hole.
@@ -27,10 +23,7 @@ pub(crate) fn reply_seek(
     len: u64,
     find: impl FnOnce(u64, bool) -> Result<Option<u64>, Errno>,
 ) {
-    let found = match (
-        u64::try_from(offset).ok().filter(|offset| *offset < len),
-        whence,
-    ) {
+    let found = match (u64::try_from(offset).ok().filter(|offset| *offset < len), whence) {
         (Some(offset), libc::SEEK_DATA | libc::SEEK_HOLE) => {
             find(offset, whence == libc::SEEK_DATA)
         }

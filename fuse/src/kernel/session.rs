@@ -53,10 +53,7 @@ impl Session {
             }
             drop((watchdog, running));
         };
-        std::thread::Builder::new()
-            .name("mount".into())
-            .spawn(serve)
-            .context("serve", dir)?;
+        std::thread::Builder::new().name("mount".into()).spawn(serve).context("serve", dir)?;
         Ok(Self {
             dir: dir.into(),
             mount: super::mount_at(dir),
@@ -102,19 +99,11 @@ impl Drop for Session {
 fn config(access: Access) -> Config {
     let mut config = Config::default();
     config.mount_options = vec![MountOption::FSName(SOURCE.into()), MountOption::NoAtime];
-    config.mount_options.push(if access.writable {
-        MountOption::RW
-    } else {
-        MountOption::RO
-    });
+    config.mount_options.push(if access.writable { MountOption::RW } else { MountOption::RO });
     if access.check_permissions {
         config.mount_options.push(MountOption::DefaultPermissions);
     }
-    config.acl = if access.allow_other {
-        SessionACL::All
-    } else {
-        SessionACL::Owner
-    };
+    config.acl = if access.allow_other { SessionACL::All } else { SessionACL::Owner };
     // More than the cores, since some wait for the disk or a remote.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     config.n_threads = Some((2 * cores).clamp(4, 16));

@@ -53,19 +53,12 @@ impl Folder {
 
     /// The ids of the workspaces that have one.
     pub fn ids(store: &Store) -> impl Iterator<Item = u64> {
-        let entries = fs::read_dir(Self::parent(store))
-            .into_iter()
-            .flatten()
-            .flatten();
+        let entries = fs::read_dir(Self::parent(store)).into_iter().flatten().flatten();
         entries.filter_map(|entry| u64::from_str_radix(entry.file_name().to_str()?, 16).ok())
     }
 
     fn create(&self) -> Result<()> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.0)
-            .context("create", &self.0)
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0).context("create", &self.0)
     }
 
     fn flag(&self, name: &str) -> bool {
@@ -74,11 +67,7 @@ impl Folder {
 
     fn set_flag(&self, name: &str, value: bool) -> Result<()> {
         let path = self.0.join(name);
-        if value {
-            fs::write(&path, "").context("create", &path)
-        } else {
-            Ok(())
-        }
+        if value { fs::write(&path, "").context("create", &path) } else { Ok(()) }
     }
 
     fn dir(&self) -> Option<PathBuf> {
@@ -89,11 +78,7 @@ impl Folder {
     pub fn clear_stale(&self, store: &Store) -> Result<()> {
         let Some(dir) = self.dir() else { return Ok(()) };
         kernel::clear_stale(&dir)?;
-        if self.flag("upper") {
-            Ok(())
-        } else {
-            vm_files::clear_stale(store, self, &dir)
-        }
+        if self.flag("upper") { Ok(()) } else { vm_files::clear_stale(store, self, &dir) }
     }
 
     /// Removes it, and the workspace's directory if that is empty and was made for it.
@@ -105,9 +90,7 @@ impl Folder {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 // An upper may hold read-only directories, to any depth.
-                kernel::run("chmod", |command| {
-                    command.args(["-R", "u+rwX"]).arg(&self.0)
-                })?;
+                kernel::run("chmod", |command| command.args(["-R", "u+rwX"]).arg(&self.0))?;
                 fs::remove_dir_all(&self.0).context("remove", &self.0)
             }
             removed => removed.context("remove", &self.0),
@@ -117,21 +100,14 @@ impl Folder {
 
 /// A lazy workspace while it is mounted. Dropping it unmounts.
 pub(crate) enum Mounted {
-    Overlay {
-        dir: PathBuf,
-        mount: Option<u64>,
-        _lower: Lower,
-    },
+    Overlay { dir: PathBuf, mount: Option<u64>, _lower: Lower },
     Vm(Arc<Mutex<VmFiles>>),
 }
 
 impl Host {
     /// The tie for a new lazy workspace at `commit`.
     pub fn tie(&self, repo: &str, commit: &Held) -> Result<Tie> {
-        let mut tie = Tie {
-            manager: Some(MANAGER.into()),
-            ..Tie::new(repo, None)
-        };
+        let mut tie = Tie { manager: Some(MANAGER.into()), ..Tie::new(repo, None) };
         if !is_vm(self.store.objects().as_ref(), &commit.tree)? {
             tie.overlay = Some(overlay::plan(&Folder::of(&self.store, tie.id), commit)?);
         }
@@ -158,11 +134,7 @@ impl Host {
         };
         let lower = self.lowers.add(&self.store, &self.store.hold(plan.base)?)?;
         overlay::mount(&folder, &lower, plan.dialect, dir)?;
-        Ok(Mounted::Overlay {
-            dir: dir.clone(),
-            mount: kernel::mount_at(dir),
-            _lower: lower,
-        })
+        Ok(Mounted::Overlay { dir: dir.clone(), mount: kernel::mount_at(dir), _lower: lower })
     }
 }
 
@@ -189,17 +161,11 @@ impl Mounted {
     pub fn sync(&self) -> Result<()> {
         let Self::Vm(files) = self else { return Ok(()) };
         let files = files.lock();
-        files
-            .disks()
-            .try_for_each(|(_, disk)| disk.flush_mappings().and(disk.disk.sync()))
+        files.disks().try_for_each(|(_, disk)| disk.flush_mappings().and(disk.disk.sync()))
     }
 
     pub fn vm_copy(&self) -> Option<VmCopy> {
-        if let Self::Vm(files) = self {
-            Some(VmCopy::new(Arc::clone(files)))
-        } else {
-            None
-        }
+        if let Self::Vm(files) = self { Some(VmCopy::new(Arc::clone(files))) } else { None }
     }
 }
 

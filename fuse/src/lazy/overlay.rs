@@ -29,12 +29,7 @@ pub(super) fn plan(folder: &Folder, base: &Held) -> Result<Overlay> {
         OverlayDriver::FuseOverlayfs => Dialect::FuseOverlayfs,
     };
     let upper = folder.0.join("upper").as_os_str().as_bytes().into();
-    Ok(Overlay {
-        upper,
-        base: base.id,
-        dialect,
-        lowers: Vec::new(),
-    })
+    Ok(Overlay { upper, base: base.id, dialect, lowers: Vec::new() })
 }
 
 pub(super) fn mount(folder: &Folder, lower: &Lower, dialect: Dialect, dir: &Path) -> Result<()> {
@@ -50,30 +45,16 @@ pub(super) fn mount(folder: &Folder, lower: &Lower, dialect: Dialect, dir: &Path
     // Relative paths, since it has no way to escape a colon in the store's.
     let store = folder.0.ancestors().nth(2).unwrap_or(&folder.0);
     let lower = Path::new("../..").join(lower.dir.strip_prefix(store).unwrap_or(&lower.dir));
-    let others = if folder.flag(ALLOW_OTHER) {
-        ",allow_other"
-    } else {
-        ""
-    };
-    let options = format!(
-        "lowerdir={},upperdir=upper,workdir=work{others}",
-        lower.display()
-    );
+    let others = if folder.flag(ALLOW_OTHER) { ",allow_other" } else { "" };
+    let options = format!("lowerdir={},upperdir=upper,workdir=work{others}", lower.display());
     kernel::run("fuse-overlayfs", |command| {
-        command
-            .current_dir(&folder.0)
-            .arg("-o")
-            .arg(options)
-            .arg(dir)
+        command.current_dir(&folder.0).arg("-o").arg(options).arg(dir)
     })
 }
 
 fn mount_in_kernel(layers: [&Path; 3], dir: &Path) -> Result<()> {
     let mut options = KERNEL_OPTIONS.as_bytes().to_vec();
-    for (name, layer) in [",lowerdir=", ",upperdir=", ",workdir="]
-        .into_iter()
-        .zip(layers)
-    {
+    for (name, layer) in [",lowerdir=", ",upperdir=", ",workdir="].into_iter().zip(layers) {
         options.extend(name.as_bytes());
         for byte in layer.as_os_str().as_bytes() {
             options.extend(b"\\,:".contains(byte).then_some(b'\\'));
@@ -81,13 +62,7 @@ fn mount_in_kernel(layers: [&Path; 3], dir: &Path) -> Result<()> {
         }
     }
     let options = CString::new(options).context("mount", dir)?;
-    match rustix::mount::mount(
-        SOURCE,
-        dir,
-        "overlay",
-        MountFlags::NOATIME,
-        options.as_c_str(),
-    ) {
+    match rustix::mount::mount(SOURCE, dir, "overlay", MountFlags::NOATIME, options.as_c_str()) {
         Err(Errno::INVAL) => Err(MountError::UpperRefused(layers[1].into()).into()),
         mounted => mounted.context("mount an overlay at", dir),
     }
@@ -102,15 +77,8 @@ fn dress_root(upper: &Path, meta: &Meta) -> Result<()> {
         let name = kernel::escape_overlay_xattr(name);
         let _ = rustix::fs::fsetxattr(&root, name.as_slice(), value, XattrFlags::empty());
     }
-    root.set_permissions(Permissions::from_mode(meta.mode))
-        .context("set the mode of", upper)?;
-    let time = Timespec {
-        tv_sec: meta.mtime.seconds,
-        tv_nsec: meta.mtime.nanos.into(),
-    };
-    let times = Timestamps {
-        last_access: time,
-        last_modification: time,
-    };
+    root.set_permissions(Permissions::from_mode(meta.mode)).context("set the mode of", upper)?;
+    let time = Timespec { tv_sec: meta.mtime.seconds, tv_nsec: meta.mtime.nanos.into() };
+    let times = Timestamps { last_access: time, last_modification: time };
     rustix::fs::futimens(&root, &times).context("set the time of", upper)
 }

@@ -33,32 +33,18 @@ struct Found {
 
 impl VmCopy {
     pub(super) fn new(files: Arc<Mutex<VmFiles>>) -> Self {
-        Self {
-            files,
-            found: BTreeMap::new(),
-        }
+        Self { files, found: BTreeMap::new() }
     }
 
     fn store_disks(&mut self, files: &VmFiles, writer: &Writer) -> Result<()> {
         self.found.clear();
-        files
-            .disks()
-            .try_for_each(|(_, disk)| disk.flush_mappings())?;
-        let disks: Vec<_> = files
-            .disks()
-            .map(|(_, disk)| Arc::clone(&disk.disk))
-            .collect();
+        files.disks().try_for_each(|(_, disk)| disk.flush_mappings())?;
+        let disks: Vec<_> = files.disks().map(|(_, disk)| Arc::clone(&disk.disk)).collect();
         let writes: Vec<_> = disks.iter().map(|disk| disk.writes()).collect();
         // A seal starts a new layer, which a mere look should not.
-        let mut seals = if writer.is_dry() {
-            Vec::new()
-        } else {
-            Disk::seal_all(&disks)
-        }
-        .into_iter();
-        writer
-            .task()
-            .begin("reading", disks.iter().map(|disk| disk.dirty_bytes()).sum());
+        let mut seals =
+            if writer.is_dry() { Vec::new() } else { Disk::seal_all(&disks) }.into_iter();
+        writer.task().begin("reading", disks.iter().map(|disk| disk.dirty_bytes()).sum());
         for (((at, _), disk), writes) in files.disks().zip(disks).zip(writes) {
             let sealed = seals.next();
             let image = match &sealed {
@@ -68,15 +54,7 @@ impl VmCopy {
                 }
                 None => disk.store_unsealed(writer)?,
             };
-            self.found.insert(
-                at.clone(),
-                Found {
-                    disk,
-                    image,
-                    writes,
-                    sealed,
-                },
-            );
+            self.found.insert(at.clone(), Found { disk, image, writes, sealed });
         }
         Ok(())
     }
@@ -95,9 +73,7 @@ impl Capture for VmCopy {
             files.host.store.check_base(&files.shown)?;
         }
         if let Some(stray) = files.stray() {
-            writer.task().warn(format!(
-                "{stray:?} is not stored: here only disks can change"
-            ));
+            writer.task().warn(format!("{stray:?} is not stored: here only disks can change"));
         }
         self.store_disks(&files, writer)?;
 
@@ -112,22 +88,15 @@ impl Capture for VmCopy {
             }
             let meta = match dir::lookup(writer, &parent.tree, at)? {
                 Some(same) if same.body == body => same.meta,
-                _ => Meta {
-                    mtime: Timestamp::now(),
-                    ..old.map(|old| old.meta).unwrap_or_default()
-                },
+                _ => {
+                    Meta { mtime: Timestamp::now(), ..old.map(|old| old.meta).unwrap_or_default() }
+                }
             };
             editor.set(at, meta, body)?;
             has_changed = true;
         }
-        let tree = if has_changed {
-            editor.finish()?
-        } else {
-            shown.tree.clone()
-        };
-        let same = [parent, shown]
-            .into_iter()
-            .find(|commit| commit.tree == tree);
+        let tree = if has_changed { editor.finish()? } else { shown.tree.clone() };
+        let same = [parent, shown].into_iter().find(|commit| commit.tree == tree);
         if same.is_none()
             && !writer.is_dry()
             && shown.machine.is_some()
@@ -137,10 +106,7 @@ impl Capture for VmCopy {
                 "the disks are newer than the memory, so they are stored with no machine record, and cannot be resumed",
             );
         }
-        Ok(Captured {
-            machine: same.and_then(|commit| commit.machine.clone()),
-            ..tree.into()
-        })
+        Ok(Captured { machine: same.and_then(|commit| commit.machine.clone()), ..tree.into() })
     }
 
     fn stored(&mut self, commit: CommitId) {
@@ -150,10 +116,7 @@ impl Capture for VmCopy {
         };
         for found in self.found.values_mut() {
             if let Some(sealed) = found.sealed.take() {
-                sealed.committed(StoredImage {
-                    commit: commit.clone(),
-                    image: found.image,
-                });
+                sealed.committed(StoredImage { commit: commit.clone(), image: found.image });
             }
         }
     }
@@ -171,19 +134,13 @@ impl WorkingCopy for VmCopy {
         options: RestoreOptions,
     ) -> Result<bool> {
         let mut files = self.files.lock();
-        let (old, new) = (
-            parts(objects, &files.shown.tree)?,
-            parts(objects, &to.tree)?,
-        );
+        let (old, new) = (parts(objects, &files.shown.tree)?, parts(objects, &to.tree)?);
         let mut kept = Vec::new();
         for (at, found) in std::mem::take(&mut self.found) {
             let is_right = new.get(&at).and_then(|new| disk_image(&at, new)) == Some(found.image);
             if is_right && (!options.discard || found.disk.writes() == found.writes) {
                 kept.push(at);
-            } else if !found
-                .disk
-                .close_unless_written((!options.discard).then_some(found.writes))
-            {
+            } else if !found.disk.close_unless_written((!options.discard).then_some(found.writes)) {
                 return Err(Error::ChangedMeanwhile(at));
             } else if let Some(entry) = new.get(&at) {
                 files.show(&at, entry, to, false)?;

@@ -77,35 +77,19 @@ pub(crate) struct VmFiles {
 impl VmFiles {
     pub(super) fn mount(host: Arc<Host>, workspace: &Workspace, folder: Folder) -> Result<Self> {
         let (store, dir) = (&host.store, workspace.dir.clone());
-        let recorded = fs::read_to_string(folder.0.join(SHOWN))
-            .ok()
-            .and_then(|id| id.parse().ok());
-        let shown = recorded
-            .or(workspace.head.commit)
-            .ok_or(WorkspaceError::NoCommit)?;
+        let recorded = fs::read_to_string(folder.0.join(SHOWN)).ok().and_then(|id| id.parse().ok());
+        let shown = recorded.or(workspace.head.commit).ok_or(WorkspaceError::NoCommit)?;
         let shown = store.hold(shown)?;
         if recorded.is_none() {
             fs::write(folder.0.join(SHOWN), shown.id.to_string()).context("write to", &folder.0)?;
         }
         clear(store, &dir)?;
         // Whoever reaches the files may use them.
-        let mode = if folder.flag(ALLOW_OTHER) {
-            0o755
-        } else {
-            0o700
-        };
+        let mode = if folder.flag(ALLOW_OTHER) { 0o755 } else { 0o700 };
         fs::set_permissions(&dir, Permissions::from_mode(mode)).context("set the mode of", &dir)?;
         let parts = parts(store.objects().as_ref(), &shown.tree)?;
-        let mut files = Self {
-            host,
-            dir,
-            shown: shown.clone(),
-            folder,
-            parts: BTreeMap::new(),
-        };
-        let shown = parts
-            .iter()
-            .try_for_each(|(at, entry)| files.show(at, entry, &shown, true));
+        let mut files = Self { host, dir, shown: shown.clone(), folder, parts: BTreeMap::new() };
+        let shown = parts.iter().try_for_each(|(at, entry)| files.show(at, entry, &shown, true));
         shown.inspect_err(|_| drop(files.unmount())).map(|()| files)
     }
 
@@ -130,23 +114,12 @@ impl VmFiles {
         resume: bool,
     ) -> Result<()> {
         self.hide(at)?;
-        let Host {
-            store,
-            images,
-            lowers,
-        } = &*self.host;
+        let Host { store, images, lowers } = &*self.host;
         let part = match (disk_image(at, entry), entry.content()) {
             (Some(image), _) => {
                 let folder = self.disk_folder(at);
-                let earlier = if resume {
-                    Disk::open(store, &folder)?
-                } else {
-                    None
-                };
-                let base = StoredImage {
-                    commit: commit.clone(),
-                    image,
-                };
+                let earlier = if resume { Disk::open(store, &folder)? } else { None };
+                let base = StoredImage { commit: commit.clone(), image };
                 let disk = earlier.map_or_else(|| Disk::create(store, &folder, base), Ok)?;
                 if !resume {
                     disk.sync()?;
@@ -156,10 +129,7 @@ impl VmFiles {
             (None, Some(content)) => Part::File(images.read_only(commit.clone(), content)?),
             (None, None) => {
                 let lower = lowers.add(store, commit)?;
-                Part::Other {
-                    path: lower.dir.join(path::as_host(at)),
-                    _lower: lower,
-                }
+                Part::Other { path: lower.dir.join(path::as_host(at)), _lower: lower }
             }
         };
         let source = match &part {
@@ -186,18 +156,12 @@ impl VmFiles {
     ) -> Result<()> {
         let (draft, record) = (self.folder.0.join("shown.new"), self.folder.0.join(SHOWN));
         let mut file = File::create(&draft).context("create", &draft)?;
-        write!(file, "{}", commit.id)
-            .and_then(|()| file.sync_data())
-            .context("write", &draft)?;
+        write!(file, "{}", commit.id).and_then(|()| file.sync_data()).context("write", &draft)?;
         fs::rename(&draft, &record).context("replace", &record)?;
         sync_dir(&self.folder.0)?;
         self.shown = commit.clone();
-        let gone: Vec<_> = self
-            .parts
-            .keys()
-            .filter(|at| !kept.contains_key(*at))
-            .cloned()
-            .collect();
+        let gone: Vec<_> =
+            self.parts.keys().filter(|at| !kept.contains_key(*at)).cloned().collect();
         for at in gone {
             self.hide(&at)?;
             if at.contains(&b'/') {
@@ -209,18 +173,12 @@ impl VmFiles {
 
     /// Something that a program has put beside the parts.
     pub(super) fn stray(&self) -> Option<PathBuf> {
-        let known: Vec<_> = self
-            .parts
-            .keys()
-            .map(|at| self.dir.join(path::as_host(at)))
-            .collect();
+        let known: Vec<_> = self.parts.keys().map(|at| self.dir.join(path::as_host(at))).collect();
         entries(&self.dir).find(|found| !known.contains(found) && *found != self.dir.join(DISKS))
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        self.parts
-            .keys()
-            .all(|at| is_exposed(&self.host.store, &self.dir.join(path::as_host(at))))
+        self.parts.keys().all(|at| is_exposed(&self.host.store, &self.dir.join(path::as_host(at))))
     }
 
     pub(super) fn unmount(&mut self) -> Result<()> {
@@ -256,10 +214,7 @@ fn unexpose(store: &Store, at: &Path) -> Result<()> {
     };
     match removed {
         Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty
-            ) =>
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) =>
         {
             Ok(())
         }
@@ -270,34 +225,23 @@ fn unexpose(store: &Store, at: &Path) -> Result<()> {
 /// What lies in `dir/disks`, then in `dir`.
 fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> {
     let is_real = |dir: &PathBuf| dir.canonicalize().is_ok_and(|real| real == *dir);
-    let dirs = [dir.join(DISKS), dir.to_owned()]
-        .into_iter()
-        .filter(is_real);
-    dirs.flat_map(fs::read_dir)
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
+    let dirs = [dir.join(DISKS), dir.to_owned()].into_iter().filter(is_real);
+    dirs.flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path())
 }
 
 /// Empties `dir` of all that [`expose`] put there.
 fn clear(store: &Store, dir: &Path) -> Result<()> {
     let is_ours = |at: &PathBuf| is_exposed(store, at) || *at == dir.join(DISKS);
-    entries(dir)
-        .filter(is_ours)
-        .try_for_each(|at| unexpose(store, &at))
+    entries(dir).filter(is_ours).try_for_each(|at| unexpose(store, &at))
 }
 
 /// The same after a kill, which may have come between making an empty file and mounting on it.
 pub(super) fn clear_stale(store: &Store, folder: &Folder, dir: &Path) -> Result<()> {
-    let id = fs::read_to_string(folder.0.join(SHOWN))
-        .ok()
-        .and_then(|id| id.parse().ok());
+    let id = fs::read_to_string(folder.0.join(SHOWN)).ok().and_then(|id| id.parse().ok());
     let shown = id.and_then(|id| store.hold(id).ok());
     let parts = shown.and_then(|shown| parts(store.objects().as_ref(), &shown.tree).ok());
     let names = parts.into_iter().flat_map(BTreeMap::into_keys);
     let known: Vec<_> = names.map(|at| dir.join(path::as_host(&at))).collect();
-    entries(dir)
-        .filter(|at| known.contains(at))
-        .try_for_each(|at| unexpose(store, &at))?;
+    entries(dir).filter(|at| known.contains(at)).try_for_each(|at| unexpose(store, &at))?;
     clear(store, dir)
 }

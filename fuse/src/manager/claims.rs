@@ -24,10 +24,7 @@ impl Claims {
             self.released.wait(&mut taken);
         }
         taken.extend(paths.iter().cloned());
-        Claim {
-            claims: self,
-            paths,
-        }
+        Claim { claims: self, paths }
     }
 }
 

@@ -33,11 +33,7 @@ impl Mounts {
     pub fn new(store: Arc<Store>) -> Self {
         let images = Images::new(Arc::clone(&store));
         Self {
-            host: Arc::new(Host {
-                store,
-                images,
-                lowers: Lowers::default(),
-            }),
+            host: Arc::new(Host { store, images, lowers: Lowers::default() }),
             claims: Claims::default(),
             views: Mutex::default(),
             workspaces: Mutex::default(),
@@ -70,11 +66,7 @@ impl Mounts {
         let views = self.views(&task)?;
         // By path, since one may lie inside another.
         let mut all = BTreeMap::new();
-        all.extend(
-            workspaces
-                .iter()
-                .map(|workspace| (&workspace.dir, Ok(workspace))),
-        );
+        all.extend(workspaces.iter().map(|workspace| (&workspace.dir, Ok(workspace))));
         all.extend(views.iter().map(|view| (&view.dir, Err(view))));
         for (dir, wanted) in all {
             let mounted = match wanted {
@@ -92,11 +84,7 @@ impl Mounts {
     pub fn is_in_use(&self) -> bool {
         self.forget_lost_views();
         !self.views.lock().is_empty()
-            || self
-                .workspaces
-                .lock()
-                .values()
-                .any(|mounted| mounted.is_alive())
+            || self.workspaces.lock().values().any(|mounted| mounted.is_alive())
     }
 
     /// Unmounts everything, and keeps what [`resume`](Self::resume) needs.

@@ -57,30 +57,19 @@ impl Mounts {
             born: store.repo(task, repo)?.born,
             made_dir: !dir.exists(),
         };
-        let is_same = |old: &View| {
-            View {
-                made_dir: view.made_dir,
-                ..old.clone()
-            } == view
-        };
+        let is_same = |old: &View| View { made_dir: view.made_dir, ..old.clone() } == view;
         if let Some(old) = self.view_at(dir)?.filter(is_same) {
             return Ok(old);
         }
         self.check_no_view(dir)?;
-        let new = NewWorkspace {
-            dir: Some(dir.into()),
-            branch: None,
-            is_new_branch: false,
-        };
+        let new = NewWorkspace { dir: Some(dir.into()), branch: None, is_new_branch: false };
         store.check_new_workspaces(task, repo, &[new])?;
         if Workspace::at(store.records(), dir)?.is_some_and(|old| !old.is_missing()) {
             return Err(WorkspaceError::NotEmpty(dir.into()).into());
         }
         // Recorded first, so that no kill leaves a mount that nobody knows of.
         let intent = Intent::new("mount", Some(repo), dir.to_string_lossy());
-        store
-            .records()
-            .transact(task, intent, |records| records.set(&VIEWS, key(dir), &view))?;
+        store.records().transact(task, intent, |records| records.set(&VIEWS, key(dir), &view))?;
         let started = self.start_view(&view);
         started.inspect_err(|_| drop(self.forget_view(&Task::new(task.actor()), &view)))?;
         Ok(view)
@@ -101,12 +90,7 @@ impl Mounts {
     pub fn views(&self, task: &Task) -> Result<Vec<View>> {
         let all = self.store().records().list(&VIEWS, b"")?.into_iter();
         let visible = all.filter(|(_, view)| task.sees(&view.repo));
-        Ok(visible
-            .map(|(dir, view)| View {
-                dir: path::as_host(&dir).into(),
-                ..view
-            })
-            .collect())
+        Ok(visible.map(|(dir, view)| View { dir: path::as_host(&dir).into(), ..view }).collect())
     }
 
     pub(super) fn has_views(&self) -> Result<bool> {
@@ -115,26 +99,15 @@ impl Mounts {
 
     fn view_at(&self, dir: &Path) -> Result<Option<View>> {
         let view = self.store().records().get(&VIEWS, key(dir))?;
-        Ok(view.map(|view| View {
-            dir: dir.into(),
-            ..view
-        }))
+        Ok(view.map(|view| View { dir: dir.into(), ..view }))
     }
 
     pub(super) fn check_no_view(&self, dir: &Path) -> Result<()> {
-        self.view_at(dir)?.map_or(Ok(()), |_| {
-            Err(MountError::AlreadyMounted(dir.into()).into())
-        })
+        self.view_at(dir)?.map_or(Ok(()), |_| Err(MountError::AlreadyMounted(dir.into()).into()))
     }
 
     fn start_view(&self, view: &View) -> Result<()> {
-        let View {
-            dir,
-            repo,
-            born,
-            allow_other,
-            ..
-        } = view;
+        let View { dir, repo, born, allow_other, .. } = view;
         let store = self.store();
         kernel::prepare_mount_point(dir)?;
         let session = match view.commit {
@@ -153,15 +126,11 @@ impl Mounts {
             Err(error) if error.kind() == ErrorKind::NotFound => false,
             repo => repo?.born == view.born,
         };
-        let is_free = view
-            .dir
-            .read_dir()
-            .is_ok_and(|mut entries| entries.next().is_none());
+        let is_free = view.dir.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         if !has_repo || !is_free {
             return self.forget_view(&task, view);
         }
-        self.start_view(view)
-            .inspect_err(|_| drop(self.forget_view(&task, view)))
+        self.start_view(view).inspect_err(|_| drop(self.forget_view(&task, view)))
     }
 
     fn forget_view(&self, task: &Task, view: &View) -> Result<()> {
@@ -180,37 +149,21 @@ impl Mounts {
     pub fn forget_lost_views(&self) {
         let is_lost = |session: &Session| !session.is_alive();
         let views = self.views.lock();
-        let lost: Vec<_> = views
-            .values()
-            .filter(|s| is_lost(s))
-            .map(|s| s.dir().to_owned())
-            .collect();
+        let lost: Vec<_> =
+            views.values().filter(|s| is_lost(s)).map(|s| s.dir().to_owned()).collect();
         drop(views);
         for dir in lost {
             let _claim = self.claims.take(vec![dir.clone()]);
-            let session = self
-                .views
-                .lock()
-                .extract_if(dir.clone()..=dir.clone(), |_, s| is_lost(s))
-                .next();
+            let session =
+                self.views.lock().extract_if(dir.clone()..=dir.clone(), |_, s| is_lost(s)).next();
             if session.is_none() {
                 continue;
             }
             drop(session);
             // Whoever unmounted it may have other plans for the directory.
-            let forget = |view| {
-                self.forget_view(
-                    &Task::new(ACTOR),
-                    &View {
-                        made_dir: false,
-                        ..view
-                    },
-                )
-            };
-            if let Err(error) = self
-                .view_at(&dir)
-                .and_then(|view| view.map_or(Ok(()), forget))
-            {
+            let forget =
+                |view| self.forget_view(&Task::new(ACTOR), &View { made_dir: false, ..view });
+            if let Err(error) = self.view_at(&dir).and_then(|view| view.map_or(Ok(()), forget)) {
                 tracing::warn!(?dir, "cannot forget a view that was unmounted: {error}");
             }
         }

@@ -25,14 +25,7 @@ impl Mounts {
         let resolved = self.store().resolve(task, context, revision)?;
         let repo = context.repo.as_ref().unwrap_or(&resolved.repo);
         new.branch = new.branch.or(resolved.branch);
-        self.add(
-            task,
-            "checkout",
-            repo,
-            &self.store().hold(resolved.id)?,
-            &[new],
-            allow_other,
-        )
+        self.add(task, "checkout", repo, &self.store().hold(resolved.id)?, &[new], allow_other)
     }
 
     /// Makes `forks` lazily. An empty `revision` in a workspace includes its unsaved work.
@@ -71,42 +64,21 @@ impl Mounts {
     ) -> Result<Vec<Workspace>> {
         let store = self.store();
         let mut workspaces = Vec::new();
-        for (dir, branch) in new
-            .iter()
-            .filter_map(|new| Some((new.dir.clone()?, &new.branch)))
-        {
-            let head = Head {
-                branch: branch.clone(),
-                commit: Some(commit.id),
-                merging: None,
-            };
-            workspaces.push(Workspace {
-                dir,
-                tie: self.host.tie(repo, commit)?,
-                head,
-            });
+        for (dir, branch) in new.iter().filter_map(|new| Some((new.dir.clone()?, &new.branch))) {
+            let head = Head { branch: branch.clone(), commit: Some(commit.id), merging: None };
+            workspaces.push(Workspace { dir, tie: self.host.tie(repo, commit)?, head });
         }
-        let _claim = self
-            .claims
-            .take(workspaces.iter().map(|new| new.dir.clone()).collect());
+        let _claim = self.claims.take(workspaces.iter().map(|new| new.dir.clone()).collect());
         store.check_new_workspaces(task, repo, new)?;
-        workspaces
-            .iter()
-            .try_for_each(|workspace| self.check_no_view(&workspace.dir))?;
+        workspaces.iter().try_for_each(|workspace| self.check_no_view(&workspace.dir))?;
         let mount = |workspace: &Workspace| {
             task.check()?;
             self.host.prepare(workspace, allow_other)?;
             Ok((workspace.dir.clone(), Arc::new(self.host.mount(workspace)?)))
         };
-        let added = workspaces
-            .iter()
-            .map(mount)
-            .collect::<Result<Vec<_>>>()
-            .and_then(|mounted| {
-                store
-                    .add_workspaces(task, command, repo, commit, new, &workspaces)
-                    .map(|()| mounted)
-            });
+        let added = workspaces.iter().map(mount).collect::<Result<Vec<_>>>().and_then(|mounted| {
+            store.add_workspaces(task, command, repo, commit, new, &workspaces).map(|()| mounted)
+        });
         match added {
             Ok(mounted) => self.workspaces.lock().extend(mounted),
             Err(error) => {
@@ -122,11 +94,7 @@ impl Mounts {
     /// Makes sure that the context's workspace is mounted, if it is lazy. Returns what stands in
     /// for a VM's files; an overlay needs nothing of the kind.
     pub fn enter(&self, context: &Context) -> Result<Option<VmCopy>> {
-        match context
-            .workspace
-            .as_ref()
-            .filter(|workspace| is_lazy(workspace))
-        {
+        match context.workspace.as_ref().filter(|workspace| is_lazy(workspace)) {
             Some(workspace) => Ok(self.mounted(workspace)?.vm_copy()),
             None => Ok(None),
         }
@@ -142,10 +110,7 @@ impl Mounts {
     fn check_current(&self, workspace: &Workspace) -> Result<()> {
         match Workspace::at(self.store().records(), &workspace.dir)? {
             Some(current) if current.tie.id == workspace.tie.id => Ok(()),
-            _ => Err(Error::not_found(
-                "workspace",
-                workspace.dir.as_os_str().as_encoded_bytes(),
-            )),
+            _ => Err(Error::not_found("workspace", workspace.dir.as_os_str().as_encoded_bytes())),
         }
     }
 
@@ -157,9 +122,7 @@ impl Mounts {
         let lost = self.workspaces.lock().remove(&workspace.dir);
         drop(lost);
         let mounted = Arc::new(self.host.mount(workspace)?);
-        self.workspaces
-            .lock()
-            .insert(workspace.dir.clone(), Arc::clone(&mounted));
+        self.workspaces.lock().insert(workspace.dir.clone(), Arc::clone(&mounted));
         Ok(mounted)
     }
 
@@ -181,19 +144,14 @@ impl Mounts {
         mounted.iter().for_each(|mounted| mounted.unmount_if_idle());
         let mut copy = mounted.and_then(|mounted| mounted.vm_copy());
         let copy = copy.as_mut().map(|copy| copy as &mut dyn WorkingCopy);
-        let everything = RemoveOptions {
-            delete: true,
-            ..options
-        };
+        let everything = RemoveOptions { delete: true, ..options };
         let removed = store.remove_workspace(task, workspace.clone(), everything, copy);
         let removed = removed.inspect_err(|_| drop(self.mounted_claimed(&workspace)))?;
 
         let mounted = self.workspaces.lock().remove(&dir);
         drop(mounted);
         if let Err(error) = Folder::of(store, workspace.tie.id).remove() {
-            task.warn(format!(
-                "some of its files are left for the next server to remove: {error}"
-            ));
+            task.warn(format!("some of its files are left for the next server to remove: {error}"));
         }
         if options.delete {
             let _ = std::fs::remove_dir(&dir);
@@ -204,10 +162,7 @@ impl Mounts {
     /// Cleans up after a server that was killed while it made or removed a workspace.
     pub(super) fn remove_orphans(&self, workspaces: &[Workspace]) -> Result<()> {
         let store: &Store = self.store();
-        let ids: HashSet<_> = workspaces
-            .iter()
-            .map(|workspace| workspace.tie.id)
-            .collect();
+        let ids: HashSet<_> = workspaces.iter().map(|workspace| workspace.tie.id).collect();
         for id in Folder::ids(store).filter(|id| !ids.contains(id)) {
             let folder = Folder::of(store, id);
             if let Err(error) = folder.clear_stale(store).and_then(|()| folder.remove()) {

@@ -47,15 +47,9 @@ pub(super) struct ViewFs {
 
 fn failed(node: &Node, name: &[u8]) -> impl FnOnce(sbx_store::Error) -> Errno {
     move |error| {
-        let commit = node
-            .stored()
-            .map(|stored| stored.commit().short())
-            .unwrap_or_default();
+        let commit = node.stored().map(|stored| stored.commit().short()).unwrap_or_default();
         let inode = natural_inode(node.key);
-        errno(
-            format_args!("commit {commit}, inode {inode}, {:?}", BStr::new(name)),
-            &error,
-        )
+        errno(format_args!("commit {commit}, inode {inode}, {:?}", BStr::new(name)), &error)
     }
 }
 
@@ -92,14 +86,10 @@ impl ViewFs {
         let found = match &parent.item {
             Item::Stored(stored) => dir::find(objects, stored.dir().ok_or(Errno::ENOTDIR)?, name)
                 .and_then(|entry| {
-                    entry
-                        .map(|entry| stored.child(objects, parent.key, &entry))
-                        .transpose()
+                    entry.map(|entry| stored.child(objects, parent.key, &entry)).transpose()
                 })
                 .map(|child| (child, FOREVER)),
-            Item::Repo(dir) => dir
-                .find(parent.key, name)
-                .map(|child| (child, Duration::ZERO)),
+            Item::Repo(dir) => dir.find(parent.key, name).map(|child| (child, Duration::ZERO)),
             Item::Lowers(commits) => Ok((Some(commits.find(name).ok_or(Errno::ENOENT)?), FOREVER)),
         };
         found.map_err(failed(&parent, name))
@@ -129,9 +119,7 @@ impl ViewFs {
         let Some(stored) = node.stored() else {
             return Ok(());
         };
-        let entries = self
-            .listings
-            .load(objects, stored.dir().ok_or(Errno::ENOTDIR)?);
+        let entries = self.listings.load(objects, stored.dir().ok_or(Errno::ENOTDIR)?);
         let entries = entries.map_err(failed(&node, b"."))?;
         for (at, entry) in entries.iter().enumerate().skip(first) {
             let child = stored.child(objects, node.key, entry);
@@ -144,11 +132,7 @@ impl ViewFs {
     }
 
     fn xattr_name(&self, stored: &[u8]) -> Vec<u8> {
-        if self.under_overlays {
-            escape_overlay_xattr(stored)
-        } else {
-            stored.to_vec()
-        }
+        if self.under_overlays { escape_overlay_xattr(stored) } else { stored.to_vec() }
     }
 }
 
@@ -197,12 +181,7 @@ impl Filesystem for ViewFs {
     }
 
     fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
-        match self
-            .nodes
-            .get(inode)
-            .as_ref()
-            .and_then(|node| Some(&node.stored()?.body))
-        {
+        match self.nodes.get(inode).as_ref().and_then(|node| Some(&node.stored()?.body)) {
             Some(Body::Symlink(target)) => reply.data(target),
             _ => reply.error(Errno::EINVAL),
         }
@@ -227,9 +206,7 @@ impl Filesystem for ViewFs {
         reply: ReplyData,
     ) {
         let bytes = self.content(inode).and_then(|(node, content)| {
-            self.reader
-                .read(content, offset, size)
-                .map_err(failed(&node, b""))
+            self.reader.read(content, offset, size).map_err(failed(&node, b""))
         });
         match bytes {
             Ok(bytes) => reply.data(&bytes),
@@ -250,19 +227,13 @@ impl Filesystem for ViewFs {
             Ok(found) => (self.reader.objects(), found),
             Err(errno) => return reply.error(errno),
         };
-        reply_seek(
-            reply,
-            offset,
-            whence,
-            content.size(),
-            |offset, wants_data| {
-                let found = match wants_data {
-                    true => read::next_data(objects, content, offset),
-                    false => read::next_hole(objects, content, offset).map(Some),
-                };
-                found.map_err(failed(&node, b""))
-            },
-        );
+        reply_seek(reply, offset, whence, content.size(), |offset, wants_data| {
+            let found = match wants_data {
+                true => read::next_data(objects, content, offset),
+                false => read::next_hole(objects, content, offset).map(Some),
+            };
+            found.map_err(failed(&node, b""))
+        });
     }
 
     fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -283,10 +254,8 @@ impl Filesystem for ViewFs {
                 self.opened.lock().insert(handle, listing.into());
                 reply.opened(handle, FopenFlags::empty());
             }
-            Ok(None) => reply.opened(
-                FileHandle(0),
-                FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR,
-            ),
+            Ok(None) => reply
+                .opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR),
             Err(errno) => reply.error(errno),
         }
     }
@@ -343,14 +312,7 @@ impl Filesystem for ViewFs {
         mut reply: ReplyDirectoryPlus,
     ) {
         let dot = |inode, next, name: &str| {
-            reply.add(
-                INodeNo(inode),
-                next,
-                name,
-                &FOREVER,
-                &bare_directory(inode),
-                Generation(0),
-            )
+            reply.add(INodeNo(inode), next, name, &FOREVER, &bare_directory(inode), Generation(0))
         };
         let Some(first) = self.dots(inode, offset, dot) else {
             return reply.ok();
@@ -371,10 +333,7 @@ impl Filesystem for ViewFs {
 
     fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         let value = self.node(inode).and_then(|node| {
-            let mut all = node
-                .stored()
-                .into_iter()
-                .flat_map(|stored| &stored.meta.xattrs);
+            let mut all = node.stored().into_iter().flat_map(|stored| &stored.meta.xattrs);
             let found = all.find(|(stored, _)| self.xattr_name(stored) == name.as_bytes());
             found.map(|(_, value)| value.to_vec()).ok_or(Errno::ENODATA)
         });
@@ -386,10 +345,7 @@ impl Filesystem for ViewFs {
         // overlay does its own filtering.
         let sees_trusted = request.uid() == Some(0) || self.under_overlays;
         let names = self.node(inode).map(|node| {
-            let all = node
-                .stored()
-                .into_iter()
-                .flat_map(|stored| &stored.meta.xattrs);
+            let all = node.stored().into_iter().flat_map(|stored| &stored.meta.xattrs);
             all.filter(|(name, _)| sees_trusted || !name.starts_with(b"trusted."))
                 .flat_map(|(name, _)| self.xattr_name(name).into_iter().chain([0]))
                 .collect()

@@ -23,10 +23,7 @@ pub(super) struct Commits(Arc<Mutex<HashMap<CommitId, (Held, usize)>>>);
 impl Commits {
     pub fn find(&self, name: &[u8]) -> Option<Node> {
         let id = str::from_utf8(name).ok()?.parse().ok()?;
-        self.0
-            .lock()
-            .get(&id)
-            .map(|(commit, _)| Node::of_commit(id.0, commit.clone()))
+        self.0.lock().get(&id).map(|(commit, _)| Node::of_commit(id.0, commit.clone()))
     }
 }
 
@@ -56,19 +53,9 @@ impl Lowers {
                 other.insert(Mount::new(store, commits)?)
             }
         };
-        mount
-            .commits
-            .0
-            .lock()
-            .entry(commit.id)
-            .or_insert_with(|| (commit.clone(), 0))
-            .1 += 1;
+        mount.commits.0.lock().entry(commit.id).or_insert_with(|| (commit.clone(), 0)).1 += 1;
         let dir = mount.session.dir().join(commit.id.to_string());
-        Ok(Lower {
-            mount: Arc::clone(&self.0),
-            commit: commit.clone(),
-            dir,
-        })
+        Ok(Lower { mount: Arc::clone(&self.0), commit: commit.clone(), dir })
     }
 }
 
@@ -78,15 +65,9 @@ impl Mount {
         // Parts of it are handed on by bind mounts. Without the privilege only its owner comes in,
         // whose fuse-overlayfs must read every file and checks modes itself.
         let privileged = kernel::may_mount();
-        let access = Access {
-            writable: false,
-            allow_other: privileged,
-            check_permissions: privileged,
-        };
-        let root = Node {
-            key: ObjectId([0; 32]),
-            item: Item::Lowers(commits.clone()),
-        };
+        let access =
+            Access { writable: false, allow_other: privileged, check_permissions: privileged };
+        let root = Node { key: ObjectId([0; 32]), item: Item::Lowers(commits.clone()) };
         let session = Session::mount(ViewFs::new(Reader::of(store), root, access), &dir, access)?;
         Ok(Self { session, commits })
     }
@@ -97,10 +78,7 @@ impl Drop for Lower {
         let mut slot = self.mount.lock();
         let Some(mount) = slot.as_ref() else { return };
         let mut commits = mount.commits.0.lock();
-        if let Some((_, users)) = commits
-            .get_mut(&self.commit.id)
-            .filter(|(_, users)| *users > 1)
-        {
+        if let Some((_, users)) = commits.get_mut(&self.commit.id).filter(|(_, users)| *users > 1) {
             return *users -= 1;
         }
         commits.remove(&self.commit.id);
@@ -111,10 +89,7 @@ impl Drop for Lower {
             *slot = None;
         } else {
             let name = self.commit.id.to_string();
-            let _ = mount
-                .session
-                .notifier()
-                .inval_entry(INodeNo::ROOT, OsStr::new(&name));
+            let _ = mount.session.notifier().inval_entry(INodeNo::ROOT, OsStr::new(&name));
         }
     }
 }

@@ -23,11 +23,7 @@ use crate::kernel::{Access, Session};
 use crate::reader::Reader;
 
 fn mount(store: &Store, root: Node, dir: &Path, allow_other: bool) -> Result<Session> {
-    let access = Access {
-        writable: false,
-        allow_other,
-        check_permissions: true,
-    };
+    let access = Access { writable: false, allow_other, check_permissions: true };
     Session::mount(ViewFs::new(Reader::of(store), root, access), dir, access)
 }
 
@@ -37,12 +33,7 @@ pub(crate) fn mount_commit(
     dir: &Path,
     allow_other: bool,
 ) -> Result<Session> {
-    mount(
-        store,
-        Node::of_commit(commit.id.0, commit),
-        dir,
-        allow_other,
-    )
+    mount(store, Node::of_commit(commit.id.0, commit), dir, allow_other)
 }
 
 /// `born` tells the repo from a later one of the same name.

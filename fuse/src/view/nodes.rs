@@ -53,18 +53,11 @@ pub(super) struct Listed {
 
 impl Node {
     pub fn of_commit(key: Key, commit: Held) -> Self {
-        Self {
-            key,
-            item: Item::Stored(Stored::root(key, commit)),
-        }
+        Self { key, item: Item::Stored(Stored::root(key, commit)) }
     }
 
     pub fn stored(&self) -> Option<&Stored> {
-        if let Item::Stored(stored) = &self.item {
-            Some(stored)
-        } else {
-            None
-        }
+        if let Item::Stored(stored) = &self.item { Some(stored) } else { None }
     }
 
     pub fn kind(&self) -> FileType {
@@ -79,26 +72,15 @@ impl Node {
     }
 
     pub fn attributes(&self, inode: u64) -> FileAttr {
-        let Some(Stored {
-            meta, body, links, ..
-        }) = self.stored()
-        else {
+        let Some(Stored { meta, body, links, .. }) = self.stored() else {
             let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
-            return FileAttr {
-                uid: uid.as_raw(),
-                gid: gid.as_raw(),
-                ..bare_directory(inode)
-            };
+            return FileAttr { uid: uid.as_raw(), gid: gid.as_raw(), ..bare_directory(inode) };
         };
         let (size, blocks, rdev) = match body {
-            Body::File(Content::Blob(Blob {
-                len,
-                data: Data::Zeros,
-            })) => (*len, 0, 0),
-            Body::File(Content::Blob(Blob {
-                len,
-                data: Data::Chunk(_),
-            })) => (*len, blocks(*len, false), 0),
+            Body::File(Content::Blob(Blob { len, data: Data::Zeros })) => (*len, 0, 0),
+            Body::File(Content::Blob(Blob { len, data: Data::Chunk(_) })) => {
+                (*len, blocks(*len, false), 0)
+            }
             Body::File(content) => (content.size(), blocks(content.size(), true), 0),
             Body::Symlink(target) => (target.len() as u64, 0, 0),
             Body::CharDevice(device) | Body::BlockDevice(device) => (0, 0, device_number(*device)),
@@ -169,43 +151,26 @@ pub(super) struct Nodes(RwLock<HashMap<u64, Known>>);
 
 impl Nodes {
     pub fn new(root: Node) -> Self {
-        let root = Known {
-            node: Arc::new(root),
-            parent: INodeNo::ROOT.0,
-            lookups: 1,
-        };
+        let root = Known { node: Arc::new(root), parent: INodeNo::ROOT.0, lookups: 1 };
         Self(RwLock::new(HashMap::from([(INodeNo::ROOT.0, root)])))
     }
 
     pub fn get(&self, inode: INodeNo) -> Option<Arc<Node>> {
-        self.0
-            .read()
-            .get(&inode.0)
-            .map(|known| Arc::clone(&known.node))
+        self.0.read().get(&inode.0).map(|known| Arc::clone(&known.node))
     }
 
     pub fn parent(&self, inode: INodeNo) -> u64 {
-        self.0
-            .read()
-            .get(&inode.0)
-            .map_or(INodeNo::ROOT.0, |known| known.parent)
+        self.0.read().get(&inode.0).map_or(INodeNo::ROOT.0, |known| known.parent)
     }
 
     /// Counts one look-up of `node`.
     pub fn remember(&self, parent: INodeNo, node: Node) -> FileAttr {
         let mut all = self.0.write();
         let mut inode = natural_inode(node.key);
-        while all
-            .get(&inode)
-            .is_some_and(|other| other.node.key != node.key)
-        {
+        while all.get(&inode).is_some_and(|other| other.node.key != node.key) {
             inode += 1;
         }
-        let new = || Known {
-            node: Arc::new(node),
-            parent: parent.0,
-            lookups: 0,
-        };
+        let new = || Known { node: Arc::new(node), parent: parent.0, lookups: 0 };
         let known = all.entry(inode).or_insert_with(new);
         known.lookups += 1;
         known.node.attributes(inode)

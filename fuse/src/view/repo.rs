@@ -39,28 +39,16 @@ fn ref_key(parent: Key, name: &str, id: CommitId) -> Key {
 
 impl RepoDir {
     pub fn root(store: &Arc<Store>, name: &str, born: u64) -> Node {
-        let repo = Arc::new(MountedRepo {
-            store: Arc::downgrade(store),
-            name: name.into(),
-            born,
-        });
-        let item = Item::Repo(Self {
-            repo,
-            folder: Folder::Root,
-        });
-        Node {
-            key: Kind::Dir.id_of(name.as_bytes()),
-            item,
-        }
+        let repo = Arc::new(MountedRepo { store: Arc::downgrade(store), name: name.into(), born });
+        let item = Item::Repo(Self { repo, folder: Folder::Root });
+        Node { key: Kind::Dir.id_of(name.as_bytes()), item }
     }
 
     /// `None` once the repo is gone.
     fn store(&self) -> Result<Option<Arc<Store>>> {
         let store = self.repo.store.upgrade().ok_or(Error::Cancelled)?;
         let repo = if_found(store.repo(&Task::new("mount"), &self.repo.name))?;
-        Ok(repo
-            .filter(|repo| repo.born == self.repo.born)
-            .map(|_| store))
+        Ok(repo.filter(|repo| repo.born == self.repo.born).map(|_| store))
     }
 
     /// `key` is this directory's own.
@@ -90,10 +78,7 @@ impl RepoDir {
                 Folder::Refs(*kind, prefix)
             }
         };
-        let item = Item::Repo(Self {
-            repo: Arc::clone(&self.repo),
-            folder,
-        });
+        let item = Item::Repo(Self { repo: Arc::clone(&self.repo), folder });
         Ok(Some(Node { key: child, item }))
     }
 
@@ -131,24 +116,14 @@ impl RepoDir {
                 names
             }
             Folder::Commits => {
-                let tips = refs(RefKind::Branch, "")?
-                    .into_iter()
-                    .chain(refs(RefKind::Tag, "")?);
+                let tips = refs(RefKind::Branch, "")?.into_iter().chain(refs(RefKind::Tag, "")?);
                 let history = history(&store, tips.map(|(_, id)| id).collect())?;
-                history
-                    .into_iter()
-                    .map(|id| (id.to_string(), Some(id)))
-                    .collect()
+                history.into_iter().map(|id| (id.to_string(), Some(id))).collect()
             }
         };
         let listed = |(name, id): (String, Option<CommitId>)| {
-            let key = id.map_or(child_key(key, name.as_bytes()), |id| {
-                ref_key(key, &name, id)
-            });
-            Listed {
-                name: name.into(),
-                key,
-            }
+            let key = id.map_or(child_key(key, name.as_bytes()), |id| ref_key(key, &name, id));
+            Listed { name: name.into(), key }
         };
         Ok(names.into_iter().map(listed).collect())
     }
@@ -158,9 +133,7 @@ fn commit(store: &Store, key: Key, id: CommitId) -> Result<Option<Node>> {
     if store.is_thinned(id)? {
         return Ok(None);
     }
-    store
-        .hold(id)
-        .map(|commit| Some(Node::of_commit(key, commit)))
+    store.hold(id).map(|commit| Some(Node::of_commit(key, commit)))
 }
 
 /// `tips` and their ancestors, but for those whose contents were dropped.

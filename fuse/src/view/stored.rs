@@ -47,9 +47,7 @@ impl MountedCommit {
     fn load_links(&self, objects: &dyn Objects) -> Result<Links> {
         let mut all = Links::new();
         for group in links::load(objects, &self.commit.tree)? {
-            let keys = group
-                .iter()
-                .map(|name| path::names(name).fold(self.root, child_key));
+            let keys = group.iter().map(|name| path::names(name).fold(self.root, child_key));
             let keys: Vec<_> = keys.collect();
             all.extend(keys.iter().map(|key| (*key, (keys[0], keys.len() as u32))));
         }
@@ -60,17 +58,8 @@ impl MountedCommit {
 impl Stored {
     pub fn root(key: Key, commit: Held) -> Self {
         let Entry { meta, body, .. } = commit.tree.root_entry();
-        let of = Arc::new(MountedCommit {
-            commit,
-            root: key,
-            links: Mutex::default(),
-        });
-        Self {
-            of,
-            meta,
-            body,
-            links: 1,
-        }
+        let of = Arc::new(MountedCommit { commit, root: key, links: Mutex::default() });
+        Self { of, meta, body, links: 1 }
     }
 
     pub fn commit(&self) -> CommitId {
@@ -78,11 +67,7 @@ impl Stored {
     }
 
     pub fn dir(&self) -> Option<DirId> {
-        if let Body::Dir(dir) = self.body {
-            Some(dir)
-        } else {
-            None
-        }
+        if let Body::Dir(dir) = self.body { Some(dir) } else { None }
     }
 
     /// `entry` of this directory, whose own key is `key`.
@@ -93,15 +78,7 @@ impl Stored {
             _ => self.of.identify(objects, key)?,
         };
         let (of, meta, body) = (Arc::clone(&self.of), entry.meta.clone(), entry.body.clone());
-        Ok(Node {
-            key,
-            item: Item::Stored(Self {
-                of,
-                meta,
-                body,
-                links,
-            }),
-        })
+        Ok(Node { key, item: Item::Stored(Self { of, meta, body, links }) })
     }
 }
 

@@ -13,24 +13,13 @@ pub(super) fn bisect(
     call: &Call,
     request: BisectRequest,
 ) -> Result<BisectReply> {
-    let (store, context) = (
-        &service.store,
-        place::context(service, call, &request.scope)?,
-    );
+    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     if request.good.is_empty() {
         return Err(Error::invalid("a bisection needs a good commit"));
     }
-    let resolve = |rev: &String| {
-        store
-            .resolve(&call.task, &context, rev)
-            .map(|found| found.id)
-    };
+    let resolve = |rev: &String| store.resolve(&call.task, &context, rev).map(|found| found.id);
     let good: Vec<_> = request.good.iter().map(resolve).collect::<Result<_, _>>()?;
-    let skipped = request
-        .skipped
-        .iter()
-        .map(resolve)
-        .collect::<Result<_, _>>()?;
+    let skipped = request.skipped.iter().map(resolve).collect::<Result<_, _>>()?;
     let bad = store.resolve(&call.task, &context, &request.bad)?;
     let step = store.bisect(&call.task, &good, bad.id, &skipped)?;
     let mut reply = BisectReply {
@@ -43,15 +32,7 @@ pub(super) fn bisect(
         let describer = Describer::new(store, &bad.repo)?;
         reply.first_bad = Some(describer.commit(only, &store.read_commit(only)?)?);
     } else if step.next.is_none() {
-        reply.suspects = step
-            .suspects
-            .into_iter()
-            .take(MAX_SUSPECTS)
-            .map(convert::id)
-            .collect();
+        reply.suspects = step.suspects.into_iter().take(MAX_SUSPECTS).map(convert::id).collect();
     }
-    Ok(BisectReply {
-        repo: bad.repo,
-        ..reply
-    })
+    Ok(BisectReply { repo: bad.repo, ..reply })
 }

@@ -66,9 +66,7 @@ impl Connection {
         let follow = async {
             if let Some(observer) = observer {
                 tokio::time::sleep(QUIET_PERIOD).await;
-                let request = rpc::encode(&WatchProgressRequest {
-                    call_id: id.clone(),
-                });
+                let request = rpc::encode(&WatchProgressRequest { call_id: id.clone() });
                 let sink: Sink<Bytes> =
                     &mut |bytes| rpc::decode(bytes).map(|progress| observer(&progress));
                 // The call itself reports whatever goes wrong.
@@ -89,9 +87,7 @@ impl Connection {
 async fn greet(stream: std::os::unix::net::UnixStream) -> Result<(Channel, InfoReply)> {
     let mut stream = Some(stream);
     let connector = tower::service_fn(move |_| {
-        let stream = stream
-            .take()
-            .ok_or_else(|| io::Error::from(io::ErrorKind::ConnectionReset));
+        let stream = stream.take().ok_or_else(|| io::Error::from(io::ErrorKind::ConnectionReset));
         std::future::ready(stream.and_then(|stream| {
             stream.set_nonblocking(true)?;
             tokio::net::UnixStream::from_std(stream).map(TokioIo::new)
@@ -112,18 +108,13 @@ async fn exchange(
     sink: Sink<'_, Bytes>,
 ) -> Result<()> {
     let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX);
-    grpc.ready()
-        .await
-        .map_err(|error| Status::unavailable(error.to_string()))?;
+    grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
     let mut request = Request::new(request);
     if let Ok(id) = id.parse() {
         request.metadata_mut().insert(CALL_ID_HEADER, id);
     }
     let path = PathAndQuery::from_static(path);
-    let mut replies = grpc
-        .server_streaming(request, path, RawCodec)
-        .await?
-        .into_inner();
+    let mut replies = grpc.server_streaming(request, path, RawCodec).await?.into_inner();
     while let Some(reply) = replies.message().await? {
         sink(reply)?;
     }

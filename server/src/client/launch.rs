@@ -30,10 +30,7 @@ impl Launched {
                 .args(["serve", "--on-demand", "--store"])
                 .arg(store_dir)
                 // A line for each call would make the log grow without end.
-                .env(
-                    "SBX_LOG",
-                    std::env::var_os("SBX_LOG").unwrap_or("warn".into()),
-                )
+                .env("SBX_LOG", std::env::var_os("SBX_LOG").unwrap_or("warn".into()))
                 .current_dir("/")
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
@@ -42,10 +39,7 @@ impl Launched {
         };
         let mut child =
             spawn().map_err(|error| Error::failed(format!("cannot start a server: {error}")))?;
-        Ok(Self {
-            waiter: Some(thread::spawn(move || child.wait())),
-            log,
-        })
+        Ok(Self { waiter: Some(thread::spawn(move || child.wait())), log })
     }
 
     /// True if it left in good order, as it does on finding that another server came first.
@@ -56,10 +50,8 @@ impl Launched {
         if let Ok(Ok(status)) = waiter.join()
             && !status.success()
         {
-            return Err(
-                Error::failed(format!("the server failed to start ({status})"))
-                    .with_hint(format!("see {}, or run `sbx serve`", self.log.display())),
-            );
+            return Err(Error::failed(format!("the server failed to start ({status})"))
+                .with_hint(format!("see {}, or run `sbx serve`", self.log.display())));
         }
         Ok(true)
     }

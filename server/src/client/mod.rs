@@ -38,10 +38,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(store_dir: PathBuf) -> Self {
-        Self {
-            store_dir,
-            observer: None,
-        }
+        Self { store_dir, observer: None }
     }
 
     pub fn store_dir(&self) -> &Path {
@@ -55,15 +52,10 @@ impl Client {
 
     pub fn call<R: Unary>(&self, request: R) -> Result<R::Reply> {
         let mut reply = None;
-        self.exchange(
-            R::PATH,
-            rpc::encode(&request),
-            self.observer.as_deref(),
-            &mut |bytes| {
-                reply = Some(bytes);
-                Ok(())
-            },
-        )?;
+        self.exchange(R::PATH, rpc::encode(&request), self.observer.as_deref(), &mut |bytes| {
+            reply = Some(bytes);
+            Ok(())
+        })?;
         rpc::decode(reply.ok_or_else(|| Error::failed("the server sent no reply"))?)
     }
 
@@ -84,9 +76,7 @@ impl Client {
             for bytes in reader {
                 each(rpc::decode(bytes?)?)?;
             }
-            Ok(call
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
+            Ok(call.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
         })
     }
 

@@ -18,11 +18,7 @@ const PATIENCE: Duration = Duration::from_millis(200);
 
 enum Item {
     Held(Bytes),
-    Spilled {
-        file: Arc<File>,
-        offset: u64,
-        length: usize,
-    },
+    Spilled { file: Arc<File>, offset: u64, length: usize },
 }
 
 pub(super) struct Writer {
@@ -41,20 +37,9 @@ pub(super) struct Reader {
 
 pub(super) fn new() -> (Writer, Reader) {
     let (items, taken) = (mpsc::channel(), mpsc::channel());
-    let writer = Writer {
-        items: items.0,
-        taken: taken.1,
-        held_bytes: 0,
-        patience: PATIENCE,
-        spill: None,
-    };
-    (
-        writer,
-        Reader {
-            items: items.1,
-            taken: taken.0,
-        },
-    )
+    let writer =
+        Writer { items: items.0, taken: taken.1, held_bytes: 0, patience: PATIENCE, spill: None };
+    (writer, Reader { items: items.1, taken: taken.0 })
 }
 
 impl Writer {
@@ -91,11 +76,7 @@ impl Writer {
         };
         file.write_all_at(bytes, offset)?;
         self.spill = Some((Arc::clone(&file), offset + bytes.len() as u64));
-        Ok(Item::Spilled {
-            file,
-            offset,
-            length: bytes.len(),
-        })
+        Ok(Item::Spilled { file, offset, length: bytes.len() })
     }
 }
 
@@ -109,15 +90,9 @@ impl Iterator for Reader {
                 let _ = self.taken.send(bytes.len());
                 Ok(bytes)
             }
-            Item::Spilled {
-                file,
-                offset,
-                length,
-            } => {
+            Item::Spilled { file, offset, length } => {
                 let mut bytes = vec![0; length];
-                file.read_exact_at(&mut bytes, offset)
-                    .map(|()| bytes.into())
-                    .map_err(spool_error)
+                file.read_exact_at(&mut bytes, offset).map(|()| bytes.into()).map_err(spool_error)
             }
         })
     }
@@ -131,10 +106,8 @@ fn nameless_file() -> io::Result<File> {
 }
 
 fn spool_error(error: io::Error) -> Error {
-    Error::failed(format!(
-        "cannot put output aside for a slow reader: {error}"
-    ))
-    .with_hint("point TMPDIR at a directory with room")
+    Error::failed(format!("cannot put output aside for a slow reader: {error}"))
+        .with_hint("point TMPDIR at a directory with room")
 }
 
 #[cfg(test)]
@@ -145,9 +118,7 @@ mod tests {
     fn the_writer_finishes_before_anything_is_read() {
         let (mut writer, reader) = new();
         let items: Vec<Bytes> = (0..20).map(|fill| vec![fill; 1 << 20].into()).collect();
-        items
-            .iter()
-            .for_each(|item| writer.push(item.clone()).unwrap());
+        items.iter().for_each(|item| writer.push(item.clone()).unwrap());
         assert!(writer.held_bytes <= MAX_BYTES_IN_MEMORY + (1 << 20));
         drop(writer);
         assert!(reader.map(Result::unwrap).eq(items));

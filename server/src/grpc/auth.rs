@@ -15,11 +15,7 @@ static OWNER: LazyLock<String> = LazyLock::new(|| call::user_name(Uid::effective
 
 /// A token counts wherever it is sent, so the owner can hand a narrower role to its own code.
 pub(super) fn authenticate<B>(service: &Service, request: &Request<B>) -> Result<Call> {
-    let local = request
-        .extensions()
-        .get::<UdsConnectInfo>()
-        .map(local_actor)
-        .transpose()?;
+    let local = request.extensions().get::<UdsConnectInfo>().map(local_actor).transpose()?;
     let Some(value) = request.headers().get(header::AUTHORIZATION) else {
         return local
             .map(|actor| Call::owner(&actor))
@@ -28,9 +24,7 @@ pub(super) fn authenticate<B>(service: &Service, request: &Request<B>) -> Result
     let secret = match value.to_str().unwrap_or_default().trim().split_once(' ') {
         Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => secret.trim(),
         _ => {
-            return Err(unauthenticated(
-                "the authorization header is not \"Bearer SECRET\"",
-            ));
+            return Err(unauthenticated("the authorization header is not \"Bearer SECRET\""));
         }
     };
     let grant = tokens::grant_for(service, secret)?
@@ -42,9 +36,7 @@ fn local_actor(connection: &UdsConnectInfo) -> Result<String> {
     match connection.peer_cred.map(|peer| Uid::from_raw(peer.uid())) {
         Some(uid) if uid == Uid::effective() => Ok(OWNER.clone()),
         Some(uid) if uid.is_root() => Ok("root".to_owned()),
-        _ => Err(Error::denied(
-            "the Unix socket is for the store's owner alone",
-        )),
+        _ => Err(Error::denied("the Unix socket is for the store's owner alone")),
     }
 }
 

@@ -50,9 +50,7 @@ pub(super) struct Health(HealthReporter);
 
 impl Health {
     async fn set(&self, status: ServingStatus) {
-        let services = sbx_proto::METHODS
-            .iter()
-            .filter_map(|method| method.path.split('/').nth(1));
+        let services = sbx_proto::METHODS.iter().filter_map(|method| method.path.split('/').nth(1));
         for name in services.chain([""]) {
             self.0.set_service_status(name, status).await;
         }
@@ -108,13 +106,8 @@ impl Front {
                 return Status::from(error).into_http();
             }
         };
-        let mut running = Some(Running {
-            front: self,
-            method,
-            call,
-            started,
-            _admission: admission,
-        });
+        let mut running =
+            Some(Running { front: self, method, call, started, _admission: admission });
         let handler = tower::service_fn(move |request: tonic::Request<Streaming<Bytes>>| {
             let running = running.take().expect("tonic calls a handler once");
             running.start(request.into_inner())
@@ -128,10 +121,7 @@ impl Front {
     fn admit(&self, method: &Method, request: &http::Request<Body>) -> Result<(Call, Admission)> {
         let call = auth::authenticate(&self.service, request)?;
         call.require(method.need)?;
-        let id = request
-            .headers()
-            .get(CALL_ID_HEADER)
-            .and_then(|id| id.to_str().ok());
+        let id = request.headers().get(CALL_ID_HEADER).and_then(|id| id.to_str().ok());
         // A watcher that is sent with the same header must not find itself.
         let id = id.filter(|_| method.declared.path != WatchProgressRequest::PATH);
         let admission = self.service.admit(&call, id.unwrap_or_default())?;
@@ -163,14 +153,7 @@ impl Front {
                 );
             }
             Some(error) => {
-                tracing::info!(
-                    method = path,
-                    actor,
-                    millis,
-                    ?code,
-                    error = error.message(),
-                    "call"
-                )
+                tracing::info!(method = path, actor, millis, ?code, error = error.message(), "call")
             }
         }
     }
@@ -202,10 +185,7 @@ impl Running {
         let handler = tokio::task::spawn_blocking(move || self.run(requests, &sender));
         let ending = stream::once(async move {
             let _cancel = cancel;
-            handler
-                .await
-                .unwrap_or_else(|error| Err(Error::failed(error)))
-                .err()
+            handler.await.unwrap_or_else(|error| Err(Error::failed(error))).err()
         });
         let failure =
             ending.filter_map(|error| std::future::ready(error.map(|error| Err(error.into()))));
@@ -222,27 +202,14 @@ impl Running {
         let runtime = Handle::current();
         let mut uploaded = 0;
         let mut source = std::iter::from_fn(|| {
-            runtime
-                .block_on(self.receive(&mut requests, &mut uploaded))
-                .transpose()
+            runtime.block_on(self.receive(&mut requests, &mut uploaded)).transpose()
         });
         let mut sink = |reply| runtime.block_on(self.send(replies, reply));
-        let handle = || {
-            self.front
-                .service
-                .run(self.method, &self.call, &mut source, &mut sink)
-        };
+        let handle = || self.front.service.run(self.method, &self.call, &mut source, &mut sink);
         let result = catch_unwind(AssertUnwindSafe(handle)).unwrap_or_else(|_| {
-            Err(Error::failed(
-                "the server hit a bug; its log has the details",
-            ))
+            Err(Error::failed("the server hit a bug; its log has the details"))
         });
-        self.front.record(
-            self.method,
-            self.call.task.actor(),
-            self.started,
-            result.as_ref().err(),
-        );
+        self.front.record(self.method, self.call.task.actor(), self.started, result.as_ref().err());
         result
     }
 
@@ -251,10 +218,8 @@ impl Running {
         requests: &mut Streaming<Bytes>,
         uploaded: &mut u64,
     ) -> Result<Option<Bytes>> {
-        let Some(message) = self
-            .patiently("sent", requests.message())
-            .await?
-            .map_err(unreadable)?
+        let Some(message) =
+            self.patiently("sent", requests.message()).await?.map_err(unreadable)?
         else {
             return Ok(None);
         };
@@ -262,21 +227,11 @@ impl Running {
         *uploaded += MIN_MESSAGE_COST.max(message.len() as u64);
         let limit = self.front.max_upload_bytes;
         if !self.method.declared.streams_in {
-            if self
-                .patiently("sent", requests.message())
-                .await?
-                .map_err(unreadable)?
-                .is_some()
-            {
-                return Err(Error::invalid(
-                    "this method takes one request, but more were sent",
-                ));
+            if self.patiently("sent", requests.message()).await?.map_err(unreadable)?.is_some() {
+                return Err(Error::invalid("this method takes one request, but more were sent"));
             }
         } else if *uploaded > limit {
-            let message = format!(
-                "the upload is past this server's limit of {} MiB",
-                limit >> 20
-            );
+            let message = format!("the upload is past this server's limit of {} MiB", limit >> 20);
             return Err(Error::new(ErrorKind::Exhausted, message).with_detail("limit", limit));
         }
         Ok(Some(message))
@@ -311,10 +266,7 @@ fn unreadable(status: Status) -> Error {
     match status.code() {
         Code::OutOfRange | Code::ResourceExhausted => Error::new(
             ErrorKind::Exhausted,
-            format!(
-                "a message is past the limit of {} MiB",
-                MAX_MESSAGE_BYTES >> 20
-            ),
+            format!("a message is past the limit of {} MiB", MAX_MESSAGE_BYTES >> 20),
         )
         .with_detail("limit", MAX_MESSAGE_BYTES)
         .with_hint("stream the data in smaller pieces"),

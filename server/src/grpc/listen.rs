@@ -42,10 +42,7 @@ impl FromStr for Address {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match (
-            text.strip_prefix("unix://").or(text.strip_prefix("unix:")),
-            text.rsplit_once(':'),
-        ) {
+        match (text.strip_prefix("unix://").or(text.strip_prefix("unix:")), text.rsplit_once(':')) {
             (Some(path), _) if !path.is_empty() => Ok(Self::Unix(path.into())),
             (None, Some((host, port))) if !host.is_empty() && port.parse::<u16>().is_ok() => {
                 Ok(Self::Tcp(text.to_owned()))
@@ -121,12 +118,7 @@ impl Listeners {
         let mut files = Vec::new();
         for (listener, file) in self.unix {
             let connections = accepted(UnixListenerStream::new(listener));
-            servers.spawn(serve(
-                base_server(),
-                connections,
-                Arc::clone(front),
-                stopped.clone(),
-            ));
+            servers.spawn(serve(base_server(), connections, Arc::clone(front), stopped.clone()));
             files.push(file);
         }
         for listener in self.tcp {
@@ -206,11 +198,7 @@ fn tcp_server(options: &ServeOptions) -> Result<Server> {
     };
     let identity = Identity::from_pem(read(&tls.certificate)?, read(&tls.key)?);
     server
-        .tls_config(
-            ServerTlsConfig::new()
-                .identity(identity)
-                .timeout(options.stall_timeout),
-        )
+        .tls_config(ServerTlsConfig::new().identity(identity).timeout(options.stall_timeout))
         .map_err(|error| {
             let cause = std::error::Error::source(&error)
                 .map_or_else(|| error.to_string(), ToString::to_string);
@@ -223,9 +211,7 @@ fn tcp_server(options: &ServeOptions) -> Result<Server> {
 }
 
 fn needs_tls(addresses: &[SocketAddr]) -> bool {
-    !addresses
-        .iter()
-        .all(|address| address.ip().to_canonical().is_loopback())
+    !addresses.iter().all(|address| address.ip().to_canonical().is_loopback())
 }
 
 fn cannot_listen(address: impl Display) -> impl FnOnce(io::Error) -> Error {
@@ -233,10 +219,7 @@ fn cannot_listen(address: impl Display) -> impl FnOnce(io::Error) -> Error {
 }
 
 fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
-    address
-        .to_socket_addrs()
-        .map(Iterator::collect)
-        .map_err(cannot_listen(address))
+    address.to_socket_addrs().map(Iterator::collect).map_err(cannot_listen(address))
 }
 
 fn bind_tcp(address: &str, resolved: &[SocketAddr], protocol: &str) -> Result<TcpListener> {
@@ -269,19 +252,10 @@ mod tests {
     #[test]
     fn only_loopback_goes_without_tls() {
         let needs = |list: &str| {
-            needs_tls(&Vec::from_iter(
-                list.split(' ').map(|text| text.parse().unwrap()),
-            ))
+            needs_tls(&Vec::from_iter(list.split(' ').map(|text| text.parse().unwrap())))
         };
-        assert!(!needs(
-            "127.0.0.1:1 127.1.2.3:1 [::1]:1 [::ffff:127.0.0.1]:1"
-        ));
-        for open in [
-            "0.0.0.0:1",
-            "[::]:1",
-            "192.0.2.1:1",
-            "127.0.0.1:1 192.0.2.1:1",
-        ] {
+        assert!(!needs("127.0.0.1:1 127.1.2.3:1 [::1]:1 [::ffff:127.0.0.1]:1"));
+        for open in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1", "127.0.0.1:1 192.0.2.1:1"] {
             assert!(needs(open), "{open}");
         }
     }

@@ -20,9 +20,8 @@ use super::dispatch::Front;
 use crate::VERSION;
 use crate::service::Service;
 
-const BUCKET_SECONDS: [f64; 11] = [
-    0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0,
-];
+const BUCKET_SECONDS: [f64; 11] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
 
 #[derive(Default)]
 pub(super) struct Metrics {
@@ -65,12 +64,7 @@ impl Metrics {
         let free = rustix::fs::statvfs(&service.store_dir)
             .map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
         for (name, kind, help, value) in [
-            (
-                "sbx_calls_running",
-                "gauge",
-                "Calls in progress.",
-                service.activity().0 as u64,
-            ),
+            ("sbx_calls_running", "gauge", "Calls in progress.", service.activity().0 as u64),
             (
                 "sbx_operations_total",
                 "counter",
@@ -83,18 +77,8 @@ impl Metrics {
                 "Bytes of requests.",
                 self.received_bytes.load(Relaxed),
             ),
-            (
-                "sbx_sent_bytes_total",
-                "counter",
-                "Bytes of replies.",
-                self.sent_bytes.load(Relaxed),
-            ),
-            (
-                "sbx_disk_free_bytes",
-                "gauge",
-                "Room left on the store's filesystem.",
-                free,
-            ),
+            ("sbx_sent_bytes_total", "counter", "Bytes of replies.", self.sent_bytes.load(Relaxed)),
+            ("sbx_disk_free_bytes", "gauge", "Room left on the store's filesystem.", free),
         ] {
             describe(out, name, kind, help)?;
             writeln!(out, "{name} {value}")?;
@@ -119,15 +103,8 @@ impl Metrics {
                     "sbx_call_seconds_bucket{{method=\"{name}\",le=\"{bound}\"}} {count}"
                 )?;
             }
-            writeln!(
-                out,
-                "sbx_call_seconds_bucket{{method=\"{name}\",le=\"+Inf\"}} {total}"
-            )?;
-            writeln!(
-                out,
-                "sbx_call_seconds_sum{{method=\"{name}\"}} {}",
-                method.seconds
-            )?;
+            writeln!(out, "sbx_call_seconds_bucket{{method=\"{name}\",le=\"+Inf\"}} {total}")?;
+            writeln!(out, "sbx_call_seconds_sum{{method=\"{name}\"}} {}", method.seconds)?;
             writeln!(out, "sbx_call_seconds_count{{method=\"{name}\"}} {total}")?;
         }
         Ok(())
@@ -156,17 +133,12 @@ pub(super) async fn serve(connections: impl Stream<Item = TcpStream>, front: Arc
 
 fn respond<B>(front: &Front, request: &Request<B>) -> Response<String> {
     let mut response = Response::new(String::new());
-    response.headers_mut().insert(
-        CONTENT_TYPE,
-        HeaderValue::from_static("text/plain; version=0.0.4"),
-    );
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4"));
     if request.uri().path() != "/metrics" {
         *response.status_mut() = StatusCode::NOT_FOUND;
-    } else if front
-        .metrics
-        .render(&front.service, response.body_mut())
-        .is_err()
-    {
+    } else if front.metrics.render(&front.service, response.body_mut()).is_err() {
         *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
     }
     response

@@ -79,10 +79,7 @@ pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
         .map_err(|error| Error::failed(format!("cannot start the server's threads: {error}")))?;
     let (signals, listeners) = {
         let _context = runtime.enter();
-        (
-            Signals::install()?,
-            Listeners::bind(&service.store_dir, &options)?,
-        )
+        (Signals::install()?, Listeners::bind(&service.store_dir, &options)?)
     };
     service.addresses.get_or_init(|| listeners.tcp_addresses());
     for area in service.areas().into_iter().rev() {
@@ -102,13 +99,9 @@ pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
 /// Lets go of the terminal and of inherited descriptors, whose other ends may wait for them to close.
 fn detach() {
     let _ = rustix::process::setsid();
-    let entries = fs::read_dir("/proc/self/fd")
-        .into_iter()
-        .flatten()
-        .flatten();
-    let open: Vec<i32> = entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect();
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> =
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
     // Nothing in this process has opened a file of its own yet.
     for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
         let _ = nix::unistd::close(descriptor);
@@ -174,12 +167,7 @@ async fn until_unneeded(service: &Arc<Service>) {
     loop {
         sleep(POLL).await;
         let (running, admitted) = service.activity();
-        let held = || {
-            service
-                .areas()
-                .iter()
-                .any(|area| area.holds_server(service))
-        };
+        let held = || service.areas().iter().any(|area| area.holds_server(service));
         if running > 0 || admitted != seen || tokio::task::block_in_place(held) {
             (seen, busy_at) = (admitted, Instant::now());
         } else if busy_at.elapsed() >= LINGER && service.drain_if_still(admitted) {

@@ -22,11 +22,7 @@ impl Watched {
     pub fn new(stream: TcpStream, patience: Duration) -> Self {
         // Failing to set it costs only latency.
         let _ = stream.set_nodelay(true);
-        Self {
-            stream,
-            patience,
-            silence: Box::pin(tokio::time::sleep(patience)),
-        }
+        Self { stream, patience, silence: Box::pin(tokio::time::sleep(patience)) }
     }
 }
 

@@ -24,33 +24,19 @@ pub(super) fn list_repos(
 ) -> Result<ListReposReply> {
     let store = &service.store;
     let names = store.repos(&call.task)?.into_iter();
-    let repos = names.map(|name| {
-        (
-            name.clone(),
-            proto::Repo {
-                name,
-                ..proto::Repo::default()
-            },
-        )
-    });
+    let repos = names.map(|name| (name.clone(), proto::Repo { name, ..proto::Repo::default() }));
     let mut page = Page::new(request.page_size, &request.page_token)?.fill(repos);
     let mut workspaces: HashMap<_, u64> = HashMap::new();
     for workspace in store.workspaces(&call.task, None)? {
         *workspaces.entry(workspace.tie.repo).or_default() += 1;
     }
     for repo in &mut page.items {
-        let count = |kind| {
-            store
-                .refs(&repo.name, kind, "", "", usize::MAX)
-                .map(|refs| refs.len() as u64)
-        };
+        let count =
+            |kind| store.refs(&repo.name, kind, "", "", usize::MAX).map(|refs| refs.len() as u64);
         (repo.branches, repo.tags) = (count(RefKind::Branch)?, count(RefKind::Tag)?);
         repo.workspaces = workspaces.get(&repo.name).copied().unwrap_or(0);
     }
-    Ok(ListReposReply {
-        repos: page.items,
-        next_page_token: page.next_token,
-    })
+    Ok(ListReposReply { repos: page.items, next_page_token: page.next_token })
 }
 
 pub(super) fn remove_repo(
@@ -62,9 +48,7 @@ pub(super) fn remove_repo(
     if let Some(reply) = service.offer(|area| area.remove_repo(service, call, &request))? {
         return Ok(reply);
     }
-    service
-        .store
-        .remove_repo(&call.task, &request.repo, request.force)?;
+    service.store.remove_repo(&call.task, &request.repo, request.force)?;
     Ok(RemoveRepoReply { repo: request.repo })
 }
 
@@ -74,11 +58,7 @@ pub(super) fn get_config(
     request: GetConfigRequest,
 ) -> Result<GetConfigReply> {
     let repo = place::optional_repo(call, &request.repo)?;
-    Ok(GetConfigReply {
-        settings: service
-            .store
-            .config(&call.task, repo, given(&request.key))?,
-    })
+    Ok(GetConfigReply { settings: service.store.config(&call.task, repo, given(&request.key))? })
 }
 
 pub(super) fn set_config(
@@ -91,13 +71,8 @@ pub(super) fn set_config(
     if repo.is_none() || request.key.to_lowercase().contains("quota") {
         call.require(Need::Store)?;
     }
-    service
-        .store
-        .set_config(&call.task, repo, &request.key, &request.value)?;
-    Ok(SetConfigReply {
-        key: request.key,
-        value: request.value.trim().to_owned(),
-    })
+    service.store.set_config(&call.task, repo, &request.key, &request.value)?;
+    Ok(SetConfigReply { key: request.key, value: request.value.trim().to_owned() })
 }
 
 pub(super) fn verify(
@@ -108,9 +83,7 @@ pub(super) fn verify(
     if let Some(reply) = service.offer(|area| area.verify(service, call, &request))? {
         return Ok(reply);
     }
-    let report = service
-        .store
-        .verify(&call.task, given(request.operation_hash.trim()))?;
+    let report = service.store.verify(&call.task, given(request.operation_hash.trim()))?;
     Ok(VerifyReply {
         ok: report.damage.is_empty(),
         operations: report.operations,

@@ -45,10 +45,7 @@ pub(crate) fn plain(
     call: &Call,
     request: &CommitRequest,
 ) -> Result<CommitReply> {
-    let (store, context) = (
-        &*service.store,
-        place::context(service, call, &request.scope)?,
-    );
+    let (store, context) = (&*service.store, place::context(service, call, &request.scope)?);
     let options = options(service, call, &context, request)?;
     let to_branch =
         |source: &mut dyn Capture| store.commit_to_branch(&call.task, &context, &options, source);
@@ -64,10 +61,7 @@ pub(crate) fn plain(
             files.relay.finish(committed)?
         }
         Some(Source::Firecracker(_)) => {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "this source cannot be committed here",
-            ));
+            return Err(Error::new(ErrorKind::Unsupported, "this source cannot be committed here"));
         }
     };
     reply(call, &context, committed)
@@ -80,12 +74,7 @@ pub(crate) fn options(
     context: &Context,
     request: &CommitRequest,
 ) -> Result<CommitOptions> {
-    let resolve = |rev| {
-        service
-            .store
-            .resolve(&call.task, context, rev)
-            .map(|resolved| resolved.id)
-    };
+    let resolve = |rev| service.store.resolve(&call.task, context, rev).map(|resolved| resolved.id);
     Ok(CommitOptions {
         message: request.message.clone(),
         author: given(&request.author).map(str::to_owned),
@@ -98,16 +87,11 @@ pub(crate) fn options(
             "none" => Some(None),
             rev => Some(Some(resolve(rev)?)),
         },
-        request: given(&request.request_id).map(|id| RequestId {
-            id: id.to_owned(),
-            fingerprint: fingerprint(context, request),
-        }),
+        request: given(&request.request_id)
+            .map(|id| RequestId { id: id.to_owned(), fingerprint: fingerprint(context, request) }),
         allow_empty: request.allow_empty,
         allow_changing: request.allow_changing,
-        owners: Owners {
-            uids: id_map(&request.uid_map)?,
-            gids: id_map(&request.gid_map)?,
-        },
+        owners: Owners { uids: id_map(&request.uid_map)?, gids: id_map(&request.gid_map)? },
         ..CommitOptions::default()
     })
 }
@@ -126,36 +110,18 @@ pub(crate) fn reply(call: &Call, context: &Context, committed: Committed) -> Res
 
 /// Counts what the scope comes to, so that a retry may spell it in another way.
 fn fingerprint(context: &Context, request: &CommitRequest) -> String {
-    let scope = match context
-        .workspace
-        .as_ref()
-        .filter(|_| request.source.is_none())
-    {
-        Some(workspace) => proto::Scope {
-            dir: workspace.key().to_vec(),
-            ..Default::default()
-        },
-        None => proto::Scope {
-            branch: context.branch.clone(),
-            ..Default::default()
-        },
+    let scope = match context.workspace.as_ref().filter(|_| request.source.is_none()) {
+        Some(workspace) => proto::Scope { dir: workspace.key().to_vec(), ..Default::default() },
+        None => proto::Scope { branch: context.branch.clone(), ..Default::default() },
     };
-    let request = CommitRequest {
-        scope: Some(scope),
-        ..request.clone()
-    };
+    let request = CommitRequest { scope: Some(scope), ..request.clone() };
     blake3::hash(&request.encode_to_vec()).to_string()
 }
 
 fn id_map(ranges: &[IdRange]) -> Result<IdMap> {
     let text =
         |range: &IdRange| format!("{}:{}:{}", range.container_id, range.host_id, range.count);
-    Ok(ranges
-        .iter()
-        .map(text)
-        .collect::<Vec<_>>()
-        .join(",")
-        .parse()?)
+    Ok(ranges.iter().map(text).collect::<Vec<_>>().join(",").parse()?)
 }
 
 fn overlay<'a>(
@@ -166,12 +132,9 @@ fn overlay<'a>(
 ) -> Result<OverlaySource<'a>> {
     let below = match (given(&source.base), &source.lowers[..]) {
         (Some(base), []) => Below::Commit(place::hold(service, call, context, base)?),
-        (None, lowers @ [_, ..]) => Below::Lowers(
-            lowers
-                .iter()
-                .map(|lower| call.host_path(lower))
-                .collect::<Result<_>>()?,
-        ),
+        (None, lowers @ [_, ..]) => {
+            Below::Lowers(lowers.iter().map(|lower| call.host_path(lower)).collect::<Result<_>>()?)
+        }
         _ => return Err(Error::invalid("an overlay needs either lowers or a base")),
     };
     let dialect = match source.dialect.try_into() {
@@ -180,18 +143,10 @@ fn overlay<'a>(
         Ok(proto::Dialect::FuseOverlayfs) => Dialect::FuseOverlayfs,
         Ok(proto::Dialect::Oci) => Dialect::Oci,
         Err(_) => {
-            return Err(Error::invalid(format!(
-                "unknown dialect {}",
-                source.dialect
-            )));
+            return Err(Error::invalid(format!("unknown dialect {}", source.dialect)));
         }
     };
-    Ok(OverlaySource::new(
-        &service.store,
-        &call.host_path(&source.upper)?,
-        below,
-        dialect,
-    ))
+    Ok(OverlaySource::new(&service.store, &call.host_path(&source.upper)?, below, dialect))
 }
 
 /// Opens its files only when they are read, so that a replayed request does not need them any more.
@@ -212,10 +167,8 @@ impl<'a> SnapshotFiles<'a> {
         if request.disks.len() > MAX_DISKS {
             return Err(sbx_store::Error::limit("the number of disks", MAX_DISKS).into());
         }
-        let disks = request
-            .disks
-            .iter()
-            .map(|disk| Ok((disk.name.clone(), call.host_path(&disk.path)?)));
+        let disks =
+            request.disks.iter().map(|disk| Ok((disk.name.clone(), call.host_path(&disk.path)?)));
         Ok(Self {
             store,
             call,
@@ -234,20 +187,14 @@ impl<'a> SnapshotFiles<'a> {
             let input = ImageInput::open(path, is_diff)?;
             self.call.check_opened(&input.file, path).map(|()| input)
         };
-        let disks = self
-            .disks
-            .iter()
-            .map(|(name, path)| Ok((name.clone(), open(path, false)?)));
+        let disks = self.disks.iter().map(|(name, path)| Ok((name.clone(), open(path, false)?)));
         Ok(SnapshotSource {
             store: self.store,
             memory: open(&self.memory, self.request.memory_is_diff)?,
             vmstate: open(&self.vmstate, false)?,
             disks: disks.collect::<Result<_>>()?,
             drop_disks: self.request.drop_disks.clone(),
-            files: self
-                .dir
-                .as_ref()
-                .map(|dir| DirectorySource::new(self.store, dir)),
+            files: self.dir.as_ref().map(|dir| DirectorySource::new(self.store, dir)),
             machine: given(&self.request.machine).map(str::to_owned),
         })
     }
@@ -261,8 +208,6 @@ impl Capture for SnapshotFiles<'_> {
     }
 
     fn stored(&mut self, commit: CommitId) {
-        self.opened
-            .iter_mut()
-            .for_each(|source| source.stored(commit));
+        self.opened.iter_mut().for_each(|source| source.stored(commit));
     }
 }

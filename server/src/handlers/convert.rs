@@ -25,18 +25,12 @@ pub(crate) fn id(id: impl Into<Option<CommitId>>) -> String {
 /// Empty for a time outside the years that RFC 3339 can write.
 pub(crate) fn time(time: Timestamp) -> String {
     let nanos = i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos);
-    jiff::Timestamp::from_nanosecond(nanos)
-        .map(|time| time.to_string())
-        .unwrap_or_default()
+    jiff::Timestamp::from_nanosecond(nanos).map(|time| time.to_string()).unwrap_or_default()
 }
 
 pub(crate) fn stats(call: &Call, added: Added) -> proto::CommitStats {
     // These would tell a token which of its data other repos hold.
-    let added = if call.task.sees_everything() {
-        added
-    } else {
-        Added::default()
-    };
+    let added = if call.task.sees_everything() { added } else { Added::default() };
     proto::CommitStats {
         new_objects: added.objects,
         new_bytes: added.bytes,
@@ -70,10 +64,10 @@ fn kind(entry: &Entry) -> EntryKind {
 
 pub(crate) fn entry(path: &[u8], entry: &Entry) -> proto::Entry {
     let meta = &entry.meta;
-    let xattrs = meta.xattrs.iter().map(|(name, value)| proto::Xattr {
-        name: name.to_vec(),
-        value: value.to_vec(),
-    });
+    let xattrs = meta
+        .xattrs
+        .iter()
+        .map(|(name, value)| proto::Xattr { name: name.to_vec(), value: value.to_vec() });
     let mut message = proto::Entry {
         path: path.to_vec(),
         kind: kind(entry).into(),
@@ -131,11 +125,7 @@ pub(crate) fn changes(all: &[Change], limit: u32) -> (Vec<proto::Change>, bool) 
     let listed: Vec<_> = (all.iter().map(change).enumerate())
         .take_while(|(index, change)| {
             bytes += prost::Message::encoded_len(change);
-            if limit == 0 {
-                bytes <= MAX_LIST_BYTES
-            } else {
-                *index < limit as usize
-            }
+            if limit == 0 { bytes <= MAX_LIST_BYTES } else { *index < limit as usize }
         })
         .map(|(_, change)| change)
         .collect();
@@ -161,20 +151,13 @@ pub(crate) fn restore_stats(changes: &[Change]) -> proto::RestoreStats {
 
 pub(crate) fn operation(store: &Store, logged: &Logged) -> Result<proto::Operation> {
     let (operation, intent) = (&logged.operation, &logged.operation.intent);
-    let dir = intent
-        .workspace
-        .map(|id| store.workspace_dir(id))
-        .transpose()?
-        .flatten();
-    let updates = operation
-        .ref_updates()?
-        .into_iter()
-        .map(|update| proto::RefUpdate {
-            kind: update.kind.to_owned(),
-            name: update.name,
-            old: id(update.old),
-            new: id(update.new),
-        });
+    let dir = intent.workspace.map(|id| store.workspace_dir(id)).transpose()?.flatten();
+    let updates = operation.ref_updates()?.into_iter().map(|update| proto::RefUpdate {
+        kind: update.kind.to_owned(),
+        name: update.name,
+        old: id(update.old),
+        new: id(update.new),
+    });
     Ok(proto::Operation {
         sequence: operation.number,
         hash: logged.hash.to_string(),

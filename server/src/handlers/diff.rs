@@ -36,10 +36,7 @@ pub(crate) fn plain(
     sink: Sink<DiffReply>,
     copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<()> {
-    let (store, context) = (
-        &service.store,
-        place::context(service, call, &request.scope)?,
-    );
+    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let options = options(&context, request)?;
     let hold = |rev| place::hold(service, call, &context, rev);
     let (mut batches, mut relay) = (Batches::new(request, sink), Relay::default());
@@ -49,14 +46,7 @@ pub(crate) fn plain(
         if request.new.is_empty() && (context.workspace.is_some() || request.old.is_empty()) {
             let old = given(&request.old).map(hold).transpose()?;
             store
-                .diff_workspace(
-                    &call.task,
-                    &context,
-                    old.as_ref(),
-                    &options,
-                    copy,
-                    &mut emit,
-                )
+                .diff_workspace(&call.task, &context, old.as_ref(), &options, copy, &mut emit)
                 .map(drop)
         } else {
             store.diff_commits(
@@ -131,27 +121,17 @@ impl<'a> Batches<'a> {
         } else if change.patch.len() > PIECE_BYTES {
             self.flush()?;
             for piece in mem::take(&mut change.patch).chunks(PIECE_BYTES) {
-                (self.sink)(DiffReply {
-                    patch_start: piece.to_vec(),
-                    ..DiffReply::default()
-                })?;
+                (self.sink)(DiffReply { patch_start: piece.to_vec(), ..DiffReply::default() })?;
             }
         }
         self.bytes += change.encoded_len();
         self.changes.push(change);
-        if self.bytes >= PIECE_BYTES {
-            self.flush()
-        } else {
-            Ok(())
-        }
+        if self.bytes >= PIECE_BYTES { self.flush() } else { Ok(()) }
     }
 
     /// Must be called at the end. It sends even an empty message, which carries the warnings.
     pub fn flush(&mut self) -> Result<()> {
         self.bytes = 0;
-        (self.sink)(DiffReply {
-            changes: mem::take(&mut self.changes),
-            ..DiffReply::default()
-        })
+        (self.sink)(DiffReply { changes: mem::take(&mut self.changes), ..DiffReply::default() })
     }
 }

@@ -89,11 +89,7 @@ pub(crate) fn plain_read(
     let objects = &service.store.view(&call.task);
     let content = objects.content(&commit.tree, &request.path)?;
     let size = content.size();
-    let end = size.min(
-        request
-            .offset
-            .saturating_add(request.length.unwrap_or(u64::MAX)),
-    );
+    let end = size.min(request.offset.saturating_add(request.length.unwrap_or(u64::MAX)));
     let mut offset = request.offset.min(end);
     call.task.begin("reading", end - offset);
     loop {
@@ -159,13 +155,7 @@ pub(crate) fn plain_read_tar(
         true => (view.extract(&commit.tree, &request.path)?, &[][..]),
         false => (commit.tree.clone(), &request.path[..]),
     };
-    let mut out = BufWriter::with_capacity(
-        PIECE_BYTES,
-        TarSink {
-            sink,
-            relay: Relay::default(),
-        },
-    );
+    let mut out = BufWriter::with_capacity(PIECE_BYTES, TarSink { sink, relay: Relay::default() });
     let written = write_tar(&view, &call.task, &tree, path, &mut out)
         .and_then(|()| out.flush().context("write", "the archive"));
     out.into_parts().0.relay.finish(written)
@@ -179,13 +169,8 @@ struct TarSink<'a> {
 impl Write for TarSink<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
-        let sent = (self.sink)(ReadTarReply {
-            data: piece.to_vec(),
-        });
-        self.relay
-            .pass(sent)
-            .map(|()| piece.len())
-            .map_err(io::Error::other)
+        let sent = (self.sink)(ReadTarReply { data: piece.to_vec() });
+        self.relay.pass(sent).map(|()| piece.len()).map_err(io::Error::other)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -69,10 +69,7 @@ pub(crate) fn query(context: &Context, request: &LogRequest) -> Result<LogQuery>
 }
 
 pub(super) fn show(service: &Service, call: &Call, request: ShowRequest) -> Result<ShowReply> {
-    let (store, context) = (
-        &*service.store,
-        place::context(service, call, &request.scope)?,
-    );
+    let (store, context) = (&*service.store, place::context(service, call, &request.scope)?);
     let resolved = store.resolve(&call.task, &context, &request.rev)?;
     let commit = store.read_commit(resolved.id)?;
     let member = Store::member(store.records(), &resolved.repo, resolved.id)?;
@@ -87,16 +84,9 @@ pub(super) fn show(service: &Service, call: &Call, request: ShowRequest) -> Resu
             return Ok(reply);
         }
     }
-    let (old, new) = (
-        parent.map(|id| store.hold(id)).transpose()?,
-        store.hold(resolved.id)?,
-    );
-    let changes = diff::trees(
-        store.objects().as_ref(),
-        old.as_ref().map(|old| &old.tree),
-        &new.tree,
-        &[],
-    )?;
+    let (old, new) = (parent.map(|id| store.hold(id)).transpose()?, store.hold(resolved.id)?);
+    let changes =
+        diff::trees(store.objects().as_ref(), old.as_ref().map(|old| &old.tree), &new.tree, &[])?;
     (reply.changes, reply.truncated) = convert::changes(&changes, request.max_changes);
     Ok(reply)
 }
@@ -108,10 +98,7 @@ pub(super) fn resolve(
 ) -> Result<ResolveReply> {
     let context = place::context(service, call, &request.scope)?;
     let resolved = service.store.resolve(&call.task, &context, &request.rev)?;
-    Ok(ResolveReply {
-        id: convert::id(resolved.id),
-        repo: resolved.repo,
-    })
+    Ok(ResolveReply { id: convert::id(resolved.id), repo: resolved.repo })
 }
 
 pub(super) fn annotate(
@@ -121,13 +108,8 @@ pub(super) fn annotate(
 ) -> Result<AnnotateReply> {
     let context = place::context(service, call, &request.scope)?;
     let (id, annotations) =
-        service
-            .store
-            .annotate(&call.task, &context, &request.rev, &request.annotations)?;
-    Ok(AnnotateReply {
-        id: convert::id(id),
-        annotations,
-    })
+        service.store.annotate(&call.task, &context, &request.rev, &request.annotations)?;
+    Ok(AnnotateReply { id: convert::id(id), annotations })
 }
 
 /// Describes commits of one repo, with the refs that point at them.

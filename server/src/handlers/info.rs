@@ -16,12 +16,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) fn info(service: &Service, call: &Call, _: InfoRequest) -> Result<InfoReply> {
     let owner = call.token_name().is_none();
-    let addresses = service
-        .addresses
-        .get()
-        .filter(|_| owner)
-        .cloned()
-        .unwrap_or_default();
+    let addresses = service.addresses.get().filter(|_| owner).cloned().unwrap_or_default();
     Ok(InfoReply {
         tcp_addresses: addresses.grpc,
         metrics_address: addresses.metrics.unwrap_or_default(),
@@ -54,10 +49,6 @@ pub(super) fn watch_progress(
             None if last.is_some() || started.elapsed() > START_TIMEOUT => return Ok(()),
             _ => {}
         }
-        thread::sleep(if last.is_some() {
-            PROGRESS_INTERVAL
-        } else {
-            PROGRESS_INTERVAL / 10
-        });
+        thread::sleep(if last.is_some() { PROGRESS_INTERVAL } else { PROGRESS_INTERVAL / 10 });
     }
 }

@@ -19,10 +19,7 @@ pub(super) fn list(
     call: &Call,
     request: ListOperationsRequest,
 ) -> Result<ListOperationsReply> {
-    let (store, context) = (
-        &service.store,
-        place::context(service, call, &request.scope)?,
-    );
+    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let mut page = Page::new(request.page_size, &request.page_token)?;
     let newest = store.records().newest();
     let start = match &page.start[..] {
@@ -31,22 +28,14 @@ pub(super) fn list(
     };
     for logged in store.operations(&call.task, context.repo.as_deref(), start) {
         let logged = logged?;
-        if !page.push(
-            &logged.operation.number.to_be_bytes(),
-            convert::operation(store, &logged)?,
-        ) {
+        if !page.push(&logged.operation.number.to_be_bytes(), convert::operation(store, &logged)?) {
             break;
         }
     }
-    let head = store
-        .records()
-        .operation(newest)?
-        .filter(|_| call.task.sees_everything());
+    let head = store.records().operation(newest)?.filter(|_| call.task.sees_everything());
     Ok(ListOperationsReply {
         operations: page.items,
-        head: head
-            .map(|logged| logged.hash.to_string())
-            .unwrap_or_default(),
+        head: head.map(|logged| logged.hash.to_string()).unwrap_or_default(),
         next_page_token: page.next_token,
     })
 }
@@ -59,20 +48,12 @@ pub(super) fn watch(
 ) -> Result<()> {
     // Waiting in a command's process would keep everyone else out of the store.
     service.require_server()?;
-    let (records, repo) = (
-        service.store.records(),
-        place::optional_repo(call, &request.repo)?,
-    );
+    let (records, repo) = (service.store.records(), place::optional_repo(call, &request.repo)?);
     let mut cursor = request.after.unwrap_or_else(|| records.newest());
     if cursor > records.newest() {
-        return Err(Error::invalid(format!(
-            "the cursor {cursor} is past the end of the log"
-        )));
+        return Err(Error::invalid(format!("the cursor {cursor} is past the end of the log")));
     }
-    sink(WatchReply {
-        operation: None,
-        cursor,
-    })?;
+    sink(WatchReply { operation: None, cursor })?;
     loop {
         call.task.check()?;
         service.check_serving()?;

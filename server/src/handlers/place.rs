@@ -16,9 +16,7 @@ pub(crate) fn given(text: &str) -> Option<&str> {
 
 /// A repo field that may be empty.
 pub(crate) fn optional_repo<'a>(call: &Call, repo: &'a str) -> Result<Option<&'a str>> {
-    given(repo)
-        .map(|repo| call.check_repo(repo).map(|()| repo))
-        .transpose()
+    given(repo).map(|repo| call.check_repo(repo).map(|()| repo)).transpose()
 }
 
 pub(crate) fn context(
@@ -31,10 +29,7 @@ pub(crate) fn context(
     };
     let dir = call.optional_host_path(&scope.dir)?;
     // Otherwise a mistyped directory would select the workspace around it.
-    if let Some(dir) = dir
-        .as_ref()
-        .filter(|dir| dir.try_exists().is_ok_and(|exists| !exists))
-    {
+    if let Some(dir) = dir.as_ref().filter(|dir| dir.try_exists().is_ok_and(|exists| !exists)) {
         return Err(Error::not_found(format!("no directory {}", dir.display())));
     }
     let scope = Scope {
@@ -45,11 +40,7 @@ pub(crate) fn context(
     };
     let context = service.store.context(&call.task, scope)?;
     // A token for one directory of a workspace must not reach the rest of it.
-    if let Some(workspace) = context
-        .workspace
-        .as_ref()
-        .filter(|found| !call.may_name(&found.dir))
-    {
+    if let Some(workspace) = context.workspace.as_ref().filter(|found| !call.may_name(&found.dir)) {
         return Err(call.path_denied(workspace.dir.as_os_str().as_bytes()));
     }
     Ok(context)
@@ -57,7 +48,5 @@ pub(crate) fn context(
 
 /// The commit that `rev` names, with its contents kept while it is read.
 pub(crate) fn hold(service: &Service, call: &Call, context: &Context, rev: &str) -> Result<Held> {
-    Ok(service
-        .store
-        .hold(service.store.resolve(&call.task, context, rev)?.id)?)
+    Ok(service.store.hold(service.store.resolve(&call.task, context, rev)?.id)?)
 }

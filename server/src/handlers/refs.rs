@@ -29,29 +29,17 @@ pub(super) fn list(
     let (repo, kind) = (context.repo()?, kind(request.kind)?);
     service.store.repo(&call.task, repo)?;
     let page = Page::new(request.page_size, &request.page_token)?;
-    let start = String::from_utf8_lossy(&page.start)
-        .into_owned()
-        .max(request.prefix.clone());
-    let found = service
-        .store
-        .refs(repo, kind, &request.prefix, &start, page.wanted())?;
-    let page = page.fill(found.into_iter().map(|(name, id)| {
-        (
-            name.clone(),
-            proto::Ref {
-                name,
-                id: convert::id(id),
-            },
-        )
-    }));
-    let followed = context
-        .workspace
-        .and_then(|workspace| workspace.head.branch);
+    let start = String::from_utf8_lossy(&page.start).into_owned().max(request.prefix.clone());
+    let found = service.store.refs(repo, kind, &request.prefix, &start, page.wanted())?;
+    let page = page.fill(
+        found
+            .into_iter()
+            .map(|(name, id)| (name.clone(), proto::Ref { name, id: convert::id(id) })),
+    );
+    let followed = context.workspace.and_then(|workspace| workspace.head.branch);
     Ok(ListRefsReply {
         refs: page.items,
-        current: followed
-            .filter(|_| kind == RefKind::Branch)
-            .unwrap_or_default(),
+        current: followed.filter(|_| kind == RefKind::Branch).unwrap_or_default(),
         next_page_token: page.next_token,
     })
 }
@@ -61,10 +49,7 @@ pub(super) fn create(
     call: &Call,
     request: CreateRefRequest,
 ) -> Result<CreateRefReply> {
-    let (context, kind) = (
-        place::context(service, call, &request.scope)?,
-        kind(request.kind)?,
-    );
+    let (context, kind) = (place::context(service, call, &request.scope)?, kind(request.kind)?);
     let id = service.store.create_ref(
         &call.task,
         &context,
@@ -73,10 +58,7 @@ pub(super) fn create(
         &request.rev,
         request.force,
     )?;
-    Ok(CreateRefReply {
-        name: request.name,
-        id: convert::id(id),
-    })
+    Ok(CreateRefReply { name: request.name, id: convert::id(id) })
 }
 
 pub(super) fn delete(
@@ -85,11 +67,6 @@ pub(super) fn delete(
     request: DeleteRefRequest,
 ) -> Result<DeleteRefReply> {
     let context = place::context(service, call, &request.scope)?;
-    let id = service
-        .store
-        .delete_ref(&call.task, &context, kind(request.kind)?, &request.name)?;
-    Ok(DeleteRefReply {
-        name: request.name,
-        id: convert::id(id),
-    })
+    let id = service.store.delete_ref(&call.task, &context, kind(request.kind)?, &request.name)?;
+    Ok(DeleteRefReply { name: request.name, id: convert::id(id) })
 }

@@ -35,10 +35,7 @@ pub(crate) fn plain_checkout(
     if request.lazy {
         return Err(Error::invalid("only a new workspace can be lazy").with_hint("give --to DIR"));
     }
-    let (store, context) = (
-        &service.store,
-        place::context(service, call, &request.scope)?,
-    );
+    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let new_branch = given(&request.new_branch);
     if let Some(to) = call.optional_host_path(&request.to)? {
         let workspace = store.checkout_to(&call.task, &context, &request.rev, new_branch, &to)?;
@@ -53,10 +50,7 @@ pub(crate) fn plain_checkout(
             ..CheckoutReply::default()
         });
     }
-    let options = CheckoutOptions {
-        new_branch: new_branch.map(str::to_owned),
-        save: request.save,
-    };
+    let options = CheckoutOptions { new_branch: new_branch.map(str::to_owned), save: request.save };
     let switched = store.checkout(&call.task, &context, &request.rev, &options, copy)?;
     Ok(CheckoutReply {
         workspace: switched.workspace.as_ref().map(convert::workspace),
@@ -83,39 +77,25 @@ pub(crate) fn plain_rollback(
     request: &RollbackRequest,
     copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<RollbackReply> {
-    let (store, context) = (
-        &service.store,
-        place::context(service, call, &request.scope)?,
-    );
-    let expect = given(&request.expect)
-        .map(|rev| store.resolve(&call.task, &context, rev))
-        .transpose()?;
+    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
+    let expect =
+        given(&request.expect).map(|rev| store.resolve(&call.task, &context, rev)).transpose()?;
     let how = Switch {
-        unsaved: if request.discard {
-            Unsaved::Discard
-        } else {
-            Unsaved::Save
-        },
+        unsaved: if request.discard { Unsaved::Discard } else { Unsaved::Save },
         exact: request.exact,
         touch: request.touch,
         dry_run: request.dry_run,
     };
-    let options = RollbackOptions {
-        how,
-        expect: expect.map(|resolved| resolved.id),
-    };
+    let options = RollbackOptions { how, expect: expect.map(|resolved| resolved.id) };
     let switched = store.rollback(&call.task, &context, &request.rev, options, copy)?;
     let mut reply = RollbackReply {
         id: convert::id(switched.id),
         previous: convert::id(switched.previous),
         saved: convert::id(switched.saved),
-        stats: switched
+        stats: switched.workspace.as_ref().map(|_| convert::restore_stats(&switched.changes)),
+        branch: switched
             .workspace
-            .as_ref()
-            .map(|_| convert::restore_stats(&switched.changes)),
-        branch: switched.workspace.map_or(context.branch, |workspace| {
-            workspace.head.branch.unwrap_or_default()
-        }),
+            .map_or(context.branch, |workspace| workspace.head.branch.unwrap_or_default()),
         ..RollbackReply::default()
     };
     if request.dry_run {
@@ -137,10 +117,7 @@ pub(crate) fn plain_undo(
     request: &UndoRequest,
     copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<UndoReply> {
-    let (store, context) = (
-        &service.store,
-        place::context(service, call, &request.scope)?,
-    );
+    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     if let Some(name) = given(&request.operation) {
         // Undoing a change of settings is a change of settings.
         let intent = store.find_operation(&call.task, name)?.operation.intent;

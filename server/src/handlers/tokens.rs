@@ -43,11 +43,7 @@ impl Record {
     }
 
     fn grant(&self, name: String) -> Result<Grant> {
-        let dirs = self
-            .dirs
-            .iter()
-            .map(|dir| OsStr::from_bytes(dir).into())
-            .collect();
+        let dirs = self.dirs.iter().map(|dir| OsStr::from_bytes(dir).into()).collect();
         Grant::new(name, self.access(), &self.repos, dirs)
     }
 
@@ -72,9 +68,7 @@ pub(crate) fn grant_for(service: &Service, secret: &str) -> Result<Option<Grant>
     let Some(name) = records.get(&NAME_BY_HASH, hash.as_bytes())? else {
         return Ok(None);
     };
-    let record = records
-        .get(&TOKENS, name.as_bytes())?
-        .filter(|record| record.hash == hash);
+    let record = records.get(&TOKENS, name.as_bytes())?.filter(|record| record.hash == hash);
     record.map(|record| record.grant(name)).transpose()
 }
 
@@ -100,30 +94,18 @@ pub(super) fn create(
     let secret = format!("sbx_{}", hex::encode(random));
     let access = token.access().as_str_name().to_owned();
     let (name, repos) = (token.name, token.repos);
-    let record = Record {
-        hash: hash(&secret),
-        repos,
-        access,
-        dirs,
-        created: Timestamp::now(),
-    };
+    let record = Record { hash: hash(&secret), repos, access, dirs, created: Timestamp::now() };
     record.grant(name.clone())?;
 
     let intent = Intent::new("token", None, format!("create {name}"));
-    service
-        .store
-        .records()
-        .transact(&call.task, intent, |records| {
-            if records.get(&TOKENS, name.as_bytes())?.is_some() {
-                return Err(sbx_store::Error::exists("token", &name));
-            }
-            records.set(&NAME_BY_HASH, record.hash.as_bytes(), &name)?;
-            records.set(&TOKENS, name.as_bytes(), &record)
-        })?;
-    Ok(CreateTokenReply {
-        token: Some(record.describe(name)),
-        secret,
-    })
+    service.store.records().transact(&call.task, intent, |records| {
+        if records.get(&TOKENS, name.as_bytes())?.is_some() {
+            return Err(sbx_store::Error::exists("token", &name));
+        }
+        records.set(&NAME_BY_HASH, record.hash.as_bytes(), &name)?;
+        records.set(&TOKENS, name.as_bytes(), &record)
+    })?;
+    Ok(CreateTokenReply { token: Some(record.describe(name)), secret })
 }
 
 fn validate(token: &Token) -> Result<()> {
@@ -136,10 +118,7 @@ fn validate(token: &Token) -> Result<()> {
     } else if token.access() == Access::Unspecified {
         "a token's access is read, write or admin".to_owned()
     } else if token.repos.is_empty()
-        || token
-            .repos
-            .iter()
-            .any(|glob| glob.is_empty() || glob.len() > MAX_GLOB_BYTES)
+        || token.repos.iter().any(|glob| glob.is_empty() || glob.len() > MAX_GLOB_BYTES)
     {
         format!("a token needs repo globs, each of 1 to {MAX_GLOB_BYTES} bytes")
     } else if token.repos.len().max(token.dirs.len()) > MAX_RULES {
@@ -156,18 +135,12 @@ pub(super) fn list(
     request: ListTokensRequest,
 ) -> Result<ListTokensReply> {
     let page = Page::new(request.page_size, &request.page_token)?;
-    let found = service
-        .store
-        .records()
-        .page(&TOKENS, b"", &page.start, page.wanted())?;
+    let found = service.store.records().page(&TOKENS, b"", &page.start, page.wanted())?;
     let page = page.fill(found.into_iter().map(|(key, record)| {
         let name = String::from_utf8_lossy(&key).into_owned();
         (key, record.describe(name))
     }));
-    Ok(ListTokensReply {
-        tokens: page.items,
-        next_page_token: page.next_token,
-    })
+    Ok(ListTokensReply { tokens: page.items, next_page_token: page.next_token })
 }
 
 pub(super) fn revoke(
@@ -177,16 +150,13 @@ pub(super) fn revoke(
 ) -> Result<RevokeTokenReply> {
     let name = request.name;
     let intent = Intent::new("token", None, format!("revoke {name}"));
-    service
-        .store
-        .records()
-        .transact(&call.task, intent, |records| {
-            let record = records.get(&TOKENS, name.as_bytes())?;
-            let record = record.ok_or_else(|| sbx_store::Error::not_found("token", &name))?;
-            records.remove(&NAME_BY_HASH, record.hash.as_bytes());
-            records.remove(&TOKENS, name.as_bytes());
-            Ok(())
-        })?;
+    service.store.records().transact(&call.task, intent, |records| {
+        let record = records.get(&TOKENS, name.as_bytes())?;
+        let record = record.ok_or_else(|| sbx_store::Error::not_found("token", &name))?;
+        records.remove(&NAME_BY_HASH, record.hash.as_bytes());
+        records.remove(&TOKENS, name.as_bytes());
+        Ok(())
+    })?;
     for running in service.calls(|running| running.call.token_name() == Some(&name)) {
         running.task.cancel();
     }

@@ -30,10 +30,7 @@ pub(super) fn upload(
     call: &Call,
     source: Source<UploadRequest>,
 ) -> Result<CommitReply> {
-    let mut parts = Parts {
-        source,
-        ahead: None,
-    };
+    let mut parts = Parts { source, ahead: None };
     let Part::Header(header) = parts.next()? else {
         return Err(Error::invalid("an upload starts with its header"));
     };
@@ -43,15 +40,8 @@ pub(super) fn upload(
     }
     let context = place::context(service, call, &request.scope)?;
     let options = commit::options(service, call, &context, &request)?;
-    let mut upload = Upload {
-        store: &service.store,
-        header,
-        parts,
-        relay: Relay::default(),
-    };
-    let committed = service
-        .store
-        .commit_to_branch(&call.task, &context, &options, &mut upload);
+    let mut upload = Upload { store: &service.store, header, parts, relay: Relay::default() };
+    let committed = service.store.commit_to_branch(&call.task, &context, &options, &mut upload);
     commit::reply(call, &context, upload.relay.finish(committed)?)
 }
 
@@ -69,9 +59,7 @@ impl Parts<'_> {
             .source
             .next()
             .ok_or_else(|| Error::invalid("the upload ended without `finish`"))??;
-        message
-            .part
-            .ok_or_else(|| Error::invalid("a message of the upload is empty"))
+        message.part.ok_or_else(|| Error::invalid("a message of the upload is empty"))
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -97,11 +85,7 @@ impl Capture for Upload<'_> {
         let captured = self.parts.next().and_then(|first| {
             let is_tar = matches!(first, Part::Tar(_));
             self.parts.ahead = Some(first);
-            if is_tar {
-                self.tar(writer, goal)
-            } else {
-                self.vm(writer, goal)
-            }
+            if is_tar { self.tar(writer, goal) } else { self.vm(writer, goal) }
         });
         self.relay.pass(captured)
     }
@@ -117,13 +101,10 @@ impl Upload<'_> {
         let captured = TarSource::new(&mut reader).capture(writer, goal);
         // What is wrong with the archive is the caller's fault, not the server's.
         let is_malformed = matches!(&captured, Err(error @ sbx_store::Error::Feature(_)) if error.kind() == sbx_store::ErrorKind::Failed);
-        let captured = reader
-            .relay
-            .finish(captured)
-            .map_err(|error| match error.kind() {
-                ErrorKind::Failed if is_malformed => Error::invalid(&error).with_hint(error.hint()),
-                _ => error,
-            })?;
+        let captured = reader.relay.finish(captured).map_err(|error| match error.kind() {
+            ErrorKind::Failed if is_malformed => Error::invalid(&error).with_hint(error.hint()),
+            _ => error,
+        })?;
         self.parts.finish().map(|()| captured)
     }
 
@@ -147,9 +128,7 @@ impl Upload<'_> {
         }
         self.parts.finish()?;
         let mut take = |name| {
-            files
-                .remove(name)
-                .ok_or_else(|| Error::invalid(format!("the upload has no {name:?}")))
+            files.remove(name).ok_or_else(|| Error::invalid(format!("the upload has no {name:?}")))
         };
         let (memory, vmstate) = (take(MEMORY)?, take(VMSTATE)?);
         let mut source = SnapshotSource {
@@ -175,9 +154,7 @@ impl Upload<'_> {
             !file.diff || offset == file.size || offset.is_multiple_of(PAGE_BYTES as u64)
         };
         let misaligned = || {
-            Error::invalid(format!(
-                "the extents of the diff {path:?} must cover whole 4 KiB pages"
-            ))
+            Error::invalid(format!("the extents of the diff {path:?} must cover whole 4 KiB pages"))
         };
         let mut end = 0;
         loop {
@@ -199,19 +176,12 @@ impl Upload<'_> {
         if !may_break_at(end) {
             return Err(misaligned());
         }
-        Ok(ImageInput {
-            file: spool,
-            path: path.into(),
-            is_diff: file.diff,
-        })
+        Ok(ImageInput { file: spool, path: path.into(), is_diff: file.diff })
     }
 }
 
 fn check_file(file: &UploadFile) -> Result<()> {
-    let is_disk = file
-        .path
-        .split_once('/')
-        .is_some_and(|(dir, _)| dir == DISKS);
+    let is_disk = file.path.split_once('/').is_some_and(|(dir, _)| dir == DISKS);
     if !(is_disk || file.path == MEMORY || (file.path == VMSTATE && !file.diff)) {
         return Err(Error::invalid(format!(
             "{:?} is not {MEMORY}, a whole {VMSTATE} or {DISKS}/NAME",
@@ -238,11 +208,7 @@ struct TarPieces<'a, 'b> {
 impl Read for TarPieces<'_, '_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.piece.position() == self.piece.get_ref().len() as u64 {
-            match self
-                .relay
-                .pass(self.parts.next())
-                .map_err(io::Error::other)?
-            {
+            match self.relay.pass(self.parts.next()).map_err(io::Error::other)? {
                 Part::Tar(piece) => self.piece = io::Cursor::new(piece),
                 other => {
                     self.parts.ahead = Some(other);

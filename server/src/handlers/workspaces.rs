@@ -19,20 +19,12 @@ use crate::service::Service;
 use crate::{Error, Result};
 
 pub(super) fn init(service: &Service, call: &Call, request: InitRequest) -> Result<InitReply> {
-    let (dir, repo) = (
-        call.host_path(&request.dir)?,
-        place::optional_repo(call, &request.repo)?,
-    );
+    let (dir, repo) = (call.host_path(&request.dir)?, place::optional_repo(call, &request.repo)?);
     if repo.is_none() {
         call.check_repo(&Store::default_repo_name(&dir)?)?;
     }
-    let workspace = service
-        .store
-        .init(&call.task, &dir, repo, given(&request.branch))?;
-    Ok(InitReply {
-        workspace: Some(convert::workspace(&workspace)),
-        ..InitReply::default()
-    })
+    let workspace = service.store.init(&call.task, &dir, repo, given(&request.branch))?;
+    Ok(InitReply { workspace: Some(convert::workspace(&workspace)), ..InitReply::default() })
 }
 
 pub(super) fn status(
@@ -59,23 +51,11 @@ pub(crate) fn plain_status(
 ) -> Result<StatusReply> {
     let context = place::context(service, call, &request.scope)?;
     let (workspace, all) = service.store.status(&call.task, &context, copy)?;
-    let tip = |branch| {
-        service
-            .store
-            .read_ref(&workspace.tie.repo, RefKind::Branch, branch)
-    };
+    let tip = |branch| service.store.read_ref(&workspace.tie.repo, RefKind::Branch, branch);
     let (changes, truncated) = convert::changes(&all, request.max_changes);
     Ok(StatusReply {
         workspace: Some(convert::workspace(&workspace)),
-        branch_tip: convert::id(
-            workspace
-                .head
-                .branch
-                .as_deref()
-                .map(tip)
-                .transpose()?
-                .flatten(),
-        ),
+        branch_tip: convert::id(workspace.head.branch.as_deref().map(tip).transpose()?.flatten()),
         clean: all.is_empty(),
         changes,
         truncated,
@@ -95,11 +75,8 @@ pub(super) fn fork(service: &Service, call: &Call, request: ForkRequest) -> Resu
 /// The branches and directories that a request asks for.
 pub(crate) fn planned_forks(call: &Call, request: &ForkRequest) -> Result<Vec<NewWorkspace>> {
     let to = call.optional_host_path(&request.to)?;
-    let mut forks = NewWorkspace::numbered(
-        request.count as usize,
-        to.as_deref(),
-        given(&request.prefix),
-    )?;
+    let mut forks =
+        NewWorkspace::numbered(request.count as usize, to.as_deref(), given(&request.prefix))?;
     // `to/1` may be a link already.
     for dir in forks.iter_mut().filter_map(|fork| fork.dir.as_mut()) {
         *dir = call.host_path(dir.as_os_str().as_bytes())?;
@@ -128,23 +105,15 @@ pub(crate) fn plain_fork(
     )?;
     let id = convert::id(forked.commit.id);
     let mut forks: Vec<_> = forked.workspaces.iter().map(convert::workspace).collect();
-    forks.extend(
-        forked
-            .forks
-            .into_iter()
-            .filter(|fork| fork.dir.is_none())
-            .map(|fork| proto::Workspace {
-                repo: context.repo.clone().unwrap_or_default(),
-                branch: fork.branch.unwrap_or_default(),
-                head: id.clone(),
-                ..proto::Workspace::default()
-            }),
-    );
-    Ok(ForkReply {
-        id,
-        forks,
-        ..ForkReply::default()
-    })
+    forks.extend(forked.forks.into_iter().filter(|fork| fork.dir.is_none()).map(|fork| {
+        proto::Workspace {
+            repo: context.repo.clone().unwrap_or_default(),
+            branch: fork.branch.unwrap_or_default(),
+            head: id.clone(),
+            ..proto::Workspace::default()
+        }
+    }));
+    Ok(ForkReply { id, forks, ..ForkReply::default() })
 }
 
 pub(super) fn list(
@@ -153,20 +122,13 @@ pub(super) fn list(
     request: ListWorkspacesRequest,
 ) -> Result<ListWorkspacesReply> {
     let repo = place::optional_repo(call, &request.repo)?;
-    repo.map(|repo| service.store.repo(&call.task, repo))
-        .transpose()?;
+    repo.map(|repo| service.store.repo(&call.task, repo)).transpose()?;
     let all = service.store.workspaces(&call.task, repo)?;
-    let keyed = all.iter().map(|workspace| {
-        (
-            workspace.dir.as_os_str().as_bytes(),
-            convert::workspace(workspace),
-        )
-    });
+    let keyed = all
+        .iter()
+        .map(|workspace| (workspace.dir.as_os_str().as_bytes(), convert::workspace(workspace)));
     let page = Page::new(request.page_size, &request.page_token)?.fill(keyed);
-    Ok(ListWorkspacesReply {
-        workspaces: page.items,
-        next_page_token: page.next_token,
-    })
+    Ok(ListWorkspacesReply { workspaces: page.items, next_page_token: page.next_token })
 }
 
 pub(super) fn attach(
@@ -174,18 +136,13 @@ pub(super) fn attach(
     call: &Call,
     request: AttachWorkspaceRequest,
 ) -> Result<AttachWorkspaceReply> {
-    let (dir, scope) = (
-        call.host_path(&request.dir)?,
-        request.scope.unwrap_or_default(),
-    );
+    let (dir, scope) = (call.host_path(&request.dir)?, request.scope.unwrap_or_default());
     let mut repo = place::optional_repo(call, &scope.repo)?;
     if repo.is_none() && service.store.former_workspace(&call.task, &dir)?.is_none() {
         repo = place::optional_repo(call, &scope.default_repo)?;
     }
     let workspace =
-        service
-            .store
-            .attach(&call.task, &dir, repo, given(&scope.branch), &request.rev)?;
+        service.store.attach(&call.task, &dir, repo, given(&scope.branch), &request.rev)?;
     Ok(AttachWorkspaceReply {
         workspace: Some(convert::workspace(&workspace)),
         ..AttachWorkspaceReply::default()
@@ -210,17 +167,13 @@ pub(crate) fn plain_remove(
     request: &RemoveWorkspaceRequest,
     copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<RemoveWorkspaceReply> {
-    let workspace = service
-        .store
-        .workspace_at(&call.task, &call.host_path(&request.dir)?)?;
+    let workspace = service.store.workspace_at(&call.task, &call.host_path(&request.dir)?)?;
     let options = RemoveOptions {
         delete: request.delete,
         with_branch: request.with_branch,
         discard: request.discard,
     };
-    let removed = service
-        .store
-        .remove_workspace(&call.task, workspace, options, copy)?;
+    let removed = service.store.remove_workspace(&call.task, workspace, options, copy)?;
     Ok(RemoveWorkspaceReply {
         workspace: Some(convert::workspace(&removed.workspace)),
         saved: convert::id(removed.saved),

@@ -16,10 +16,7 @@ use crate::service::Service;
 const MAX_LISTED: usize = 10_000;
 
 fn listed(ids: &[CommitId]) -> Vec<String> {
-    ids.iter()
-        .take(MAX_LISTED)
-        .map(CommitId::to_string)
-        .collect()
+    ids.iter().take(MAX_LISTED).map(CommitId::to_string).collect()
 }
 
 pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Result<PruneReply> {
@@ -27,17 +24,12 @@ pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Re
     let options = PruneOptions {
         policy: Policy {
             keep_last: request.keep_last,
-            keep_within: given(&request.keep_within)
-                .map(parse_duration)
-                .transpose()?,
+            keep_within: given(&request.keep_within).map(parse_duration).transpose()?,
             keep_hourly: request.keep_hourly,
             keep_daily: request.keep_daily,
             memory_only: request.memory_only,
         },
-        branch: request
-            .scope
-            .map(|scope| scope.branch)
-            .filter(|branch| !branch.is_empty()),
+        branch: request.scope.map(|scope| scope.branch).filter(|branch| !branch.is_empty()),
         dry_run: request.dry_run,
     };
     let repo = context.repo()?;
@@ -66,13 +58,9 @@ pub(super) fn gc(service: &Service, call: &Call, request: GcRequest) -> Result<G
 }
 
 pub(super) fn purge(service: &Service, call: &Call, request: PurgeRequest) -> Result<PurgeReply> {
-    let (store, context) = (
-        &service.store,
-        place::context(service, call, &request.scope)?,
-    );
-    let resolved = given(&request.rev)
-        .map(|rev| store.resolve(&call.task, &context, rev))
-        .transpose()?;
+    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
+    let resolved =
+        given(&request.rev).map(|rev| store.resolve(&call.task, &context, rev)).transpose()?;
     let (repo, path) = match &resolved {
         Some(resolved) => (resolved.repo.as_str(), request.path.as_slice().into()),
         None => (context.repo()?, context.tree_path(&request.path)?),
@@ -82,26 +70,13 @@ pub(super) fn purge(service: &Service, call: &Call, request: PurgeRequest) -> Re
         dry_run: !request.confirm,
     };
     let purged = store.purge(&call.task, repo, &path, &options)?;
-    let describe = |Found {
-                        repo,
-                        path,
-                        commits,
-                    }| PurgedPath {
-        repo,
-        path: path.into(),
-        commits,
-    };
+    let describe = |Found { repo, path, commits }| PurgedPath { repo, path: path.into(), commits };
     Ok(PurgeReply {
         purged: request.confirm,
         versions: purged.versions,
         commits: listed(&purged.commits),
         commit_count: purged.commits.len() as u64,
-        paths: purged
-            .found
-            .into_iter()
-            .take(MAX_LISTED)
-            .map(describe)
-            .collect(),
+        paths: purged.found.into_iter().take(MAX_LISTED).map(describe).collect(),
         out_of_reach: purged.out_of_reach,
         warnings: Vec::new(),
     })

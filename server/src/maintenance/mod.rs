@@ -41,9 +41,7 @@ struct Housekeeping {
 impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(_store: &Arc<Store>) -> Result<Self> {
-        Ok(Self {
-            housekeeping: Mutex::default(),
-        })
+        Ok(Self { housekeeping: Mutex::default() })
     }
 }
 
@@ -68,29 +66,14 @@ impl Area for State {
             .name("retention".into())
             .spawn(keep_house)
             .map_err(Error::failed)?;
-        *self
-            .housekeeping
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = Some(Housekeeping {
-            task,
-            running,
-            thread,
-        });
+        *self.housekeeping.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(Housekeeping { task, running, thread });
         Ok(())
     }
 
     fn shutdown(&self, _: &Service) {
-        let housekeeping = self
-            .housekeeping
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take();
-        if let Some(Housekeeping {
-            task,
-            running,
-            thread,
-        }) = housekeeping
-        {
+        let housekeeping = self.housekeeping.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(Housekeeping { task, running, thread }) = housekeeping {
             task.cancel();
             drop(running);
             let _ = thread.join();

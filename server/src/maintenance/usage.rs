@@ -11,9 +11,7 @@ pub(super) fn disk_usage(
     call: &Call,
     request: proto::DiskUsageRequest,
 ) -> Result<proto::DiskUsageReply> {
-    let usage = service
-        .store
-        .usage(&call.task, optional_repo(call, &request.repo)?)?;
+    let usage = service.store.usage(&call.task, optional_repo(call, &request.repo)?)?;
     Ok(proto::DiskUsageReply {
         repos: usage.repos.into_iter().map(repo).collect(),
         totals: usage.totals.map(totals),
@@ -21,14 +19,7 @@ pub(super) fn disk_usage(
     })
 }
 
-fn repo(
-    RepoUsage {
-        name,
-        quota,
-        share,
-        branches,
-    }: RepoUsage,
-) -> proto::RepoUsage {
+fn repo(RepoUsage { name, quota, share, branches }: RepoUsage) -> proto::RepoUsage {
     proto::RepoUsage {
         name,
         commits: share.commits,
@@ -41,13 +32,7 @@ fn repo(
     }
 }
 
-fn branch(
-    BranchUsage {
-        name,
-        tip_bytes,
-        share,
-    }: BranchUsage,
-) -> proto::BranchUsage {
+fn branch(BranchUsage { name, tip_bytes, share }: BranchUsage) -> proto::BranchUsage {
     proto::BranchUsage {
         name,
         commits: share.commits,

@@ -25,13 +25,7 @@ pub(super) fn merge(
         no_fast_forward: request.no_fast_forward,
         ..options(service, call, &context, request.options, &request.paths)?
     };
-    Ok(reply(service.store.merge(
-        &call.task,
-        &context,
-        named(&request.rev)?,
-        &options,
-        None,
-    )?))
+    Ok(reply(service.store.merge(&call.task, &context, named(&request.rev)?, &options, None)?))
 }
 
 pub(super) fn revert(
@@ -62,11 +56,7 @@ pub(super) fn finish(
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
     let options = options(service, call, &context, request.options, &[])?;
-    Ok(reply(
-        service
-            .store
-            .continue_merge(&call.task, &context, &options, None)?,
-    ))
+    Ok(reply(service.store.continue_merge(&call.task, &context, &options, None)?))
 }
 
 pub(super) fn abort(
@@ -75,9 +65,7 @@ pub(super) fn abort(
     request: proto::AbortMergeRequest,
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
-    Ok(reply(
-        service.store.abort_merge(&call.task, &context, None)?,
-    ))
+    Ok(reply(service.store.abort_merge(&call.task, &context, None)?))
 }
 
 pub(super) fn amend_status(
@@ -85,27 +73,18 @@ pub(super) fn amend_status(
     call: &Call,
     reply: &mut proto::StatusReply,
 ) -> Result<()> {
-    let Some(workspace) = reply
-        .workspace
-        .as_ref()
-        .filter(|_| !reply.merging.is_empty())
-    else {
+    let Some(workspace) = reply.workspace.as_ref().filter(|_| !reply.merging.is_empty()) else {
         return Ok(());
     };
-    let scope = proto::Scope {
-        dir: workspace.dir.clone(),
-        ..proto::Scope::default()
-    };
+    let scope = proto::Scope { dir: workspace.dir.clone(), ..proto::Scope::default() };
     let context = place::context(service, call, &Some(scope))?;
     let Some(unfinished) = service.store.unfinished_merge(&call.task, &context)? else {
         reply.merging.clear();
         return Ok(());
     };
     let conflicts = unfinished.conflicts.into_iter();
-    let conflicts = conflicts.map(|(path, kind)| proto::ConflictedPath {
-        path: path.into(),
-        kind: kind.name().into(),
-    });
+    let conflicts = conflicts
+        .map(|(path, kind)| proto::ConflictedPath { path: path.into(), kind: kind.name().into() });
     reply.conflicts = fitting(conflicts, 2 * LIST_BYTES, Message::encoded_len);
     reply.merging = convert::id(unfinished.other);
     reply.clean = false;
@@ -126,13 +105,9 @@ fn options(
 ) -> Result<MergeOptions> {
     let given = given.unwrap_or_default();
     let globs = |side, globs: Vec<String>| globs.into_iter().map(move |glob| (side, glob));
-    let preferences = globs(Side::Ours, given.ours)
-        .chain(globs(Side::Theirs, given.theirs))
-        .collect();
-    let mut choices = Choices {
-        preferences,
-        ..Choices::default()
-    };
+    let preferences =
+        globs(Side::Ours, given.ours).chain(globs(Side::Theirs, given.theirs)).collect();
+    let mut choices = Choices { preferences, ..Choices::default() };
     for resolution in given.resolutions {
         let path = sbx_store::content::path::normalize(&resolution.path)?;
         let choice = match resolution.kind() {
@@ -147,15 +122,11 @@ fn options(
             ResolutionKind::Base => Resolution::Base,
             ResolutionKind::Delete => Resolution::Delete,
             ResolutionKind::Unspecified => {
-                return Err(Error::invalid(format!(
-                    "the resolution for {path:?} has no kind"
-                )));
+                return Err(Error::invalid(format!("the resolution for {path:?} has no kind")));
             }
         };
         if choices.resolutions.insert(path.clone(), choice).is_some() {
-            return Err(Error::invalid(format!(
-                "there are two resolutions for {path:?}"
-            )));
+            return Err(Error::invalid(format!("there are two resolutions for {path:?}")));
         }
     }
     let expect =
@@ -183,9 +154,8 @@ fn fitting<T>(items: impl Iterator<Item = T>, budget: usize, size: impl Fn(&T) -
 }
 
 fn conflict(conflict: Conflict) -> proto::Conflict {
-    let [base, ours, theirs] = conflict
-        .versions
-        .map(|side| side.map(|side| convert::entry(&side.path, &side.entry)));
+    let [base, ours, theirs] =
+        conflict.versions.map(|side| side.map(|side| convert::entry(&side.path, &side.entry)));
     proto::Conflict {
         path: conflict.path.into(),
         kind: conflict.kind.name().into(),

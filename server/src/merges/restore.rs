@@ -13,10 +13,8 @@ const MAX_PATHS: usize = 10_000;
 
 fn check_count(paths: &[Vec<u8>]) -> Result<()> {
     if paths.len() > MAX_PATHS {
-        return Err(
-            Error::invalid(format!("more than {MAX_PATHS} paths are named"))
-                .with_hint("name their directories"),
-        );
+        return Err(Error::invalid(format!("more than {MAX_PATHS} paths are named"))
+            .with_hint("name their directories"));
     }
     Ok(())
 }
@@ -27,10 +25,7 @@ pub(super) fn tree_paths(context: &Context, typed: &[Vec<u8>]) -> Result<Vec<BSt
     if typed.iter().any(Vec::is_empty) {
         return Err(Error::invalid("a path is empty").with_hint("say `.` for everything"));
     }
-    typed
-        .iter()
-        .map(|path| Ok(context.tree_path(path)?))
-        .collect()
+    typed.iter().map(|path| Ok(context.tree_path(path)?)).collect()
 }
 
 pub(super) fn restore(

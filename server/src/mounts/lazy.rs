@@ -22,10 +22,7 @@ pub(super) fn in_vm<T>(
     scope: &Option<Scope>,
     work: impl FnOnce(Option<&mut dyn WorkingCopy>) -> Result<T>,
 ) -> Offer<T> {
-    let copy = service
-        .mounts
-        .mounts
-        .enter(&place::context(service, call, scope)?)?;
+    let copy = service.mounts.mounts.enter(&place::context(service, call, scope)?)?;
     copy.map(|mut copy| work(Some(&mut copy))).transpose()
 }
 
@@ -37,18 +34,11 @@ pub(super) fn checkout(
     let context = place::context(service, call, &request.scope)?;
     let branch = given(&request.new_branch).map(str::to_owned);
     let dir = Some(call.host_path(&request.to)?);
-    let new = NewWorkspace {
-        dir,
-        is_new_branch: branch.is_some(),
-        branch,
-    };
+    let new = NewWorkspace { dir, is_new_branch: branch.is_some(), branch };
     service.require_server()?;
     let mounts = &service.mounts.mounts;
     let made = mounts.checkout(&call.task, &context, &request.rev, new, request.allow_other)?;
-    Ok(CheckoutReply {
-        workspace: made.first().map(convert::workspace),
-        ..Default::default()
-    })
+    Ok(CheckoutReply { workspace: made.first().map(convert::workspace), ..Default::default() })
 }
 
 pub(super) fn fork(service: &Service, call: &Call, request: &ForkRequest) -> Result<ForkReply> {
@@ -56,19 +46,10 @@ pub(super) fn fork(service: &Service, call: &Call, request: &ForkRequest) -> Res
     let forks = workspaces::planned_forks(call, request)?;
     service.require_server()?;
     let mounts = &service.mounts.mounts;
-    let (commit, made) = mounts.fork(
-        &call.task,
-        &context,
-        &request.rev,
-        &forks,
-        request.allow_other,
-    )?;
+    let (commit, made) =
+        mounts.fork(&call.task, &context, &request.rev, &forks, request.allow_other)?;
     let forks = made.iter().map(convert::workspace).collect();
-    Ok(ForkReply {
-        id: convert::id(commit.id),
-        forks,
-        ..Default::default()
-    })
+    Ok(ForkReply { id: convert::id(commit.id), forks, ..Default::default() })
 }
 
 pub(super) fn remove(
@@ -81,21 +62,9 @@ pub(super) fn remove(
     let Some(workspace) = found.filter(is_ours) else {
         return Ok(None);
     };
-    let RemoveWorkspaceRequest {
-        delete,
-        with_branch,
-        discard,
-        ..
-    } = *request;
-    let options = RemoveOptions {
-        delete,
-        with_branch,
-        discard,
-    };
-    let removed = service
-        .mounts
-        .mounts
-        .remove(&call.task, workspace, options)?;
+    let RemoveWorkspaceRequest { delete, with_branch, discard, .. } = *request;
+    let options = RemoveOptions { delete, with_branch, discard };
+    let removed = service.mounts.mounts.remove(&call.task, workspace, options)?;
     Ok(Some(RemoveWorkspaceReply {
         workspace: Some(convert::workspace(&removed.workspace)),
         saved: convert::id(removed.saved),

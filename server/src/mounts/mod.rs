@@ -33,9 +33,7 @@ pub(crate) struct State {
 impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
-        Ok(Self {
-            mounts: Mounts::new(Arc::clone(store)),
-        })
+        Ok(Self { mounts: Mounts::new(Arc::clone(store)) })
     }
 
     pub fn images(&self) -> &Images {
@@ -72,9 +70,7 @@ impl Area for State {
         lazy::in_vm(service, call, &request.scope, |copy| {
             let context = place::context(service, call, &request.scope)?;
             let options = commit::options(service, call, &context, request)?;
-            let committed = service
-                .store
-                .commit_workspace(&call.task, &context, &options, copy)?;
+            let committed = service.store.commit_workspace(&call.task, &context, &options, copy)?;
             commit::reply(call, &context, committed)
         })
     }
@@ -97,10 +93,7 @@ impl Area for State {
         request: &CheckoutRequest,
     ) -> Offer<CheckoutReply> {
         if !request.to.is_empty() {
-            return request
-                .lazy
-                .then(|| lazy::checkout(service, call, request))
-                .transpose();
+            return request.lazy.then(|| lazy::checkout(service, call, request)).transpose();
         }
         lazy::in_vm(service, call, &request.scope, |copy| {
             switch::plain_checkout(service, call, request, copy)

@@ -19,24 +19,14 @@ use crate::service::Service;
 fn of_view(view: View) -> MountInfo {
     MountInfo {
         dir: view.dir.as_os_str().as_bytes().into(),
-        kind: if view.commit.is_some() {
-            "commit"
-        } else {
-            "repo"
-        }
-        .into(),
+        kind: if view.commit.is_some() { "commit" } else { "repo" }.into(),
         repo: view.repo,
         id: convert::id(view.commit),
     }
 }
 
 fn of_workspace(workspace: proto::Workspace) -> MountInfo {
-    MountInfo {
-        dir: workspace.dir,
-        kind: workspace.kind,
-        repo: workspace.repo,
-        id: workspace.head,
-    }
+    MountInfo { dir: workspace.dir, kind: workspace.kind, repo: workspace.repo, id: workspace.head }
 }
 
 pub(super) fn mount(service: &Service, call: &Call, request: MountRequest) -> Result<MountReply> {
@@ -51,17 +41,8 @@ pub(super) fn mount(service: &Service, call: &Call, request: MountRequest) -> Re
     };
     service.require_server()?;
     let mounts = &service.mounts.mounts;
-    let view = mounts.mount(
-        &call.task,
-        &repo,
-        commit.as_ref(),
-        &dir,
-        request.allow_other,
-    )?;
-    Ok(MountReply {
-        mount: Some(of_view(view)),
-        ..Default::default()
-    })
+    let view = mounts.mount(&call.task, &repo, commit.as_ref(), &dir, request.allow_other)?;
+    Ok(MountReply { mount: Some(of_view(view)), ..Default::default() })
 }
 
 pub(super) fn unmount(
@@ -69,26 +50,13 @@ pub(super) fn unmount(
     call: &Call,
     request: UnmountRequest,
 ) -> Result<UnmountReply> {
-    let request = RemoveWorkspaceRequest {
-        dir: request.dir,
-        ..Default::default()
-    };
+    let request = RemoveWorkspaceRequest { dir: request.dir, ..Default::default() };
     if let Some(removed) = lazy::remove(service, call, &request)? {
         let mount = removed.workspace.map(of_workspace);
-        return Ok(UnmountReply {
-            mount,
-            saved: removed.saved,
-            ..Default::default()
-        });
+        return Ok(UnmountReply { mount, saved: removed.saved, ..Default::default() });
     }
-    let view = service
-        .mounts
-        .mounts
-        .unmount(&call.task, &call.host_path(&request.dir)?)?;
-    Ok(UnmountReply {
-        mount: Some(of_view(view)),
-        ..Default::default()
-    })
+    let view = service.mounts.mounts.unmount(&call.task, &call.host_path(&request.dir)?)?;
+    Ok(UnmountReply { mount: Some(of_view(view)), ..Default::default() })
 }
 
 pub(super) fn list(
@@ -96,25 +64,15 @@ pub(super) fn list(
     call: &Call,
     request: ListMountsRequest,
 ) -> Result<ListMountsReply> {
-    let (mounts, repo) = (
-        &service.mounts.mounts,
-        place::optional_repo(call, &request.repo)?,
-    );
+    let (mounts, repo) = (&service.mounts.mounts, place::optional_repo(call, &request.repo)?);
     mounts.forget_lost_views();
     let mut all: Vec<_> = mounts.views(&call.task)?.into_iter().map(of_view).collect();
     all.retain(|view| repo.is_none_or(|repo| repo == view.repo));
     let workspaces = service.store.workspaces(&call.task, repo)?;
-    let lazy = workspaces
-        .iter()
-        .filter(|workspace| sbx_fuse::is_lazy(workspace));
+    let lazy = workspaces.iter().filter(|workspace| sbx_fuse::is_lazy(workspace));
     all.extend(lazy.map(convert::workspace).map(of_workspace));
     all.sort_by(|a, b| a.dir.cmp(&b.dir));
-    let keyed = all
-        .iter()
-        .map(|mount| (mount.dir.as_slice(), mount.clone()));
+    let keyed = all.iter().map(|mount| (mount.dir.as_slice(), mount.clone()));
     let page = Page::new(request.page_size, &request.page_token)?.fill(keyed);
-    Ok(ListMountsReply {
-        mounts: page.items,
-        next_page_token: page.next_token,
-    })
+    Ok(ListMountsReply { mounts: page.items, next_page_token: page.next_token })
 }

@@ -35,10 +35,7 @@ const FORMATS: [(ArchiveFormat, Format); 4] = [
 fn format(number: i32) -> Result<Option<Format>> {
     let named = ArchiveFormat::try_from(number)
         .map_err(|_| Error::invalid(format!("unknown format {number}")))?;
-    Ok(FORMATS
-        .iter()
-        .find(|(name, _)| *name == named)
-        .map(|(_, format)| *format))
+    Ok(FORMATS.iter().find(|(name, _)| *name == named).map(|(_, format)| *format))
 }
 
 pub(super) fn export(
@@ -47,23 +44,17 @@ pub(super) fn export(
     request: ExportRequest,
     sink: Sink<ExportReply>,
 ) -> Result<()> {
-    let (context, output) = (
-        place::context(service, call, &request.scope)?,
-        call.optional_host_path(&request.output)?,
-    );
+    let (context, output) =
+        (place::context(service, call, &request.scope)?, call.optional_host_path(&request.output)?);
     let compression = match request.compression.try_into() {
-        Ok(ArchiveCompression::Unspecified) => output
-            .as_deref()
-            .map(Compression::of_name)
-            .unwrap_or_default(),
+        Ok(ArchiveCompression::Unspecified) => {
+            output.as_deref().map(Compression::of_name).unwrap_or_default()
+        }
         Ok(ArchiveCompression::None) => Compression::None,
         Ok(ArchiveCompression::Gzip) => Compression::Gzip,
         Ok(ArchiveCompression::Zstd) => Compression::Zstd,
         Err(_) => {
-            return Err(Error::invalid(format!(
-                "unknown compression {}",
-                request.compression
-            )));
+            return Err(Error::invalid(format!("unknown compression {}", request.compression)));
         }
     };
     let format = format(request.format)?.unwrap_or(Format::Tar);
@@ -77,18 +68,11 @@ pub(super) fn export(
     let exported = match output {
         Some(output) => {
             call.require(crate::grant::Need::Write)?;
-            service
-                .store
-                .export_to_file(&call.task, &context, export, &output)?
+            service.store.export_to_file(&call.task, &context, export, &output)?
         }
         None => {
-            let mut out = BufWriter::with_capacity(
-                PIECE_BYTES,
-                Pieces {
-                    sink,
-                    relay: Relay::default(),
-                },
-            );
+            let mut out =
+                BufWriter::with_capacity(PIECE_BYTES, Pieces { sink, relay: Relay::default() });
             let exported = service.store.export(&call.task, &context, export, &mut out);
             out.into_parts().0.relay.finish(exported)?
         }
@@ -109,14 +93,8 @@ struct Pieces<'a> {
 impl Write for Pieces<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
-        let sent = (self.sink)(ExportReply {
-            data: piece.to_vec(),
-            ..ExportReply::default()
-        });
-        self.relay
-            .pass(sent)
-            .map(|()| piece.len())
-            .map_err(io::Error::other)
+        let sent = (self.sink)(ExportReply { data: piece.to_vec(), ..ExportReply::default() });
+        self.relay.pass(sent).map(|()| piece.len()).map_err(io::Error::other)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -141,9 +119,7 @@ fn open(path: &Path) -> Result<File> {
     if meta.is_file() || meta.is_dir() {
         Ok(file)
     } else {
-        Err(Error::invalid(format!(
-            "{path:?} is not a regular file or a directory"
-        )))
+        Err(Error::invalid(format!("{path:?} is not a regular file or a directory")))
     }
 }
 
@@ -163,8 +139,7 @@ pub(super) fn import_stream(
                 Some(Part::Data(data)) if bytes < MAX_STREAMED_BYTES => {
                     bytes += data.len() as u64;
                     call.task.check()?;
-                    file.write_all(&data)
-                        .context("write to", service.store.path())?;
+                    file.write_all(&data).context("write to", service.store.path())?;
                 }
                 Some(Part::Data(_)) => {
                     return Err(Error::invalid(format!(
@@ -190,20 +165,13 @@ fn import_from(
 ) -> Result<ImportReply> {
     let context = place::context(service, call, &request.scope)?;
     let repo = context.repo()?.to_owned();
-    let hold = |rev| {
-        given(rev)
-            .map(|rev| place::hold(service, call, &context, rev))
-            .transpose()
-    };
+    let hold = |rev| given(rev).map(|rev| place::hold(service, call, &context, rev)).transpose();
     let (base, parent) = (hold(&request.base)?, hold(&request.parent)?);
     let options = ImportOptions {
         format: format(request.format)?,
         base,
         image: given(&request.image).map(str::to_owned),
-        branch_is_named: request
-            .scope
-            .as_ref()
-            .is_some_and(|scope| !scope.branch.is_empty()),
+        branch_is_named: request.scope.as_ref().is_some_and(|scope| !scope.branch.is_empty()),
         commit: CommitOptions {
             message: request.message,
             author: given(&request.author).map(str::to_owned),
@@ -212,12 +180,8 @@ fn import_from(
             ..CommitOptions::default()
         },
     };
-    let imported = service
-        .store
-        .import(&call.task, &context, file()?, options)?;
-    let format = FORMATS
-        .iter()
-        .find(|(_, format)| *format == imported.format);
+    let imported = service.store.import(&call.task, &context, file()?, options)?;
+    let format = FORMATS.iter().find(|(_, format)| *format == imported.format);
     Ok(ImportReply {
         id: imported.id.to_string(),
         repo,

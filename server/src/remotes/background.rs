@@ -26,15 +26,10 @@ impl Background {
     pub fn start(store: Arc<Store>) -> Result<Self> {
         let task = Task::new("sbx");
         let own = task.clone();
-        let thread = thread::Builder::new()
-            .name("remotes".into())
-            .spawn(move || run(&store, &own));
+        let thread = thread::Builder::new().name("remotes".into()).spawn(move || run(&store, &own));
         let thread =
             thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
-        Ok(Self {
-            task,
-            thread: Some(thread),
-        })
+        Ok(Self { task, thread: Some(thread) })
     }
 }
 
@@ -71,8 +66,6 @@ fn run(store: &Store, task: &Task) {
             tracing::warn!(%error, "work on remotes failed");
             thread::sleep(10 * TICK);
         }
-        task.take_warnings()
-            .iter()
-            .for_each(|warning| tracing::warn!(warning));
+        task.take_warnings().iter().for_each(|warning| tracing::warn!(warning));
     }
 }

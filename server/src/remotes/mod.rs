@@ -42,29 +42,16 @@ impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
         store.set_ambient_credentials(from_environment());
-        Ok(Self {
-            background: Mutex::default(),
-        })
+        Ok(Self { background: Mutex::default() })
     }
 }
 
 impl crate::Client {
     /// What this process's AWS variables say, for a request.
     pub fn aws_credentials() -> AwsCredentials {
-        let Credentials {
-            access_key_id,
-            secret_access_key,
-            session_token,
-            region,
-            endpoint,
-        } = from_environment();
-        AwsCredentials {
-            access_key_id,
-            secret_access_key,
-            session_token,
-            region,
-            endpoint,
-        }
+        let Credentials { access_key_id, secret_access_key, session_token, region, endpoint } =
+            from_environment();
+        AwsCredentials { access_key_id, secret_access_key, session_token, region, endpoint }
     }
 }
 
@@ -73,24 +60,13 @@ fn from_environment() -> Credentials {
 }
 
 fn credentials(call: &Call, given: Option<AwsCredentials>) -> Result<Credentials> {
-    let AwsCredentials {
-        access_key_id,
-        secret_access_key,
-        session_token,
-        region,
-        endpoint,
-    } = given.unwrap_or_default();
+    let AwsCredentials { access_key_id, secret_access_key, session_token, region, endpoint } =
+        given.unwrap_or_default();
     if !(endpoint.is_empty() && region.is_empty()) {
         // Either decides which host is contacted.
         call.require(Need::Owner)?;
     }
-    Ok(Credentials {
-        access_key_id,
-        secret_access_key,
-        session_token,
-        region,
-        endpoint,
-    })
+    Ok(Credentials { access_key_id, secret_access_key, session_token, region, endpoint })
 }
 
 fn is_behind(store: &Store, context: &Context) -> Result<bool> {
@@ -122,13 +98,9 @@ impl Area for State {
         let Some(workspace) = &reply.workspace else {
             return Ok(());
         };
-        let unpushed = service
-            .store
-            .unpushed(&call.task, &workspace.repo, &workspace.branch)?;
+        let unpushed = service.store.unpushed(&call.task, &workspace.repo, &workspace.branch)?;
         reply.unpushed.extend(
-            unpushed
-                .into_iter()
-                .map(|(remote, commits)| proto::Unpushed { remote, commits }),
+            unpushed.into_iter().map(|(remote, commits)| proto::Unpushed { remote, commits }),
         );
         Ok(())
     }
@@ -150,11 +122,7 @@ impl Area for State {
         };
         let workspace = context.workspace.filter(|_| request.to.is_empty());
         let head = workspace.and_then(|workspace| store.hold(workspace.head.commit?).ok());
-        store.prefetch_tree(
-            &call.task,
-            &target.tree,
-            head.as_ref().map(|head| &head.tree),
-        )?;
+        store.prefetch_tree(&call.task, &target.tree, head.as_ref().map(|head| &head.tree))?;
         Ok(None)
     }
 }

@@ -16,11 +16,7 @@ use crate::service::Service;
 const PAGE_REFS: usize = 3000;
 
 fn message(Remote { name, address }: Remote) -> proto::Remote {
-    let Address {
-        url,
-        endpoint,
-        region,
-    } = address;
+    let Address { url, endpoint, region } = address;
     proto::Remote {
         name,
         url,
@@ -30,11 +26,7 @@ fn message(Remote { name, address }: Remote) -> proto::Remote {
 }
 
 fn reply(repo: &str, remote: Remote) -> RemoteReply {
-    RemoteReply {
-        repo: repo.into(),
-        remote: Some(message(remote)),
-        ..RemoteReply::default()
-    }
+    RemoteReply { repo: repo.into(), remote: Some(message(remote)), ..RemoteReply::default() }
 }
 
 pub(super) fn add(
@@ -43,19 +35,9 @@ pub(super) fn add(
     request: AddRemoteRequest,
 ) -> Result<RemoteReply> {
     let context = place::context(service, call, &request.scope)?;
-    let proto::Remote {
-        name,
-        url,
-        endpoint,
-        region,
-    } = request.remote.unwrap_or_default();
-    let remote = Remote {
-        name,
-        address: Address::new(&url, given(&endpoint), given(&region))?,
-    };
-    service
-        .store
-        .add_remote(&call.task, context.repo()?, &remote)?;
+    let proto::Remote { name, url, endpoint, region } = request.remote.unwrap_or_default();
+    let remote = Remote { name, address: Address::new(&url, given(&endpoint), given(&region))? };
+    service.store.add_remote(&call.task, context.repo()?, &remote)?;
     Ok(reply(context.repo()?, remote))
 }
 
@@ -66,12 +48,7 @@ pub(super) fn remove(
 ) -> Result<RemoteReply> {
     let context = place::context(service, call, &request.scope)?;
     let repo = context.repo()?;
-    Ok(reply(
-        repo,
-        service
-            .store
-            .remove_remote(&call.task, repo, &request.name)?,
-    ))
+    Ok(reply(repo, service.store.remove_remote(&call.task, repo, &request.name)?))
 }
 
 pub(super) fn list(
@@ -81,9 +58,7 @@ pub(super) fn list(
 ) -> Result<ListRemotesReply> {
     let context = place::context(service, call, &request.scope)?;
     let remotes = service.store.remotes(&call.task, context.repo()?)?;
-    Ok(ListRemotesReply {
-        remotes: remotes.into_iter().map(message).collect(),
-    })
+    Ok(ListRemotesReply { remotes: remotes.into_iter().map(message).collect() })
 }
 
 pub(super) fn show(
@@ -91,14 +66,10 @@ pub(super) fn show(
     call: &Call,
     request: ShowRemoteRequest,
 ) -> Result<ShowRemoteReply> {
-    let (context, keys) = (
-        place::context(service, call, &request.scope)?,
-        credentials(call, request.credentials)?,
-    );
+    let (context, keys) =
+        (place::context(service, call, &request.scope)?, credentials(call, request.credentials)?);
     let found =
-        service
-            .store
-            .remote_refs(&call.task, context.repo()?, given(&request.remote), &keys)?;
+        service.store.remote_refs(&call.task, context.repo()?, given(&request.remote), &keys)?;
     let token = |found: &RemoteRef| format!("{} {}", found.kind, found.name);
     let mut refs = [("branch", found.branches), ("tag", found.tags)]
         .into_iter()

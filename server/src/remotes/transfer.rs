@@ -21,68 +21,37 @@ const MAX_LISTED_REFS: usize = 3000;
 
 /// None stands for all.
 fn branches(context: &Context, named: Vec<String>, all: bool) -> Result<Vec<String>> {
-    let follows_none = context
-        .workspace
-        .as_ref()
-        .is_some_and(|workspace| workspace.head.branch.is_none());
+    let follows_none =
+        context.workspace.as_ref().is_some_and(|workspace| workspace.head.branch.is_none());
     match (named.is_empty(), all) {
         (false, true) => Err(Error::invalid("name branches or ask for all, not both")),
-        (true, false) if follows_none => Err(Error::from(sbx_store::Error::from(
-            WorkspaceError::NoBranch,
-        ))
-        .with_hint("name a branch")),
+        (true, false) if follows_none => {
+            Err(Error::from(sbx_store::Error::from(WorkspaceError::NoBranch))
+                .with_hint("name a branch"))
+        }
         (true, false) => Ok(vec![context.branch.clone()]),
         _ => Ok(named),
     }
 }
 
-fn traffic(
-    Traffic {
-        requests,
-        sent_bytes,
-        received_bytes,
-    }: Traffic,
-) -> Option<proto::Traffic> {
-    Some(proto::Traffic {
-        requests,
-        sent_bytes,
-        received_bytes,
-    })
+fn traffic(Traffic { requests, sent_bytes, received_bytes }: Traffic) -> Option<proto::Traffic> {
+    Some(proto::Traffic { requests, sent_bytes, received_bytes })
 }
 
 fn reply(call: &Call, transferred: Transferred) -> TransferReply {
-    let Transferred {
-        remote,
-        refs,
-        commits,
-        traffic: counted,
-    } = transferred;
+    let Transferred { remote, refs, commits, traffic: counted } = transferred;
     if refs.len() > MAX_LISTED_REFS {
-        call.task.warn(format!(
-            "only {MAX_LISTED_REFS} of {} refs are listed",
-            refs.len()
-        ));
+        call.task.warn(format!("only {MAX_LISTED_REFS} of {} refs are listed", refs.len()));
     }
     let id = |id: Option<CommitId>| id.map(|id| id.to_string()).unwrap_or_default();
-    let update = |Moved {
-                      kind,
-                      name,
-                      old,
-                      new,
-                  }| RefUpdate {
+    let update = |Moved { kind, name, old, new }| RefUpdate {
         kind: kind.noun().into(),
         name,
         old: id(old),
         new: id(new),
     };
     let refs = refs.into_iter().take(MAX_LISTED_REFS).map(update).collect();
-    TransferReply {
-        remote,
-        refs,
-        commits,
-        traffic: traffic(counted),
-        ..TransferReply::default()
-    }
+    TransferReply { remote, refs, commits, traffic: traffic(counted), ..TransferReply::default() }
 }
 
 /// A server does this in the background; a lone command has to do it before it ends.
@@ -90,8 +59,7 @@ fn trim_cache(service: &Service, call: &Call, credentials: &Credentials) {
     if service.require_server().is_err()
         && let Err(error) = service.store.trim_cache(&call.task, credentials)
     {
-        call.task
-            .warn(format!("the store is still over its cache-size: {error}"));
+        call.task.warn(format!("the store is still over its cache-size: {error}"));
     }
 }
 
@@ -141,9 +109,7 @@ pub(super) fn collect(
         dry_run: request.dry_run,
         credentials: credentials(call, request.credentials)?,
     };
-    let collected = service
-        .store
-        .collect_remote(&call.task, context.repo()?, &options)?;
+    let collected = service.store.collect_remote(&call.task, context.repo()?, &options)?;
     Ok(CollectRemoteReply {
         remote: collected.remote,
         commits: collected.commits,
@@ -157,18 +123,15 @@ pub(super) fn collect(
 }
 
 pub(super) fn evict(service: &Service, call: &Call, request: EvictRequest) -> Result<EvictReply> {
-    let size = given(&request.size).map_or_else(
-        || service.store.cache_size(),
-        |size| parse_size(size).map(Some),
-    )?;
+    let size = given(&request.size)
+        .map_or_else(|| service.store.cache_size(), |size| parse_size(size).map(Some))?;
     let evicted = service.store.evict(
         &call.task,
         size.unwrap_or(0),
         &credentials(call, request.credentials)?,
     )?;
     if size.is_some_and(|size| size > 0 && evicted.stored_bytes > size) {
-        call.task
-            .warn("the rest is not pushed, or is history's structure, and stays");
+        call.task.warn("the rest is not pushed, or is history's structure, and stays");
     }
     Ok(EvictReply {
         freed_bytes: evicted.freed_bytes,

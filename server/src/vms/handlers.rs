@@ -48,21 +48,10 @@ pub(super) fn start(
         }
         None => {
             let context = place::context(service, call, &request.scope)?;
-            vms.start(
-                task,
-                &context,
-                &request.rev,
-                new_branch,
-                &to,
-                &settings,
-                request.force,
-            )?
+            vms.start(task, &context, &request.rev, new_branch, &to, &settings, request.force)?
         }
     };
-    Ok(proto::StartVmReply {
-        vm: Some(describe(call, vm)),
-        ..Default::default()
-    })
+    Ok(proto::StartVmReply { vm: Some(describe(call, vm)), ..Default::default() })
 }
 
 pub(super) fn suspend(
@@ -71,16 +60,9 @@ pub(super) fn suspend(
     request: proto::SuspendVmRequest,
 ) -> Result<proto::SuspendVmReply> {
     let workspace = workspace(service, call, &request.scope)?;
-    let vm = service
-        .vms
-        .vms
-        .suspend(&call.task, &workspace, &request.message)?;
+    let vm = service.vms.vms.suspend(&call.task, &workspace, &request.message)?;
     let id = convert::id(vm.workspace.head.commit);
-    Ok(proto::SuspendVmReply {
-        id,
-        vm: Some(describe(call, vm)),
-        ..Default::default()
-    })
+    Ok(proto::SuspendVmReply { id, vm: Some(describe(call, vm)), ..Default::default() })
 }
 
 pub(super) fn resume(
@@ -94,14 +76,8 @@ pub(super) fn resume(
     let firecracker = call.optional_host_path(&request.firecracker)?;
     let workspace = workspace(service, call, &request.scope)?;
     service.require_server()?;
-    let vm = service
-        .vms
-        .vms
-        .resume(&call.task, &workspace, firecracker, request.force)?;
-    Ok(proto::ResumeVmReply {
-        vm: Some(describe(call, vm)),
-        ..Default::default()
-    })
+    let vm = service.vms.vms.resume(&call.task, &workspace, firecracker, request.force)?;
+    Ok(proto::ResumeVmReply { vm: Some(describe(call, vm)), ..Default::default() })
 }
 
 pub(super) fn stop(
@@ -110,10 +86,7 @@ pub(super) fn stop(
     request: proto::StopVmRequest,
 ) -> Result<proto::StopVmReply> {
     let workspace = workspace(service, call, &request.scope)?;
-    let (vm, saved) = service
-        .vms
-        .vms
-        .stop(&call.task, &workspace, request.discard)?;
+    let (vm, saved) = service.vms.vms.stop(&call.task, &workspace, request.discard)?;
     Ok(proto::StopVmReply {
         vm: Some(describe(call, vm)),
         saved: convert::id(saved),
@@ -127,20 +100,12 @@ pub(super) fn list(
     request: proto::ListVmsRequest,
 ) -> Result<proto::ListVmsReply> {
     let repo = place::optional_repo(call, &request.repo)?;
-    repo.map(|repo| service.store.repo(&call.task, repo))
-        .transpose()?;
+    repo.map(|repo| service.store.repo(&call.task, repo)).transpose()?;
     let vms = service.vms.vms.list(&call.task, repo)?.into_iter();
-    let keyed = vms.map(|vm| {
-        (
-            vm.workspace.dir.as_os_str().as_bytes().to_vec(),
-            describe(call, vm),
-        )
-    });
+    let keyed =
+        vms.map(|vm| (vm.workspace.dir.as_os_str().as_bytes().to_vec(), describe(call, vm)));
     let page = Page::new(request.page_size, &request.page_token)?.fill(keyed);
-    Ok(proto::ListVmsReply {
-        vms: page.items,
-        next_page_token: page.next_token,
-    })
+    Ok(proto::ListVmsReply { vms: page.items, next_page_token: page.next_token })
 }
 
 pub(super) fn serve_memory(
@@ -149,12 +114,8 @@ pub(super) fn serve_memory(
     request: proto::ServeMemoryRequest,
 ) -> Result<proto::ServeMemoryReply> {
     let socket = call.host_path(&request.socket)?;
-    let commit = place::hold(
-        service,
-        call,
-        &place::context(service, call, &request.scope)?,
-        &request.rev,
-    )?;
+    let commit =
+        place::hold(service, call, &place::context(service, call, &request.scope)?, &request.rev)?;
     service.require_server()?;
     Ok(proto::ServeMemoryReply {
         memory_bytes: service.vms.vms.serve_memory(&commit, &socket)?,
@@ -168,13 +129,8 @@ pub(super) fn stop_serving_memory(
     call: &Call,
     request: proto::StopServingMemoryRequest,
 ) -> Result<proto::StopServingMemoryReply> {
-    let released = service
-        .vms
-        .vms
-        .stop_serving_memory(&call.host_path(&request.socket)?)?;
-    Ok(proto::StopServingMemoryReply {
-        released_vms: released as u32,
-    })
+    let released = service.vms.vms.stop_serving_memory(&call.host_path(&request.socket)?)?;
+    Ok(proto::StopServingMemoryReply { released_vms: released as u32 })
 }
 
 pub(super) fn doctor(
@@ -182,19 +138,14 @@ pub(super) fn doctor(
     call: &Call,
     request: proto::DoctorRequest,
 ) -> Result<proto::DoctorReply> {
-    let checks = service
-        .vms
-        .vms
-        .doctor(&firecracker(call, &request.firecracker)?)?;
+    let checks = service.vms.vms.doctor(&firecracker(call, &request.firecracker)?)?;
     let checks = checks.into_iter().map(|check| proto::HostCheck {
         name: check.name.into(),
         ok: check.fix.is_none(),
         detail: check.detail,
         fix: check.fix.unwrap_or_default().into(),
     });
-    Ok(proto::DoctorReply {
-        checks: checks.collect(),
-    })
+    Ok(proto::DoctorReply { checks: checks.collect() })
 }
 
 fn workspace(service: &Service, call: &Call, scope: &Option<proto::Scope>) -> Result<Workspace> {
@@ -203,38 +154,17 @@ fn workspace(service: &Service, call: &Call, scope: &Option<proto::Scope>) -> Re
 
 fn firecracker(call: &Call, named: &[u8]) -> Result<PathBuf> {
     let own = || std::env::var_os("SBX_FIRECRACKER").map(PathBuf::from);
-    Ok(call
-        .optional_host_path(named)?
-        .or_else(own)
-        .unwrap_or("firecracker".into()))
+    Ok(call.optional_host_path(named)?.or_else(own).unwrap_or("firecracker".into()))
 }
 
 fn settings(call: &Call, given_settings: proto::VmSettings) -> Result<Settings> {
-    let proto::VmSettings {
-        memory,
-        netns,
-        vsock,
-        commit_every_millis,
-        ..
-    } = &given_settings;
+    let proto::VmSettings { memory, netns, vsock, commit_every_millis, .. } = &given_settings;
     let template = |path: &str| {
-        given(path)
-            .map(|path| call.host_path(path.as_bytes()).map(|_| path.to_owned()))
-            .transpose()
+        given(path).map(|path| call.host_path(path.as_bytes()).map(|_| path.to_owned())).transpose()
     };
     let jailer = |jailer: proto::VmJailer| -> Result<_> {
-        let proto::VmJailer {
-            program,
-            uid,
-            gid,
-            args,
-        } = jailer;
-        Ok(Jailer {
-            program: call.host_path(&program)?,
-            uid,
-            gid,
-            args,
-        })
+        let proto::VmJailer { program, uid, gid, args } = jailer;
+        Ok(Jailer { program: call.host_path(&program)?, uid, gid, args })
     };
     Ok(Settings {
         firecracker: firecracker(call, &given_settings.firecracker)?,

@@ -21,34 +21,23 @@ pub(super) struct OnMount {
 struct Adapted<T>(T);
 
 fn stored(commit: &Held, image: Image) -> StoredImage {
-    StoredImage {
-        commit: commit.clone(),
-        image,
-    }
+    StoredImage { commit: commit.clone(), image }
 }
 
 impl OnMount {
     fn with_images<T>(&self, work: impl FnOnce(&Images) -> Result<T>) -> Result<Adapted<T>> {
-        let server = self
-            .server
-            .get()
-            .and_then(Weak::upgrade)
-            .ok_or(Error::Cancelled)?;
+        let server = self.server.get().and_then(Weak::upgrade).ok_or(Error::Cancelled)?;
         work(server.mounts.images()).map(Adapted)
     }
 }
 
 impl LazyFiles for OnMount {
     fn share(&self, commit: &Held, image: Image) -> Result<Box<dyn SharedFile>> {
-        Ok(Box::new(self.with_images(|images| {
-            images.memory(stored(commit, image))
-        })?))
+        Ok(Box::new(self.with_images(|images| images.memory(stored(commit, image)))?))
     }
 
     fn disk(&self, commit: &Held, base: Image, state_dir: &Path) -> Result<Box<dyn CowDisk>> {
-        Ok(Box::new(self.with_images(|images| {
-            images.disk(state_dir, stored(commit, base))
-        })?))
+        Ok(Box::new(self.with_images(|images| images.disk(state_dir, stored(commit, base)))?))
     }
 
     fn recover(&self, state_dir: &Path) -> Result<Option<Box<dyn SealedDisk>>> {

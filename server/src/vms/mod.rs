@@ -34,16 +34,9 @@ impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
         let server = Arc::<OnceLock<_>>::default();
-        let lazy = lazy::OnMount {
-            store: store.clone(),
-            server: server.clone(),
-        };
+        let lazy = lazy::OnMount { store: store.clone(), server: server.clone() };
         let tmpfs = env::var_os("SBX_STAGING_DIR").and_then(|dir| std::path::absolute(dir).ok());
-        let vms = Vms::open(
-            store.clone(),
-            Box::new(lazy),
-            tmpfs.unwrap_or("/dev/shm".into()),
-        );
+        let vms = Vms::open(store.clone(), Box::new(lazy), tmpfs.unwrap_or("/dev/shm".into()));
         Ok(Self { vms, server })
     }
 }

@@ -22,15 +22,12 @@ use crate::service::Service;
 
 /// The scope's workspace, if it is a VM's.
 fn vm_at(service: &Service, call: &Call, scope: &Option<Scope>) -> Offer<Workspace> {
-    Ok(place::context(service, call, scope)?
-        .workspace
-        .filter(is_vm))
+    Ok(place::context(service, call, scope)?.workspace.filter(is_vm))
 }
 
 impl Area for State {
     fn start(&self, service: &Service) -> Result<()> {
-        self.server
-            .get_or_init(|| Arc::downgrade(&service.handle()));
+        self.server.get_or_init(|| Arc::downgrade(&service.handle()));
         Ok(())
     }
 
@@ -58,8 +55,7 @@ impl Area for State {
                 // Whatever answers on that socket gets to name the host files that are read.
                 call.require(Need::Owner)?;
                 let socket = call.host_path(&source.socket)?;
-                self.vms
-                    .commit_foreign(&call.task, &context, &options()?, &socket, source.diff)?
+                self.vms.commit_foreign(&call.task, &context, &options()?, &socket, source.diff)?
             }
             (_, Some(workspace)) if is_vm(workspace) => {
                 self.vms.commit(&call.task, workspace, &options()?)?
@@ -67,10 +63,7 @@ impl Area for State {
             _ => return Ok(None),
         };
         let paused_micros = done.pause.as_micros() as u64;
-        Ok(Some(CommitReply {
-            paused_micros,
-            ..commit::reply(call, &context, done.committed)?
-        }))
+        Ok(Some(CommitReply { paused_micros, ..commit::reply(call, &context, done.committed)? }))
     }
 
     fn status(
@@ -106,19 +99,12 @@ impl Area for State {
         };
         service.require_server()?;
         // A running VM always has unsaved work, so refusing for that would refuse every time.
-        let request = CheckoutRequest {
-            save: true,
-            ..request.clone()
-        };
-        self.vms
-            .with_copy(&call.task, &workspace, request.force, |vm| {
-                let reply = switch::plain_checkout(service, call, &request, Some(vm))?;
-                // No file is written.
-                Ok(Some(CheckoutReply {
-                    stats: None,
-                    ..reply
-                }))
-            })
+        let request = CheckoutRequest { save: true, ..request.clone() };
+        self.vms.with_copy(&call.task, &workspace, request.force, |vm| {
+            let reply = switch::plain_checkout(service, call, &request, Some(vm))?;
+            // No file is written.
+            Ok(Some(CheckoutReply { stats: None, ..reply }))
+        })
     }
 
     fn rollback(
@@ -136,14 +122,10 @@ impl Area for State {
         } else {
             service.require_server()?;
         }
-        self.vms
-            .with_copy(&call.task, &workspace, request.force, |vm| {
-                let reply = switch::plain_rollback(service, call, request, Some(vm))?;
-                Ok(Some(RollbackReply {
-                    stats: None,
-                    ..reply
-                }))
-            })
+        self.vms.with_copy(&call.task, &workspace, request.force, |vm| {
+            let reply = switch::plain_rollback(service, call, request, Some(vm))?;
+            Ok(Some(RollbackReply { stats: None, ..reply }))
+        })
     }
 
     fn undo(&self, service: &Service, call: &Call, request: &UndoRequest) -> Offer<UndoReply> {
@@ -167,15 +149,9 @@ impl Area for State {
         }
         service.require_server()?;
         let forks = workspaces::planned_forks(call, request)?;
-        let forked = self
-            .vms
-            .fork(&call.task, &workspace, &request.rev, forks, request.force)?;
+        let forked = self.vms.fork(&call.task, &workspace, &request.rev, forks, request.force)?;
         let forks = forked.workspaces.iter().map(convert::workspace).collect();
-        Ok(Some(ForkReply {
-            id: convert::id(forked.commit.id),
-            forks,
-            ..ForkReply::default()
-        }))
+        Ok(Some(ForkReply { id: convert::id(forked.commit.id), forks, ..ForkReply::default() }))
     }
 
     fn remove_workspace(
@@ -184,9 +160,7 @@ impl Area for State {
         call: &Call,
         request: &RemoveWorkspaceRequest,
     ) -> Offer<RemoveWorkspaceReply> {
-        let workspace = service
-            .store
-            .workspace_at(&call.task, &call.host_path(&request.dir)?)?;
+        let workspace = service.store.workspace_at(&call.task, &call.host_path(&request.dir)?)?;
         if !is_vm(&workspace) {
             return Ok(None);
         }

@@ -318,7 +318,7 @@ impl Scanner<'_> {
             _ => false,
         };
         let may_hide_files = is_dir && self.options.target.is_some() && place.rules.is_some();
- if !ignored && !may_hide_files {
+        if !ignored && !may_hide_files {
             return Ok(Some(place.scope));
         }
         Ok(match place.target.get(name)? {

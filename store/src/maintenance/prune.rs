@@ -197,7 +197,7 @@ impl Store {
                     Self::set_thinning(transaction, *id, Some(thinning))?;
                 }
                 let is_settled = goes && *degree == Some(memory_only);
- if !dry_run && !is_settled {
+                if !dry_run && !is_settled {
                     transaction.set(&RELEASED, &released(repo, *id), &memory_only)?;
                 }
             }

@@ -285,7 +285,8 @@ impl Collecting<'_> {
         let packs = fan_out(&parcels, UPLOADS / 2, |parcel| {
             let fetched = Mutex::new(BTreeMap::new());
             reader.frames(task, parcel.iter().copied(), |frame| {
-                Ok(drop(fetched.lock().insert(frame.at, frame)))
+                fetched.lock().insert(frame.at, frame);
+                Ok(())
             })?;
             let mut packer = Packer::default();
             for (at, fetched) in fetched.into_inner() {

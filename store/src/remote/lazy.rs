@@ -255,7 +255,8 @@ impl Store {
                     task.check()?;
                     let step = start..range.end.min(start + (128 << 10));
                     let _ = read::for_each(&nodes, content, step, |piece| {
-                        Ok(chunks.push(frame::short(piece.id.0)))
+                        chunks.push(frame::short(piece.id.0));
+                        Ok(())
                     });
                 }
             }

@@ -10,11 +10,7 @@ use crate::common::*;
 use crate::fixtures::*;
 
 fn open_disk(ws: &Dir) -> File {
-    File::options()
-        .read(true)
-        .write(true)
-        .open(ws.join("disks/root"))
-        .unwrap()
+    File::options().read(true).write(true).open(ws.join("disks/root")).unwrap()
 }
 
 fn stored_disk(ws: &Dir, rev: &str) -> Vec<u8> {
@@ -37,9 +33,7 @@ fn an_ext4_image_written_through_a_loop_device_passes_e2fsck() {
 
     let copy = copy_of(&ws, &ws.commit("written"));
     copy.sh("e2fsck -fn disks/root");
-    Mount::new(&copy, "../check", "mount -o loop,ro disks/root")
-        .snapshot()
-        .assert_eq(&written);
+    Mount::new(&copy, "../check", "mount -o loop,ro disks/root").snapshot().assert_eq(&written);
 }
 
 #[test]
@@ -51,31 +45,20 @@ fn random_reads_writes_punches_and_seals_match_a_plain_file() {
         write_at(&env.join("disk"), MIB, &noise(seed, len - MIB));
         commit_vm(&env);
         let ws = lazy_checkout(&env, "vm", "ws");
-        let plain = File::options()
-            .read(true)
-            .write(true)
-            .open(env.join("disk"))
-            .unwrap();
+        let plain = File::options().read(true).write(true).open(env.join("disk")).unwrap();
         let files = [open_disk(&ws), plain];
         for step in 0..400 {
             let grain = [1, PAGE][random.usize(0..2)];
             let start = random.u64(0..len) / grain * grain;
-            let size = random
-                .u64(1..100_000)
-                .next_multiple_of(grain)
-                .min(len - start);
+            let size = random.u64(1..100_000).next_multiple_of(grain).min(len - start);
             match random.u32(0..40) {
                 0..15 => {
                     let bytes = noise(random.u64(..), size);
-                    files
-                        .iter()
-                        .for_each(|file| file.write_all_at(&bytes, start).unwrap());
+                    files.iter().for_each(|file| file.write_all_at(&bytes, start).unwrap());
                 }
                 15..22 => {
                     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                    files
-                        .iter()
-                        .for_each(|file| fallocate(file, punch, start, size).unwrap());
+                    files.iter().for_each(|file| fallocate(file, punch, start, size).unwrap());
                 }
                 22 => files[0].sync_all().unwrap(),
                 23 => {
@@ -106,8 +89,7 @@ fn a_commit_is_one_instant_while_writes_go_on() {
     let commits = std::thread::scope(|scope| {
         scope.spawn(|| {
             for count in (1u64..).take_while(|_| !done.load(Relaxed)) {
-                disk.write_all_at(&count.to_le_bytes(), count % PAGES * PAGE)
-                    .unwrap();
+                disk.write_all_at(&count.to_le_bytes(), count % PAGES * PAGE).unwrap();
             }
         });
         let commits = [(); 5].map(|()| ws.sbx("commit -q").run());
@@ -120,10 +102,7 @@ fn a_commit_is_one_instant_while_writes_go_on() {
         let number = |page: &[u8]| u64::from_le_bytes(*page.first_chunk().unwrap());
         let counts: Vec<_> = bytes.chunks(PAGE as usize).map(number).collect();
         newest = *counts.iter().max().unwrap();
-        assert!(
-            counts.iter().all(|count| newest - count < PAGES),
-            "torn: {counts:?}"
-        );
+        assert!(counts.iter().all(|count| newest - count < PAGES), "torn: {counts:?}");
     }
     assert!(newest > PAGES);
 }
@@ -185,18 +164,13 @@ fn rollback_checkout_and_undo_move_memory_and_disks_together() {
 #[ignore = "needs root"]
 fn newer_disks_are_never_offered_for_resuming_with_older_memory() {
     let env = TestEnv::new();
-    env.sh(
-        "echo memory > memory; echo disk > disk; echo devices > vmstate
+    env.sh("echo memory > memory; echo disk > disk; echo devices > vmstate
             sbx commit --repo vm --branch main --memory memory --vmstate vmstate \
-              --disk root=disk --machine '{\"vcpus\": 7}'",
-    );
+              --disk root=disk --machine '{\"vcpus\": 7}'");
     let ws = lazy_checkout(&env, "vm", "ws");
     ws.sbx("commit --allow-empty").ok();
     assert_contains(&ws.sbx("show --json").ok(), "vcpus");
     write_at(&ws.join("disks/root"), 0, b"new");
-    assert_contains(
-        &ws.sbx("commit").run().expect(0).stderr,
-        "cannot be resumed",
-    );
+    assert_contains(&ws.sbx("commit").run().expect(0).stderr, "cannot be resumed");
     assert_lacks(&ws.sbx("show --json").ok(), "vcpus");
 }

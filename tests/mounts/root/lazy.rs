@@ -10,15 +10,10 @@ use crate::fixtures::*;
 fn python_git_and_gcc_run_in_a_fork_whose_commit_is_what_the_kernel_shows() {
     let env = TestEnv::new();
     let source = varied(&env);
-    source.write(
-        "main.c",
-        "#include <stdio.h>\nint main(void) { puts(\"built\"); }\n",
-    );
+    source.write("main.c", "#include <stdio.h>\nint main(void) { puts(\"built\"); }\n");
     source.write("module.py", "ANSWER = 42\n");
-    source.sh(
-        "git init -q; git add main.c module.py many; git commit -qm start
-               setfattr -n trusted.overlay.redirect -v /many dir",
-    );
+    source.sh("git init -q; git add main.c module.py many; git commit -qm start
+               setfattr -n trusted.overlay.redirect -v /many dir");
     source.sbx("fork -n 2 --lazy --to ../try").ok();
     let (fork, sibling) = (env.existing_workspace("try/1"), env.dir("try/2"));
     fork.snapshot().assert_eq(&source.snapshot());
@@ -48,10 +43,7 @@ fn rollback_checkout_and_undo_work_under_a_running_program() {
         sbx rollback -q HEAD~1 > /dev/null; ls; cat deep/file
         sbx undo > /dev/null; ls; cat deep/file new
         sbx checkout -q --save main > /dev/null; cat second");
-    assert_eq!(
-        seen,
-        "deep\nsecond\nhello\ndeep\nnew\nchanged\nunsaved\nlinked\n"
-    );
+    assert_eq!(seen, "deep\nsecond\nhello\ndeep\nnew\nchanged\nunsaved\nlinked\n");
     ws.snapshot().assert_eq(&source.snapshot());
     assert!(is_clean(&ws));
 }
@@ -62,10 +54,8 @@ fn random_edits_commit_and_roll_back_as_the_kernel_shows_them() {
     for seed in seeds(2) {
         let (env, mut random) = (TestEnv::new(), fastrand::Rng::with_seed(seed));
         let source = env.workspace("src");
-        source.sh(
-            "mkdir -p a/{a,b} b/a c; for d in a/a a/b b b/a c; do echo $d > $d/c; done
-                   ln c/c a/c; sbx commit",
-        );
+        source.sh("mkdir -p a/{a,b} b/a c; for d in a/a a/b b b/a c; do echo $d > $d/c; done
+                   ln c/c a/c; sbx commit");
         let ws = lazy_checkout(&env, "src", "ws");
         let mut history = vec![(ws.commit("start"), ws.snapshot())];
         for round in 0..8 {
@@ -141,8 +131,7 @@ fn a_refused_removal_leaves_it_mounted() {
     varied(&env);
     env.sbx("checkout main --repo src --lazy --to ws").ok();
     env.write("ws/new", "unsaved");
-    env.sbx("workspace rm ws --with-branch")
-        .fails(exit::REFUSED);
+    env.sbx("workspace rm ws --with-branch").fails(exit::REFUSED);
     assert_eq!(env.read("ws/new"), "unsaved");
 }
 
@@ -152,14 +141,10 @@ fn what_is_mounted_outlasts_a_collection() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
     ws.commit("empty");
-    for (seed, how) in [
-        (1, "mount side ../view"),
-        (2, "checkout side -b own --lazy --to ../lazy"),
-    ] {
+    for (seed, how) in [(1, "mount side ../view"), (2, "checkout side -b own --lazy --to ../lazy")]
+    {
         ws.write("data", noise(seed, MIB));
-        ws.sh(&format!(
-            "sbx commit -b side; sbx {how}; sbx checkout main; sbx branch -d side"
-        ));
+        ws.sh(&format!("sbx commit -b side; sbx {how}; sbx checkout main; sbx branch -d side"));
     }
     env.sbx("gc --now").ok();
     assert!(fs::read(env.join("view/data")).unwrap() == noise(1, MIB));
@@ -201,10 +186,7 @@ fn a_thousand_episodes_leave_no_growing_pile() {
     };
     let (early, late) = (episodes("1..200"), episodes("201..1000"));
     let report = format!("mounts, files, descriptors and memory went from {early:?} to {late:?}");
-    assert!(
-        late.0 == early.0 && late.1 <= early.1 && late.2 <= early.2 + 4,
-        "{report}"
-    );
+    assert!(late.0 == early.0 && late.1 <= early.1 && late.2 <= early.2 + 4, "{report}");
     assert!(late.3 <= early.3 + 16 * MIB, "{report}");
     ws.snapshot().assert_eq(&source.snapshot());
 }

@@ -11,10 +11,7 @@ fn survives(end: fn(Server) -> Outcome) {
     env.write("disk", noise(1, MIB));
     commit_vm(&env);
     let server = env.serve("");
-    let (ws, vm) = (
-        lazy_checkout(&env, "src", "ws"),
-        lazy_checkout(&env, "vm", "guest"),
-    );
+    let (ws, vm) = (lazy_checkout(&env, "src", "ws"), lazy_checkout(&env, "vm", "guest"));
     env.sh("sbx mount main view --repo src; sbx mount all --repo src");
     ws.sh("echo unsaved > new; rm other");
     for (offset, bytes) in [(100, "committed"), (5000, "not even synced")] {
@@ -33,10 +30,7 @@ fn survives(end: fn(Server) -> Outcome) {
     assert_eq!(env.read("all/branches/main/other"), "other\n");
     assert_same_bytes(&vm.join("disks/root"), &env.join("disk"));
     assert_commits_as_shown(&ws);
-    assert_same_bytes(
-        &copy_of(&vm, &vm.commit("kept")).join("disks/root"),
-        &env.join("disk"),
-    );
+    assert_same_bytes(&copy_of(&vm, &vm.commit("kept")).join("disks/root"), &env.join("disk"));
     env.sh("for dir in view all ws guest; do sbx unmount $dir; done");
     assert_nothing_left(&env);
 }
@@ -53,10 +47,7 @@ fn a_stopped_server_unmounts_and_the_next_command_mounts_again() {
     survives(|server| {
         let store = server.socket().parent().unwrap().to_owned();
         let outcome = server.stop();
-        assert_eq!(
-            mounts_under(store.parent().unwrap()),
-            Vec::<std::path::PathBuf>::new()
-        );
+        assert_eq!(mounts_under(store.parent().unwrap()), Vec::<std::path::PathBuf>::new());
         outcome
     });
 }
@@ -72,18 +63,11 @@ fn a_server_killed_while_it_reads_its_own_mount_still_dies() {
     for round in 0..3 {
         let server = env.serve("");
         source.sbx("mount main ../view").ok();
-        let reading = env
-            .sbx(&format!("commit --repo copy --branch b{round} --dir view"))
-            .spawn();
+        let reading = env.sbx(&format!("commit --repo copy --branch b{round} --dir view")).spawn();
         let io = format!("/proc/{}/io", server.pid());
         wait_until("the commit to be under way", || {
             let text = fs::read_to_string(&io).unwrap();
-            text.split_whitespace()
-                .nth(1)
-                .unwrap()
-                .parse::<u64>()
-                .unwrap()
-                > 8 * MIB
+            text.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() > 8 * MIB
         });
         server.kill();
         reading.kill();
@@ -126,18 +110,13 @@ fn a_kill_in_the_middle_of_a_fork_leaves_all_or_nothing() {
     commit_vm(&env);
     for repo in ["src", "vm"] {
         let server = env.serve("");
-        let fork = env
-            .sbx(&format!("fork main --repo {repo} -n 200 --lazy --to forks"))
-            .spawn();
-        wait_until("some forks to be mounted", || {
-            mounts_under(&env.join("forks")).len() > 3
-        });
+        let fork = env.sbx(&format!("fork main --repo {repo} -n 200 --lazy --to forks")).spawn();
+        wait_until("some forks to be mounted", || mounts_under(&env.join("forks")).len() > 3);
         server.kill();
         fork.kill();
         let made = env.sbx("mount -q").ok();
         assert!(matches!(made.lines().count(), 0 | 200), "{made}");
-        made.lines()
-            .for_each(|dir| drop(env.sbx("unmount").arg(dir).ok()));
+        made.lines().for_each(|dir| drop(env.sbx("unmount").arg(dir).ok()));
         assert_eq!(env.sh("ls forks"), "");
         assert_nothing_left(&env);
         wait_until("the server to leave", || !env.has("store/sbx.sock"));

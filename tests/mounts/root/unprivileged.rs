@@ -30,16 +30,11 @@ const SERVER: &str = r#"
 
 fn user_env() -> TestEnv {
     let maker = TestEnv::direct();
-    maker.sh(
-        "mkdir -p src/dir; echo old > src/dir/file; echo gone > src/gone; echo disk > disk
-              chown -R 65534:65534 src; sbx commit --repo src --branch main --dir src",
-    );
+    maker.sh("mkdir -p src/dir; echo old > src/dir/file; echo gone > src/gone; echo disk > disk
+              chown -R 65534:65534 src; sbx commit --repo src --branch main --dir src");
     commit_vm(&maker);
     let env = TestEnv::unprivileged();
-    maker.sh(&format!(
-        "cp -a store {0}/own; chown -R 65534:65534 {0}/own",
-        env.path().display()
-    ));
+    maker.sh(&format!("cp -a store {0}/own; chown -R 65534:65534 {0}/own", env.path().display()));
     env.with_store("own")
 }
 
@@ -64,20 +59,14 @@ fn views_lazy_workspaces_and_disks_work_and_outlast_a_kill() {
          for dir in view ws guest; do sbx unmount -q $dir; test ! -e $dir; done
          ls own/lazy",
     );
-    assert_eq!(
-        output,
-        "fuse.fuse-overlayfs\ngone\nold\nnew\ndir\nlocked\nold\nnew\nDisk\n"
-    );
+    assert_eq!(output, "fuse.fuse-overlayfs\ngone\nold\nnew\ndir\nlocked\nold\nnew\nDisk\n");
 }
 
 #[test]
 #[ignore = "needs root"]
 fn what_is_missing_is_named() {
     let lazy = "sbx checkout main --repo src --lazy --to ws 2>&1 || test ! -e ws";
-    assert_contains(
-        &as_user(&user_env(), "600", &format!("serve; {lazy}")),
-        "/dev/fuse",
-    );
+    assert_contains(&as_user(&user_env(), "600", &format!("serve; {lazy}")), "/dev/fuse");
     let only_fusermount = "mkdir few; ln -s $(type -P sbx fusermount3) few; PATH=$PWD/few serve";
     let output = as_user(&user_env(), "666", &format!("{only_fusermount}; {lazy}"));
     assert_contains(&output, "fuse-overlayfs is not installed");

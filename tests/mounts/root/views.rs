@@ -67,12 +67,7 @@ fn a_warm_view_needs_no_server() {
     let read = "timeout -s KILL 60 grep -rc hello view/dir view/many view/large";
     let cold = env.sh(read);
     let pid = server.pid();
-    assert_eq!(
-        env.sh(&format!(
-            "trap 'kill -CONT {pid}' EXIT; kill -STOP {pid}; {read}"
-        )),
-        cold
-    );
+    assert_eq!(env.sh(&format!("trap 'kill -CONT {pid}' EXIT; kill -STOP {pid}; {read}")), cold);
 }
 
 #[test]
@@ -110,14 +105,9 @@ fn a_repo_view_follows_its_refs() {
 fn others_come_in_only_when_allowed_and_as_modes_permit() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
-    ws.sh(
-        "echo a > open; echo b > private; chmod 600 private; sbx commit
-           sbx mount main ../closed; sbx mount main ../shared --allow-other",
-    );
-    let may_read = |file| {
-        !env.sh(&format!("{AS_NOBODY} cat {file} || true"))
-            .is_empty()
-    };
+    ws.sh("echo a > open; echo b > private; chmod 600 private; sbx commit
+           sbx mount main ../closed; sbx mount main ../shared --allow-other");
+    let may_read = |file| !env.sh(&format!("{AS_NOBODY} cat {file} || true")).is_empty();
     assert_eq!(
         ["closed/open", "shared/open", "shared/private"].map(may_read),
         [false, true, false]
@@ -133,14 +123,10 @@ fn bad_requests_are_refused_and_change_nothing() {
     ws.sbx("mount main ../store/inside").fails(exit::REFUSED);
     ws.sbx("mount absent ../view").fails(exit::NOT_FOUND);
     env.sbx("mount view --repo absent").fails(exit::NOT_FOUND);
-    assert_contains(
-        &ws.sbx("unmount dir").fails(exit::NOT_FOUND),
-        "nothing is mounted",
-    );
+    assert_contains(&ws.sbx("unmount dir").fails(exit::NOT_FOUND), "nothing is mounted");
     ws.sbx("checkout main --lazy --to dir").fails(exit::REFUSED);
     env.write("forks/2/taken", "");
-    ws.sbx("fork -n 3 --lazy --to ../forks")
-        .fails(exit::REFUSED);
+    ws.sbx("fork -n 3 --lazy --to ../forks").fails(exit::REFUSED);
     assert_eq!(ws.sbx("branch -q").ok(), "main\n");
     assert_nothing_left(&env);
 
@@ -160,10 +146,7 @@ fn damaged_data_is_an_io_error_and_a_log_line() {
     ws.write("large", &bytes);
     ws.commit("whole");
     let packs = fs::read_dir(env.store().join("packs")).unwrap().flatten();
-    let pack = packs
-        .map(|pack| pack.path())
-        .max_by_key(|pack| disk_usage(pack))
-        .unwrap();
+    let pack = packs.map(|pack| pack.path()).max_by_key(|pack| disk_usage(pack)).unwrap();
     write_at(&pack, pack.metadata().unwrap().len() / 2, b"damage");
 
     let server = env.serve("");

@@ -55,11 +55,7 @@ impl Machine {
         if let Some(path) = request["vsock_override"].get("uds_path") {
             config["vsock"]["uds_path"] = path.clone();
         }
-        for wanted in request["network_overrides"]
-            .as_array()
-            .into_iter()
-            .flatten()
-        {
+        for wanted in request["network_overrides"].as_array().into_iter().flatten() {
             let interfaces = config["network-interfaces"].as_array_mut();
             let mut interfaces = interfaces.into_iter().flatten();
             let interface = interfaces.find(|found| found["iface_id"] == wanted["iface_id"]);
@@ -89,9 +85,7 @@ impl Machine {
         }
         let vsock = config["vsock"]["uds_path"].as_str().map(UnixListener::bind);
         Ok(Self {
-            _vsock: vsock
-                .transpose()
-                .map_err(|error| format!("vsock: {error}"))?,
+            _vsock: vsock.transpose().map_err(|error| format!("vsock: {error}"))?,
             config,
             running,
             memory,
@@ -172,20 +166,14 @@ impl Machine {
         }
         let mut words = line.split(' ');
         let command = words.next().unwrap();
-        let mut number = || {
-            words
-                .next()
-                .map_or(0, |n| u64::from_str_radix(n, 16).unwrap())
-        };
+        let mut number = || words.next().map_or(0, |n| u64::from_str_radix(n, 16).unwrap());
         let (first, count, seed) = (number(), number(), number());
         let (mut sum, mut block) = (0, [0; PAGE as usize]);
         for index in first..first + count {
             let mut outcome = Ok(());
             match command {
                 "w" => {
-                    self.memory
-                        .page(index)
-                        .copy_from_slice(&pattern(index, seed));
+                    self.memory.page(index).copy_from_slice(&pattern(index, seed));
                     self.dirty.insert(index);
                 }
                 "s" => sum = checksum(sum, self.memory.page(index)),

@@ -45,10 +45,8 @@ impl Memory {
     }
 
     fn map(bytes: u64, file: Option<&File>) -> io::Result<Self> {
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::PRIVATE | MapFlags::NORESERVE,
-        );
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
         let mut regions = Vec::new();
         for (offset, size) in [(0, bytes.min(SPLIT)), (SPLIT, bytes.saturating_sub(SPLIT))] {
             // SAFETY: a new mapping, at an address that the kernel picks, overlaps nothing.
@@ -59,16 +57,9 @@ impl Memory {
                     None => mm::mmap_anonymous(null_mut(), size as usize, access, flags),
                 }
             }? as u64;
-            regions.push(Region {
-                address,
-                offset,
-                size,
-            });
+            regions.push(Region { address, offset, size });
         }
-        Ok(Self {
-            regions,
-            _page_server: None,
-        })
+        Ok(Self { regions, _page_server: None })
     }
 
     pub fn from_page_server(socket: &str, bytes: u64) -> io::Result<Self> {
@@ -102,12 +93,7 @@ impl Memory {
         let descriptors = [uffd.as_fd()];
         let mut attached = SendAncillaryBuffer::new(&mut space);
         attached.push(SendAncillaryMessage::ScmRights(&descriptors));
-        sendmsg(
-            &stream,
-            &[IoSlice::new(message.as_bytes())],
-            &mut attached,
-            SendFlags::empty(),
-        )?;
+        sendmsg(&stream, &[IoSlice::new(message.as_bytes())], &mut attached, SendFlags::empty())?;
         drop(attached);
         memory._page_server = Some((uffd, stream));
         Ok(memory)

@@ -46,12 +46,8 @@ impl Model {
     }
 
     pub fn disk(&self) -> Vec<u8> {
-        let block = |index| {
-            self.blocks
-                .get(&index)
-                .cloned()
-                .unwrap_or_else(|| Self::first_content(index))
-        };
+        let block =
+            |index| self.blocks.get(&index).cloned().unwrap_or_else(|| Self::first_content(index));
         (0..DISK_BLOCKS).flat_map(block).collect()
     }
 }
@@ -89,17 +85,13 @@ impl Guest {
     #[track_caller]
     pub fn write_memory(&mut self, pages: Range<u64>, seed: u64) {
         self.fill('w', pages.clone(), seed);
-        self.model
-            .pages
-            .extend(pages.map(|page| (page, pattern(page, seed))));
+        self.model.pages.extend(pages.map(|page| (page, pattern(page, seed))));
     }
 
     #[track_caller]
     pub fn write_disk(&mut self, blocks: Range<u64>, seed: u64) {
         self.fill('W', blocks.clone(), seed);
-        self.model
-            .blocks
-            .extend(blocks.map(|block| (block, pattern(block, seed))));
+        self.model.blocks.extend(blocks.map(|block| (block, pattern(block, seed))));
     }
 
     /// Changes some memory and some of the disk, differently for each seed.
@@ -121,9 +113,7 @@ impl Guest {
     #[track_caller]
     pub fn assert_memory(&self, pages: Range<u64>) {
         let zeros = vec![0; PAGE as usize];
-        let contents = pages
-            .clone()
-            .map(|page| self.model.pages.get(&page).unwrap_or(&zeros));
+        let contents = pages.clone().map(|page| self.model.pages.get(&page).unwrap_or(&zeros));
         let expected = contents.fold(0, |sum, page| checksum(sum, page));
         let command = format!("s {:x} {:x}", pages.start, pages.end - pages.start);
         assert_eq!(self.ask(&command), expected, "memory pages {pages:x?}");

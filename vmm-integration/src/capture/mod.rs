@@ -98,8 +98,7 @@ impl Subject {
         let hotplug = self.config.memory_hotplug.as_ref();
         let hotplug_mib = hotplug.and_then(|region| region["total_size_mib"].as_u64());
         let mib = self.config.machine_config.mem_size_mib;
-        mib.saturating_add(hotplug_mib.unwrap_or(0))
-            .saturating_mul(1 << 20)
+        mib.saturating_add(hotplug_mib.unwrap_or(0)).saturating_mul(1 << 20)
     }
 
     /// Takes a snapshot, and calls `freeze_disks` within the same pause. After a failure a VM that
@@ -116,17 +115,14 @@ impl Subject {
         let started = Instant::now();
         // Also for a VM that says it is paused: the devices of one that was loaded and never
         // resumed are still live.
-        let written = api
-            .pause()
-            .and_then(|()| api.snapshot(kind, &vmstate, &memory));
+        let written = api.pause().and_then(|()| api.snapshot(kind, &vmstate, &memory));
         if let Err(error) = written {
             return Err(self.give_up(error, || self.resume_unsnapshotted(api)));
         }
         // Only now has Firecracker finished the disk requests that were in flight.
         let disks = freeze_disks().map_err(|error| self.give_up(error, || api.resume()))?;
         if self.running && then == Then::Resume {
-            api.resume()
-                .map_err(|error| self.give_up(error, || api.resume()))?;
+            api.resume().map_err(|error| self.give_up(error, || api.resume()))?;
         }
         match Snapshot::open(slot, kind, started.elapsed()) {
             Ok(snapshot) => Ok((snapshot, disks)),
@@ -143,10 +139,9 @@ impl Subject {
             {
                 capture
             }
-            Some(Err(resume)) => Error::LeftPaused {
-                capture: capture.into(),
-                resume: resume.into(),
-            },
+            Some(Err(resume)) => {
+                Error::LeftPaused { capture: capture.into(), resume: resume.into() }
+            }
             _ => capture,
         }
     }
@@ -180,11 +175,8 @@ mod tests {
     use super::*;
 
     fn hazard(version: Version, config: serde_json::Value) -> Option<String> {
-        let subject = Subject {
-            version,
-            config: serde_json::from_value(config).unwrap(),
-            running: true,
-        };
+        let subject =
+            Subject { version, config: serde_json::from_value(config).unwrap(), running: true };
         subject.diff_hazard()
     }
 

@@ -30,11 +30,7 @@ pub(crate) struct StagingDir {
 
 impl StagingDir {
     pub fn new(path: PathBuf, seen_as: String) -> Self {
-        Self {
-            path,
-            seen_as,
-            reports_holes: OnceLock::new(),
-        }
+        Self { path, seen_as, reports_holes: OnceLock::new() }
     }
 
     /// Probes on first use.
@@ -55,10 +51,7 @@ pub(crate) struct Tmpfs {
 
 impl Tmpfs {
     pub fn new(path: PathBuf) -> Self {
-        Self {
-            path,
-            is_fit: OnceLock::new(),
-        }
+        Self { path, is_fit: OnceLock::new() }
     }
 
     /// The directory, if it is in RAM and a Diff can be read back from it.
@@ -101,11 +94,7 @@ impl Drop for Room {
 impl Slot {
     pub fn new(dir: &StagingDir, room: Option<Room>) -> Result<Self> {
         let name = files::random_name()?;
-        Ok(Self {
-            path: dir.path.join(&name),
-            seen_as: format!("{}/{name}", dir.seen_as),
-            room,
-        })
+        Ok(Self { path: dir.path.join(&name), seen_as: format!("{}/{name}", dir.seen_as), room })
     }
 
     pub fn is_in_memory(&self) -> bool {
@@ -158,10 +147,8 @@ pub(crate) fn is_in_memory(dir: &Path) -> bool {
 
 /// A file in `dir` that has no name, so that nothing is left of it however we end.
 pub(crate) fn scratch_file(dir: &Path) -> Result<File> {
-    let (unnamed, mode) = (
-        OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC,
-        Mode::RUSR | Mode::WUSR,
-    );
+    let (unnamed, mode) =
+        (OFlags::RDWR | OFlags::TMPFILE | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
     if let Ok(file) = rustix::fs::open(dir, unnamed, mode) {
         return Ok(file.into());
     }

@@ -33,10 +33,7 @@ impl Snapshot {
         let memory = match self.kind {
             SnapshotKind::Full => image::write(writer, &source, previous.memory)?,
             SnapshotKind::Diff => {
-                let zeros = Image {
-                    len: source.size,
-                    root: None,
-                };
+                let zeros = Image { len: source.size, root: None };
                 image::write_over(writer, &source, previous.memory.unwrap_or(zeros))?
             }
         };
@@ -73,10 +70,7 @@ pub(crate) fn captured(
     machine: Option<&Machine>,
 ) -> Result<Captured> {
     let tree = parts.write(writer, goal.parent.as_ref().map(|parent| &parent.tree))?;
-    Ok(Captured {
-        machine: machine.map(Machine::to_json),
-        ..tree.into()
-    })
+    Ok(Captured { machine: machine.map(Machine::to_json), ..tree.into() })
 }
 
 fn whole<'a>(mut file: &'a File, path: &'a Path) -> Result<FileSource<'a>> {

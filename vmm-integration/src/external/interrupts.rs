@@ -26,12 +26,7 @@ pub(super) fn defer() -> Deferred {
                 && libc::signal(*signal, note as *const () as libc::sighandler_t) != libc::SIG_ERR
         }
     };
-    Deferred(
-        [libc::SIGINT, libc::SIGTERM]
-            .into_iter()
-            .filter(take_over)
-            .collect(),
-    )
+    Deferred([libc::SIGINT, libc::SIGTERM].into_iter().filter(take_over).collect())
 }
 
 impl Drop for Deferred {

@@ -51,10 +51,7 @@ impl Mark {
             socket: bytes(socket),
             staging_dirs: staging_dirs.map(bytes).collect(),
         };
-        let mark = Self {
-            path: folder.join(files::random_name()?),
-            contents,
-        };
+        let mark = Self { path: folder.join(files::random_name()?), contents };
         fs::write(&mark.path, serde_json::json!(mark.contents).to_string())
             .at("write", &mark.path)?;
         Ok(mark)
@@ -87,10 +84,7 @@ impl Contents {
 
 impl Drop for Mark {
     fn drop(&mut self) {
-        self.contents
-            .staging_dirs
-            .iter()
-            .for_each(|dir| files::discard(as_path(dir)));
+        self.contents.staging_dirs.iter().for_each(|dir| files::discard(as_path(dir)));
         files::discard(&self.path);
     }
 }
@@ -103,10 +97,8 @@ impl Drop for Pausing {
 
 impl Vms {
     pub(crate) fn recover_captures(&self) {
-        for path in self
-            .entries(Folder::Captures)
-            .into_iter()
-            .filter(|path| path.extension().is_none())
+        for path in
+            self.entries(Folder::Captures).into_iter().filter(|path| path.extension().is_none())
         {
             let contents = fs::read(&path)
                 .ok()

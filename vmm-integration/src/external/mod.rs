@@ -52,22 +52,10 @@ impl Vms {
         let turn = self.foreign.get(target.identity.clone());
         let _turn = turn.lock();
         let parent_file = self.make(Folder::Parents)?.join(&target.identity);
-        let mut vm = Foreign {
-            vms: self,
-            api,
-            socket,
-            target,
-            diff,
-            parent_file,
-            pause: Duration::ZERO,
-        };
-        let committed = self
-            .store
-            .commit_to_branch(task, context, options, &mut vm)?;
-        Ok(VmCommitted {
-            committed,
-            pause: vm.pause,
-        })
+        let mut vm =
+            Foreign { vms: self, api, socket, target, diff, parent_file, pause: Duration::ZERO };
+        let committed = self.store.commit_to_branch(task, context, options, &mut vm)?;
+        Ok(VmCommitted { committed, pause: vm.pause })
     }
 }
 
@@ -85,9 +73,8 @@ struct Foreign<'a> {
 
 impl Foreign<'_> {
     fn previous(&self) -> Result<Option<(Held, VmParts)>> {
-        let id = fs::read(&self.parent_file)
-            .ok()
-            .and_then(|json| serde_json::from_slice(&json).ok());
+        let id =
+            fs::read(&self.parent_file).ok().and_then(|json| serde_json::from_slice(&json).ok());
         let Some(Ok(commit)) = id.map(|id| self.vms.store.hold(id)) else {
             self.forget_ended_processes();
             return Ok(None);
@@ -133,20 +120,14 @@ impl Foreign<'_> {
         if let Some(reason) = reason.as_ref().filter(|_| self.diff) {
             task.warn(format!("took a Full snapshot, since {reason}"));
         }
-        let kind = if reason.is_some() {
-            SnapshotKind::Full
-        } else {
-            SnapshotKind::Diff
-        };
+        let kind = if reason.is_some() { SnapshotKind::Full } else { SnapshotKind::Diff };
         let freeze = || {
             let freeze = |(drive, (file, dir)): (&Drive, (File, Option<_>))| match drive.read_only {
                 true => Ok(file),
                 false => {
                     let beside = dir.as_ref().map(files::fd_path);
-                    let near: Vec<_> = [scratch.as_path()]
-                        .into_iter()
-                        .chain(beside.as_deref())
-                        .collect();
+                    let near: Vec<_> =
+                        [scratch.as_path()].into_iter().chain(beside.as_deref()).collect();
                     copy::freeze(&file, &near, &scratch)
                 }
             };
@@ -171,11 +152,8 @@ impl Foreign<'_> {
 impl Capture for Foreign<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let subject = Subject::inspect(&mut self.api)?;
-        let machine = Machine::describe(
-            &subject.config,
-            subject.version,
-            subject.version.snapshot_format(),
-        )?;
+        let machine =
+            Machine::describe(&subject.config, subject.version, subject.version.snapshot_format())?;
         let previous = self.previous()?;
         let doubt = match &previous {
             _ if !self.diff => Some("no Diff was asked for".to_owned()),

@@ -27,10 +27,7 @@ impl Target {
         let stat = read(&proc_dir.join("stat"))?;
         // Field 22. The name, which is field 2, may hold anything, but ends at the last bracket.
         let stat = String::from_utf8_lossy(&stat);
-        let started = stat
-            .rsplit(')')
-            .next()
-            .and_then(|rest| rest.split(' ').nth(20));
+        let started = stat.rsplit(')').next().and_then(|rest| rest.split(' ').nth(20));
         let boot = read(Path::new("/proc/sys/kernel/random/boot_id"))?;
         let boot = String::from_utf8_lossy(&boot);
         let identity = format!("{}_{pid}_{}", boot.trim(), started.unwrap_or_default());
@@ -40,9 +37,7 @@ impl Target {
     /// Whether the process with this identity still exists.
     pub fn is_alive(identity: &str) -> bool {
         let pid = identity.split('_').nth(1).and_then(|pid| pid.parse().ok());
-        let target = pid
-            .and_then(Pid::from_raw)
-            .and_then(|pid| Self::new(pid).ok());
+        let target = pid.and_then(Pid::from_raw).and_then(|pid| Self::new(pid).ok());
         target.is_some_and(|target| target.identity == identity)
     }
 
@@ -52,9 +47,7 @@ impl Target {
         let file = File::from(self.open(path, OFlags::RDONLY | OFlags::NONBLOCK)?);
         let found = file.metadata().at("inspect", path)?;
         let descriptors = self.proc_dir.join("fd");
-        let mut held = fs::read_dir(&descriptors)
-            .at("list", &descriptors)?
-            .flatten();
+        let mut held = fs::read_dir(&descriptors).at("list", &descriptors)?.flatten();
         let is_it = |other: fs::Metadata| (other.dev(), other.ino()) == (found.dev(), found.ino());
         if !held.any(|entry| fs::metadata(entry.path()).is_ok_and(is_it)) {
             return Err(Error::Unsupported(format!(
@@ -85,11 +78,9 @@ impl Target {
     /// enter what is theirs, and others only what is open to all.
     pub fn reaches(&self, dir: &Path) -> bool {
         let theirs = self.open(dir, OFlags::PATH).ok().map(File::from);
-        let (Some(Ok(theirs)), Ok(ours), Ok((uid, _))) = (
-            theirs.map(|dir| dir.metadata()),
-            fs::metadata(dir),
-            self.owner(),
-        ) else {
+        let (Some(Ok(theirs)), Ok(ours), Ok((uid, _))) =
+            (theirs.map(|dir| dir.metadata()), fs::metadata(dir), self.owner())
+        else {
             return false;
         };
         let enterable = |dir: &Path| {
@@ -104,10 +95,9 @@ impl Target {
     /// with none, in its working directory.
     pub fn staging_dir(&self, parent: Option<&Path>, name: &str) -> StagingDir {
         match parent {
-            Some(parent) => StagingDir::new(
-                parent.join(name),
-                parent.join(name).to_string_lossy().into_owned(),
-            ),
+            Some(parent) => {
+                StagingDir::new(parent.join(name), parent.join(name).to_string_lossy().into_owned())
+            }
             None => StagingDir::new(self.proc_dir.join("cwd").join(name), name.to_owned()),
         }
     }
@@ -117,12 +107,8 @@ impl Target {
         files::make_new_private_dir(path)?;
         let (uid, gid) = self.owner()?;
         if uid != rustix::process::geteuid().as_raw() {
-            chown(
-                files::fd_path(&files::open_dir(path)?),
-                Some(uid),
-                Some(gid),
-            )
-            .at("give Firecracker", path)?;
+            chown(files::fd_path(&files::open_dir(path)?), Some(uid), Some(gid))
+                .at("give Firecracker", path)?;
         }
         Ok(())
     }
@@ -132,13 +118,7 @@ impl Target {
         let status = fs::read(&path).at("read", &path)?;
         let status = String::from_utf8_lossy(&status);
         // The fourth id is the one that file access goes by.
-        let id = |key| {
-            crate::host::field(&status, key)?
-                .split('\t')
-                .nth(3)?
-                .parse()
-                .ok()
-        };
+        let id = |key| crate::host::field(&status, key)?.split('\t').nth(3)?.parse().ok();
         let ids = id("Uid").zip(id("Gid"));
         ids.ok_or_else(|| Error::invalid("process status", format!("{path:?} names no owner")))
     }

@@ -54,11 +54,7 @@ pub(crate) struct Api {
 impl Api {
     pub fn connect(socket: &Path) -> Result<Self> {
         let stream = files::connect(socket).at("connect to Firecracker at", socket)?;
-        Ok(Self {
-            socket: socket.to_owned(),
-            pid: files::peer(&stream),
-            stream: Some(stream),
-        })
+        Ok(Self { socket: socket.to_owned(), pid: files::peer(&stream), stream: Some(stream) })
     }
 
     /// The process that answers.
@@ -99,8 +95,7 @@ impl Api {
     }
 
     fn command(&mut self, request: &str, body: Value) -> Result<()> {
-        self.call(request, Some(&body.to_string()), WORK_TIMEOUT)
-            .map(drop)
+        self.call(request, Some(&body.to_string()), WORK_TIMEOUT).map(drop)
     }
 
     fn call(&mut self, request: &str, body: Option<&str>, timeout: Duration) -> Result<Vec<u8>> {

@@ -76,12 +76,8 @@ impl Process {
             (Isolation::None, None) => "run",
             _ => "set up namespaces (which takes root, or user namespaces) and run",
         };
-        let process = Self {
-            child: command.spawn().at(action, program)?,
-            socket,
-            log: launch.log,
-            stderr,
-        };
+        let process =
+            Self { child: command.spawn().at(action, program)?, socket, log: launch.log, stderr };
         spawn::kill_with_reader(&lifeline, process.pid()).doing("tie Firecracker to sbx")?;
         Ok(process)
     }

@@ -22,13 +22,8 @@ pub(crate) const OWN_DIR: &str = ".sbx";
 pub(super) const JAIL_ID: &str = "sbx";
 
 const LIBRARY_DIRS: [&str; 3] = ["/usr", "/lib", "/lib64"];
-const DEVICES: [&str; 5] = [
-    "/dev/kvm",
-    "/dev/net/tun",
-    "/dev/null",
-    "/dev/urandom",
-    "/dev/userfaultfd",
-];
+const DEVICES: [&str; 5] =
+    ["/dev/kvm", "/dev/net/tun", "/dev/null", "/dev/urandom", "/dev/userfaultfd"];
 
 /// How to run Firecracker under its jailer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,12 +71,7 @@ impl Root {
             None => (base.join("root"), Isolation::Private),
         };
         fs::create_dir_all(&dir).at("create", &dir)?;
-        let mut root = Self {
-            dir,
-            isolation,
-            binds: Vec::new(),
-            exposed: Vec::new(),
-        };
+        let mut root = Self { dir, isolation, binds: Vec::new(), exposed: Vec::new() };
         let own = root.make_way(&Path::new(OWN_DIR).join("x"))?;
         root.hand_over(own.parent().unwrap_or(&own))?;
         if program.dynamic && root.is_confined() {
@@ -207,8 +197,7 @@ mod tests {
     fn a_recorded_path_cannot_climb_out_of_the_root() {
         let base = tempfile::tempdir().unwrap();
         let mut root = root(base.path(), "../../a/../disk");
-        root.expose_file(Path::new("/x"), Path::new("../../a/../disk"))
-            .unwrap();
+        root.expose_file(Path::new("/x"), Path::new("../../a/../disk")).unwrap();
         assert_eq!(root.binds.last().unwrap().1, base.path().join("root/disk"));
         assert!(base.path().join("root/a").is_dir());
     }

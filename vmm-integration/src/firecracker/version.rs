@@ -34,11 +34,7 @@ impl Version {
 
     /// The name of the load field that turns dirty-page tracking on.
     pub fn tracking_field(self) -> &'static str {
-        if self < Self(1, 13, 0) {
-            "enable_diff_snapshots"
-        } else {
-            "track_dirty_pages"
-        }
+        if self < Self(1, 13, 0) { "enable_diff_snapshots" } else { "track_dirty_pages" }
     }
 
     pub fn overrides_vsock(self) -> bool {

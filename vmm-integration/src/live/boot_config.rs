@@ -44,10 +44,7 @@ impl BootConfig {
         let given: VmConfig = files::parse_json(&bytes, WHAT)?;
         let mut json: Value = files::parse_json(&bytes, WHAT)?;
         if !json.pointer(BOOT_FILES[0].0).is_some_and(Value::is_string) {
-            return Err(Error::invalid(
-                WHAT,
-                "it has no boot-source.kernel_image_path",
-            ));
+            return Err(Error::invalid(WHAT, "it has no boot-source.kernel_image_path"));
         }
         let find = |name: &str| {
             let beside = path.with_file_name("").join(name);
@@ -69,13 +66,7 @@ impl BootConfig {
         }
         let warnings = rewrite(&mut json, settings)?;
         let config = serde_json::from_value(json.clone()).map_err(|e| Error::invalid(WHAT, e))?;
-        Ok(Self {
-            json,
-            config,
-            disks,
-            boot_files,
-            warnings,
-        })
+        Ok(Self { json, config, disks, boot_files, warnings })
     }
 
     /// Puts the files into `root`, and returns Firecracker's arguments for booting from them.
@@ -102,27 +93,17 @@ fn rewrite(json: &mut Value, settings: &Settings) -> Result<Vec<String>> {
     }
     top.entry("drives").or_insert(json!([]));
     let defaults = json!({ "vcpu_count": 1, "mem_size_mib": 128 });
-    if let Some(machine) = top
-        .entry("machine-config")
-        .or_insert(defaults)
-        .as_object_mut()
-    {
+    if let Some(machine) = top.entry("machine-config").or_insert(defaults).as_object_mut() {
         machine.insert("track_dirty_pages".into(), true.into());
     }
     if let Some(vsock) = top.get_mut("vsock").and_then(Value::as_object_mut) {
-        let name = settings
-            .vsock
-            .as_deref()
-            .and_then(|path| path.rsplit('/').next());
+        let name = settings.vsock.as_deref().and_then(|path| path.rsplit('/').next());
         let path = format!("{VSOCK_DIR}/{}", name.unwrap_or(VSOCK_NAME));
         vsock.insert("uds_path".into(), path.into());
     }
     for (section, id_field) in [("drives", "drive_id"), ("pmem", "id")] {
         for drive in objects(top.get_mut(section)) {
-            let id = drive
-                .get(id_field)
-                .and_then(Value::as_str)
-                .unwrap_or_default();
+            let id = drive.get(id_field).and_then(Value::as_str).unwrap_or_default();
             let path = format!("disks/{id}");
             drive.insert("path_on_host".into(), path.into());
         }
@@ -150,15 +131,9 @@ mod tests {
         for (name, content) in [("vm.json", config), ("vmlinux", ""), ("root.img", "")] {
             std::fs::write(dir.path().join(name), content).unwrap();
         }
-        let settings = Settings {
-            taps: [("eth0".into(), "tap{n}".into())].into(),
-            ..Settings::default()
-        };
-        BootConfig::read(
-            &dir.path().join("vm.json"),
-            Path::new("/nowhere"),
-            &settings.numbered(7),
-        )
+        let settings =
+            Settings { taps: [("eth0".into(), "tap{n}".into())].into(), ..Settings::default() };
+        BootConfig::read(&dir.path().join("vm.json"), Path::new("/nowhere"), &settings.numbered(7))
     }
 
     #[test]
@@ -185,10 +160,7 @@ mod tests {
             ("{", "line 1"),
             ("[]", "kernel_image_path"),
             (r#"{"drives": 3}"#, "expected a sequence"),
-            (
-                r#"{"boot-source": {"kernel_image_path": "lost"}}"#,
-                "/nowhere/lost",
-            ),
+            (r#"{"boot-source": {"kernel_image_path": "lost"}}"#, "/nowhere/lost"),
         ] {
             let message = read(config).err().unwrap().to_string();
             assert!(message.contains(cause), "{message}");

@@ -29,10 +29,7 @@ pub(super) fn open_input(workspace: &Path) -> Result<File> {
         Err(errno) => return Err(errno).at("create", &path),
     }
     let mut options = File::options();
-    options
-        .read(true)
-        .write(true)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
+    options.read(true).write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW);
     let fifo = options.open(&path).at("open", &path)?;
     if !fifo.metadata().at("inspect", &path)?.file_type().is_fifo() {
         let why = format!("{path:?} is not a FIFO; move it away");
@@ -43,10 +40,7 @@ pub(super) fn open_input(workspace: &Path) -> Result<File> {
 
 pub(super) fn open_log(path: &Path) -> Result<File> {
     let mut options = File::options();
-    options
-        .append(true)
-        .create(true)
-        .custom_flags(libc::O_NOFOLLOW);
+    options.append(true).create(true).custom_flags(libc::O_NOFOLLOW);
     options.open(path).at("open", path)
 }
 
@@ -89,13 +83,7 @@ pub(super) fn remove_devices(workspace: &Path) {
 /// Removes all of sbx's files, and says whether the directory is then empty.
 pub(super) fn remove_all(workspace: &Path) -> bool {
     remove_devices(workspace);
-    for file in [
-        INPUT,
-        OUTPUT,
-        OLDER_OUTPUT,
-        FIRECRACKER_LOG,
-        OLDER_FIRECRACKER_LOG,
-    ] {
+    for file in [INPUT, OUTPUT, OLDER_OUTPUT, FIRECRACKER_LOG, OLDER_FIRECRACKER_LOG] {
         let _ = fs::remove_file(workspace.join(file));
     }
     for dir in [DISKS, VSOCK_DIR] {

@@ -42,11 +42,7 @@ impl Disk {
 
     /// Firecracker syncs its drives inside the pause. Durability comes with the commit instead.
     pub fn defer_sync(&self) -> Option<Box<dyn Send + '_>> {
-        if let Self::Cow(disk) = self {
-            Some(disk.defer_sync())
-        } else {
-            None
-        }
+        if let Self::Cow(disk) = self { Some(disk.defer_sync()) } else { None }
     }
 
     pub fn freeze(&self, scratch: &Path) -> error::Result<Frozen> {

@@ -86,21 +86,16 @@ impl Launcher<'_> {
         // A load opens whatever paths the snapshot has, and they may be another VM's files. Until
         // the guest runs nothing is written, so a wrong record can be corrected from the process.
         for _ in 0..2 {
-            let mut run = self
-                .load(vm, &machine)
-                .map_err(|error| match error.fault() {
-                    Some(Error::Rejected { request, message })
-                        if is_guess && message.contains("os error 2") =>
-                    {
-                        let (request, message) = (request.clone(), message.clone());
-                        Error::DrivesUnrecorded(Error::Rejected { request, message }.into()).into()
-                    }
-                    _ => error,
-                })?;
-            let config = run
-                .api
-                .config()
-                .map_err(|error| run.process.explain(error))?;
+            let mut run = self.load(vm, &machine).map_err(|error| match error.fault() {
+                Some(Error::Rejected { request, message })
+                    if is_guess && message.contains("os error 2") =>
+                {
+                    let (request, message) = (request.clone(), message.clone());
+                    Error::DrivesUnrecorded(Error::Rejected { request, message }.into()).into()
+                }
+                _ => error,
+            })?;
+            let config = run.api.config().map_err(|error| run.process.explain(error))?;
             let found = Machine::describe(&config, self.program.version, None)?;
             if run.foreign_drive(&found.drives).is_none()
                 && found.vsock.is_some() == machine.vsock.is_some()
@@ -130,9 +125,7 @@ impl Launcher<'_> {
         request["snapshot_path"] = site.root.write_own("vmstate", &vm.vmstate)?.into();
         let mut run = self.spawn(site, Vec::new(), machine, &vm.commit, Some(memory))?;
         run.end_on_lost_memory()?;
-        run.api
-            .load(request)
-            .map_err(|error| run.process.explain(error))?;
+        run.api.load(request).map_err(|error| run.process.explain(error))?;
         run.working_set = Some(hint);
         Ok(run)
     }
@@ -141,9 +134,7 @@ impl Launcher<'_> {
     fn overrides(&self, machine: &Machine) -> Result<Value> {
         let (settings, version) = (self.settings, self.program.version);
         let too_old = |what| {
-            Error::Unsupported(format!(
-                "Firecracker {version} cannot {what}; that came with 1.16"
-            ))
+            Error::Unsupported(format!("Firecracker {version} cannot {what}; that came with 1.16"))
         };
         let mut request = json!({ version.tracking_field(): true });
         if !settings.taps.is_empty() {
@@ -152,11 +143,7 @@ impl Launcher<'_> {
         }
         let own_vsock =
             Path::new(VSOCK_DIR).join(self.vsock_socket().file_name().unwrap_or_default());
-        if machine
-            .vsock
-            .as_ref()
-            .is_some_and(|recorded| own_vsock != Path::new(recorded))
-        {
+        if machine.vsock.as_ref().is_some_and(|recorded| own_vsock != Path::new(recorded)) {
             if !version.overrides_vsock() {
                 return Err(too_old("move a snapshot's vsock socket").into());
             }
@@ -195,9 +182,8 @@ impl Launcher<'_> {
 
         let mut disks: Vec<(Drive, Disk)> = Vec::new();
         for drive in &machine.drives {
-            let image = images
-                .get(&drive.id)
-                .ok_or_else(|| Error::DiskMissing(drive.id.clone()))?;
+            let image =
+                images.get(&drive.id).ok_or_else(|| Error::DiskMissing(drive.id.clone()))?;
             let disk = self.make_disk(&dir, &root, drive, commit, *image)?;
             let is_twin = |(other, _): &(Drive, _)| {
                 other.path == drive.path && other.read_only && drive.read_only
@@ -209,31 +195,19 @@ impl Launcher<'_> {
         }
         console::link_disks(
             &self.workspace.dir,
-            disks
-                .iter()
-                .map(|(drive, disk)| (drive.id.as_str(), disk.path())),
+            disks.iter().map(|(drive, disk)| (drive.id.as_str(), disk.path())),
         )?;
-        Ok(Site {
-            root,
-            disks,
-            staging,
-            dir,
-        })
+        Ok(Site { root, disks, staging, dir })
     }
 
     fn make_staging(&self, dir: &RunDir, root: &mut Root) -> Result<Staging> {
         let (path, seen_as) = root.own("staging");
         files::make_private_dir(&path)?;
         root.hand_over(&path)?;
-        let mut staging = Staging {
-            tmpfs: None,
-            disk: StagingDir::new(path, seen_as),
-        };
+        let mut staging = Staging { tmpfs: None, disk: StagingDir::new(path, seen_as) };
         if let Some(tmpfs) = self.vms.tmpfs.usable() {
-            let (path, seen_as) = (
-                tmpfs.join(format!("sbx-{}", files::random_name()?)),
-                root.own("tmpfs").1,
-            );
+            let (path, seen_as) =
+                (tmpfs.join(format!("sbx-{}", files::random_name()?)), root.own("tmpfs").1);
             symlink(&path, dir.0.join(TMPFS_LINK)).context("create a link in", &dir.0)?;
             files::make_new_private_dir(&path)?;
             root.hand_over(&path)?;
@@ -280,16 +254,14 @@ impl Launcher<'_> {
         if can_mount {
             let state = dir.0.join(COW_DIR).join(&drive.id);
             let mounted = match drive.read_only {
-                true => lazy
-                    .share(commit, image)
-                    .map(|file| Disk::Shared(file, image)),
+                true => lazy.share(commit, image).map(|file| Disk::Shared(file, image)),
                 false => lazy.disk(commit, image, &state).map(Disk::Cow),
             };
             match mounted {
                 Ok(disk) => return Ok(disk),
-                Err(error) => self.task.warn(format!(
-                    "disks are copied, since there is no mount: {error}"
-                )),
+                Err(error) => {
+                    self.task.warn(format!("disks are copied, since there is no mount: {error}"))
+                }
             }
             files::discard(&state);
         }
@@ -308,18 +280,13 @@ impl Launcher<'_> {
     ) -> Result<Option<Box<dyn SharedFile>>> {
         let share = || self.vms.lazy.share(&vm.commit, vm.memory);
         let warn = |error: &_| {
-            self.task.warn(format!(
-                "VMs share no memory, since there is no mount: {error}"
-            ))
+            self.task.warn(format!("VMs share no memory, since there is no mount: {error}"))
         };
         match self.settings.memory {
-            Some(MemoryBackend::Fuse | MemoryBackend::Copy) if machine.huge_pages => {
-                Err(Error::invalid(
-                    "memory backend",
-                    "a guest with huge pages loads only through uffd",
-                )
-                .into())
-            }
+            Some(MemoryBackend::Fuse | MemoryBackend::Copy) if machine.huge_pages => Err(
+                Error::invalid("memory backend", "a guest with huge pages loads only through uffd")
+                    .into(),
+            ),
             Some(MemoryBackend::Fuse) => share().map(Some),
             None if !machine.huge_pages => Ok(share().inspect_err(warn).ok()),
             _ => Ok(None),
@@ -377,10 +344,7 @@ impl Launcher<'_> {
                 (Memory::Copied, "File")
             }
         };
-        Ok((
-            memory,
-            json!({ "backend_type": kind, "backend_path": seen_as }),
-        ))
+        Ok((memory, json!({ "backend_type": kind, "backend_path": seen_as })))
     }
 
     fn spawn(
@@ -391,18 +355,9 @@ impl Launcher<'_> {
         origin: &Held,
         memory: Option<Memory>,
     ) -> Result<Run> {
-        let Self {
-            settings,
-            workspace,
-            program,
-            ..
-        } = *self;
-        let is_known = |id: &&String| {
-            machine
-                .interfaces
-                .iter()
-                .any(|interface| interface.id == **id)
-        };
+        let Self { settings, workspace, program, .. } = *self;
+        let is_known =
+            |id: &&String| machine.interfaces.iter().any(|interface| interface.id == **id);
         if let Some(id) = settings
             .taps
             .keys()

@@ -85,20 +85,14 @@ impl Vms {
     /// The VMs of `repo`, or of every repo that `task` sees, by path.
     pub fn list(&self, task: &Task, repo: Option<&str>) -> Result<Vec<Vm>> {
         let workspaces = self.store.workspaces(task, repo)?.into_iter();
-        workspaces
-            .filter(is_vm)
-            .map(|workspace| self.describe(&workspace))
-            .collect()
+        workspaces.filter(is_vm).map(|workspace| self.describe(&workspace)).collect()
     }
 
     /// The VM of `workspace` as it is now.
     pub fn describe(&self, workspace: &Workspace) -> Result<Vm> {
         // Whoever ends a process records why first, so this order never shows a false crash.
-        let process = self
-            .processes
-            .lock()
-            .get(&workspace.tie.id)
-            .map(|(_, process)| process.clone());
+        let process =
+            self.processes.lock().get(&workspace.tie.id).map(|(_, process)| process.clone());
         let record = self.record(workspace)?;
         let state = match record.state {
             _ if process.is_some() => VmState::Running,
@@ -106,13 +100,7 @@ impl Vms {
             state => state,
         };
         let workspace = self.reread(workspace)?;
-        Ok(Vm {
-            workspace,
-            state,
-            process,
-            number: record.number,
-            saved: record.saved,
-        })
+        Ok(Vm { workspace, state, process, number: record.number, saved: record.saved })
     }
 
     pub(super) fn reread(&self, workspace: &Workspace) -> Result<Workspace> {
@@ -120,9 +108,7 @@ impl Vms {
         let missing = || {
             sbx_store::Error::not_found("workspace", workspace.dir.as_os_str().as_encoded_bytes())
         };
-        found
-            .filter(|found| found.tie.id == workspace.tie.id)
-            .ok_or_else(missing)
+        found.filter(|found| found.tie.id == workspace.tie.id).ok_or_else(missing)
     }
 
     pub(super) fn record(&self, workspace: &Workspace) -> Result<Record> {
@@ -140,8 +126,6 @@ impl Vms {
         let intent =
             Context::of_workspace(workspace.clone()).intent("vm", record.state.to_string());
         let records = self.store.records();
-        records.transact(&Task::new(actor), intent, |log| {
-            log.set(&VMS, &workspace.key(), record)
-        })
+        records.transact(&Task::new(actor), intent, |log| log.set(&VMS, &workspace.key(), record))
     }
 }

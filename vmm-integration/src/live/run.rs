@@ -80,11 +80,7 @@ pub(super) struct RunDir(pub PathBuf);
 
 impl RunDir {
     pub fn create(runs: &Path, workspace: &Workspace) -> Result<Self> {
-        let dir = Self(runs.join(format!(
-            "{:016x}-{}",
-            workspace.tie.id,
-            files::random_name()?
-        )));
+        let dir = Self(runs.join(format!("{:016x}-{}", workspace.tie.id, files::random_name()?)));
         files::make_private_dir(&dir.0)?;
         Ok(dir)
     }
@@ -170,9 +166,7 @@ impl Run {
         let kind = match reason {
             None => SnapshotKind::Diff,
             Some(reason) => {
-                writer
-                    .task()
-                    .warn(format!("took a Full snapshot, since {reason}"));
+                writer.task().warn(format!("took a Full snapshot, since {reason}"));
                 // A Full touches every page.
                 self.save_working_set();
                 SnapshotKind::Full
@@ -181,27 +175,15 @@ impl Run {
 
         writer.task().check()?;
         self.knows_dirty_pages = false;
-        let deferred: Vec<_> = self
-            .disks
-            .iter()
-            .map(|(_, disk)| disk.defer_sync())
-            .collect();
-        let freeze = || {
-            self.disks
-                .iter()
-                .map(|(_, disk)| disk.freeze(&self.dir.0))
-                .collect()
-        };
+        let deferred: Vec<_> = self.disks.iter().map(|(_, disk)| disk.defer_sync()).collect();
+        let freeze = || self.disks.iter().map(|(_, disk)| disk.freeze(&self.dir.0)).collect();
         let taken = subject.capture(&mut self.api, kind, slot, then, freeze);
         drop(deferred);
         let (snapshot, frozen): (_, Vec<Frozen>) =
             taken.map_err(|error| self.process.explain(error))?;
 
         let previous = previous.unwrap_or_default();
-        let mut pending = Pending {
-            pause: snapshot.pause,
-            disks: Vec::new(),
-        };
+        let mut pending = Pending { pause: snapshot.pause, disks: Vec::new() };
         let mut disks = BTreeMap::new();
         for ((Drive { id, .. }, _), frozen) in self.disks.iter().zip(frozen) {
             let image = frozen.store(store, writer, id, previous.disks.get(id).copied())?;
@@ -209,10 +191,7 @@ impl Run {
             pending.disks.push((frozen, image));
         }
         let stored = snapshot.store(writer, &previous, disks)?;
-        let parts = VmParts {
-            files: previous.files,
-            ..stored
-        };
+        let parts = VmParts { files: previous.files, ..stored };
         let mut captured = storing::captured(writer, goal, &parts, Some(&machine))?;
         if parts.files.is_some() {
             captured.tree.links = self.previous.tree.links;
@@ -234,9 +213,7 @@ impl Run {
 
     /// One of `drives` that is not on a file that this run made for it.
     pub(super) fn foreign_drive<'a>(&self, drives: &'a [Drive]) -> Option<&'a Drive> {
-        drives
-            .iter()
-            .find(|drive| !self.disks.iter().any(|(own, _)| own == *drive))
+        drives.iter().find(|drive| !self.disks.iter().any(|(own, _)| own == *drive))
     }
 
     /// Makes `commit` what the next capture builds on.
@@ -258,10 +235,8 @@ impl Run {
         let touched = match &self.memory {
             Some(Memory::Paged(server)) => Ok(server.touched()),
             Some(Memory::Mounted(file)) => {
-                let names = [
-                    file.path().to_string_lossy().into_owned(),
-                    format!("/{OWN_DIR}/memory"),
-                ];
+                let names =
+                    [file.path().to_string_lossy().into_owned(), format!("/{OWN_DIR}/memory")];
                 PageSet::mapped_by(self.process.pid(), |line| {
                     names.iter().any(|name| line.ends_with(name))
                 })

@@ -25,21 +25,10 @@ impl Vms {
         let Some(status) = slot.as_mut().and_then(|run| run.process.exit_status()) else {
             return;
         };
-        let Some(Run {
-            mut process,
-            dir,
-            disks,
-            previous,
-            ..
-        }) = slot.take()
-        else {
+        let Some(Run { mut process, dir, disks, previous, .. }) = slot.take() else {
             return;
         };
-        let state = if status.success() {
-            VmState::Exited
-        } else {
-            VmState::Crashed
-        };
+        let state = if status.success() { VmState::Exited } else { VmState::Crashed };
         if state == VmState::Crashed {
             tracing::warn!(dir = ?workspace.dir, error = %process.last_words(status), "a VM crashed");
         }
@@ -51,12 +40,7 @@ impl Vms {
 
     /// Deals with the runs of a server that was killed.
     pub(crate) fn recover_runs(&self) {
-        for dir in self
-            .entries(Folder::Runs)
-            .into_iter()
-            .map(RunDir)
-            .filter(RunDir::is_unsaved)
-        {
+        for dir in self.entries(Folder::Runs).into_iter().map(RunDir).filter(RunDir::is_unsaved) {
             match self.owner_of(&dir) {
                 Ok(Some(workspace)) => self.settle(&workspace, dir, VmState::Crashed, None),
                 // It never got as far as having a workspace, or that has been removed.
@@ -85,15 +69,7 @@ impl Vms {
             let saved = self.save_disks(&workspace, &dir, previous)?;
             // A kill between a suspend's commit and its clean-up is no crash.
             if record.state == VmState::Running {
-                self.write_record(
-                    ACTOR,
-                    &workspace,
-                    &Record {
-                        state,
-                        saved,
-                        ..record
-                    },
-                )?;
+                self.write_record(ACTOR, &workspace, &Record { state, saved, ..record })?;
             }
             dir.mark_spent();
             if !workspace.is_missing() {
@@ -114,20 +90,14 @@ impl Vms {
         previous: Option<Held>,
     ) -> Result<Option<CommitId>> {
         let (store, task, head) = (&self.store, Task::new(ACTOR), workspace.head.commit);
-        let held = [dir.origin(), head]
-            .into_iter()
-            .flatten()
-            .filter_map(|id| store.hold(id).ok());
+        let held = [dir.origin(), head].into_iter().flatten().filter_map(|id| store.hold(id).ok());
         let held: Vec<_> = held.chain(previous).collect();
         let mut known = Vec::new();
         for commit in &held {
             known.extend(storing::reusable_parts(store, commit)?.map(|parts| parts.disks));
         }
-        let mut disks = Remains {
-            vms: self,
-            dir,
-            latest: known.last().cloned().unwrap_or_default(),
-        };
+        let mut disks =
+            Remains { vms: self, dir, latest: known.last().cloned().unwrap_or_default() };
         let found = sbx_store::parallel::run(|| disks.store(&Writer::dry(store.objects(), &task)))?;
         if found.is_empty() || known.contains(&found) {
             return Ok(None);
@@ -136,9 +106,7 @@ impl Vms {
             Context::of_workspace(workspace.clone()),
             "the disks of a VM that ended, without its memory",
         );
-        store
-            .commit_aside(&task, &context, head, Role::Saved, message, &mut disks)
-            .map(Some)
+        store.commit_aside(&task, &context, head, Role::Saved, message, &mut disks).map(Some)
     }
 }
 
@@ -171,24 +139,15 @@ impl Remains<'_> {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.context("list", &folder)?,
         };
-        let named = |entry: fs::DirEntry| {
-            (
-                entry.file_name().to_string_lossy().into_owned(),
-                entry.path(),
-            )
-        };
-        entries
-            .map(|entry| entry.map(named).context("list", &folder))
-            .collect()
+        let named =
+            |entry: fs::DirEntry| (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        entries.map(|entry| entry.map(named).context("list", &folder)).collect()
     }
 }
 
 impl Capture for Remains<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
-        let parts = VmParts {
-            disks: self.store(writer)?,
-            ..VmParts::default()
-        };
+        let parts = VmParts { disks: self.store(writer)?, ..VmParts::default() };
         storing::captured(writer, goal, &parts, None)
     }
 }

@@ -38,10 +38,9 @@ impl std::str::FromStr for MemoryBackend {
 
     fn from_str(name: &str) -> sbx_store::Result<Self> {
         let mut all = [Self::Fuse, Self::Uffd, Self::Copy].into_iter();
-        all.find(|backend| backend.name().eq_ignore_ascii_case(name))
-            .ok_or_else(|| {
-                sbx_store::Error::invalid("memory backend", name, "give fuse, uffd or copy")
-            })
+        all.find(|backend| backend.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            sbx_store::Error::invalid("memory backend", name, "give fuse, uffd or copy")
+        })
     }
 }
 
@@ -69,10 +68,7 @@ pub struct Settings {
 
 impl Settings {
     pub(crate) fn check(&self) -> Result<()> {
-        if self
-            .commit_every
-            .is_some_and(|every| every < SHORTEST_INTERVAL)
-        {
+        if self.commit_every.is_some_and(|every| every < SHORTEST_INTERVAL) {
             let why = format!("the shortest is {SHORTEST_INTERVAL:?}");
             return Err(Error::invalid("commit interval", why));
         }

@@ -65,20 +65,13 @@ impl Vms {
             self,
             &repo,
             boot.to,
-            Head {
-                branch: new.branch,
-                commit: tip,
-                merging: None,
-            },
+            Head { branch: new.branch, commit: tip, merging: None },
             settings,
         )?;
 
         let settings = vm.record.own_settings();
         let config = BootConfig::read(boot.config, boot.cwd, &settings)?;
-        config
-            .warnings
-            .iter()
-            .for_each(|warning| task.warn(warning));
+        config.warnings.iter().for_each(|warning| task.warn(warning));
         let context = Context::of_branch(&repo, boot.branch);
         let mut disks = DiskImport::open(&config.disks)?;
         let base = self.store.commit_aside(
@@ -104,10 +97,7 @@ impl Vms {
     }
 
     /// Restores `revision` in a new workspace at the canonical path `to`.
-    #[expect(
-        clippy::too_many_arguments,
-        reason = "each is a different thing, used once"
-    )]
+    #[expect(clippy::too_many_arguments, reason = "each is a different thing, used once")]
     pub fn start(
         self: &Arc<Self>,
         task: &Task,
@@ -122,11 +112,8 @@ impl Vms {
         let resolved = self.store.resolve(task, context, revision)?;
         let repo = context.repo.as_ref().unwrap_or(&resolved.repo);
         let branch = new_branch.map(str::to_owned).or(resolved.branch.clone());
-        let new = [NewWorkspace {
-            dir: Some(to.into()),
-            branch,
-            is_new_branch: new_branch.is_some(),
-        }];
+        let new =
+            [NewWorkspace { dir: Some(to.into()), branch, is_new_branch: new_branch.is_some() }];
         self.check_new(task, repo, &new)?;
         let started = self.restore_all(
             task,
@@ -153,19 +140,13 @@ impl Vms {
         let repo = &workspace.tie.repo;
         self.check_new(task, repo, &forks)?;
         let (commit, settings) = self.with_vm(task, workspace, |vm| -> Result<_> {
-            let commit = self
-                .store
-                .fork_point(task, &vm.context(), revision, Some(vm))?;
+            let commit = self.store.fork_point(task, &vm.context(), revision, Some(vm))?;
             // A capture that matched HEAD made no commit of its own.
             vm.stored(commit.id);
             Ok((commit, vm.record.settings.clone()))
         })?;
         let workspaces = self.restore_all(task, "fork", repo, &commit, &forks, &settings, force)?;
-        Ok(Forked {
-            commit,
-            forks,
-            workspaces,
-        })
+        Ok(Forked { commit, forks, workspaces })
     }
 
     /// Refuses a commit that is not a VM, or that does not fit this host and `settings`.
@@ -178,18 +159,12 @@ impl Vms {
     ) -> Result<(VmCommit, Program)> {
         let vm = VmCommit::read(&self.store, commit)?;
         let program = Program::inspect(&settings.firecracker)?;
-        vm.machine
-            .check_fit(&program, force)?
-            .into_iter()
-            .for_each(|warning| task.warn(warning));
+        vm.machine.check_fit(&program, force)?.into_iter().for_each(|warning| task.warn(warning));
         Ok((vm, program))
     }
 
     /// Either every VM starts, or none does and nothing is left.
-    #[expect(
-        clippy::too_many_arguments,
-        reason = "each is a different thing, used once"
-    )]
+    #[expect(clippy::too_many_arguments, reason = "each is a different thing, used once")]
     fn restore_all(
         self: &Arc<Self>,
         task: &Task,
@@ -202,42 +177,26 @@ impl Vms {
     ) -> Result<Vec<Workspace>> {
         let (stored, program) = self.examine(task, commit, settings, force)?;
         let mut vms = Vec::new();
-        for (dir, branch) in new
-            .iter()
-            .filter_map(|new| Some((new.dir.as_ref()?, new.branch.clone())))
+        for (dir, branch) in
+            new.iter().filter_map(|new| Some((new.dir.as_ref()?, new.branch.clone())))
         {
-            let head = Head {
-                branch,
-                commit: Some(commit.id),
-                merging: None,
-            };
+            let head = Head { branch, commit: Some(commit.id), merging: None };
             vms.push(Newborn::new(self, repo, dir, head, settings)?);
         }
         on_all_cores(&mut vms, |vm| {
             task.check()?;
             let (workspace, settings) = (&vm.workspace, &vm.record.own_settings());
             vm.run = Some(
-                Launcher {
-                    vms: self,
-                    task,
-                    workspace,
-                    settings,
-                    program: &program,
-                }
-                .restore(&stored)?,
+                Launcher { vms: self, task, workspace, settings, program: &program }
+                    .restore(&stored)?,
             );
             Ok(())
         })?;
-        let branches = new
-            .iter()
-            .filter(|new| new.is_new_branch)
-            .filter_map(|new| new.branch.as_deref());
+        let branches =
+            new.iter().filter(|new| new.is_new_branch).filter_map(|new| new.branch.as_deref());
         let branches: Vec<_> = branches.map(|branch| (branch, commit)).collect();
-        let intent = Intent::new(
-            command,
-            Some(repo),
-            format!("{} from {}", new.len(), commit.id.short()),
-        );
+        let intent =
+            Intent::new(command, Some(repo), format!("{} from {}", new.len(), commit.id.short()));
         self.enrol(task, intent, &branches, vms)
     }
 
@@ -251,20 +210,13 @@ impl Vms {
     ) -> Result<Vec<Workspace>> {
         let repo = intent.repo.clone().unwrap_or_default();
         // Taken first, so that nobody finds a workspace before it has its process.
-        let cells: Vec<_> = vms
-            .iter()
-            .map(|vm| self.runs.get(vm.workspace.tie.id))
-            .collect();
+        let cells: Vec<_> = vms.iter().map(|vm| self.runs.get(vm.workspace.tie.id)).collect();
         let mut locked: Vec<_> = cells.iter().map(|cell| cell.lock()).collect();
         self.store.records().transact(task, intent, |log| {
             for (branch, commit) in branches {
-                self.store
-                    .add_ref(log, &repo, RefKind::Branch, branch, commit.id)?;
+                self.store.add_ref(log, &repo, RefKind::Branch, branch, commit.id)?;
             }
-            for Newborn {
-                workspace, record, ..
-            } in &vms
-            {
+            for Newborn { workspace, record, .. } in &vms {
                 if Workspace::at(log, &workspace.dir)?.is_some_and(|other| is_vm(&other)) {
                     return Err(WorkspaceError::NotEmpty(workspace.dir.clone()).into());
                 }
@@ -287,27 +239,19 @@ impl Vms {
             // Its directory may be gone, but its VM may still be running.
             let old = Workspace::at(self.store.records(), dir)?;
             if let Some(old) = old.filter(|old| is_vm(old) && task.sees(&old.tie.repo)) {
-                return Err(WorkspaceError::AlreadyOne {
-                    dir: old.dir,
-                    repo: old.tie.repo,
-                }
-                .into());
+                return Err(WorkspaceError::AlreadyOne { dir: old.dir, repo: old.tie.repo }.into());
             }
         }
         self.store.check_new_workspaces(task, repo, new)
     }
 
     fn repo_for(&self, task: &Task, boot: &Boot) -> Result<String> {
-        let repo = boot
-            .repo
-            .map_or_else(|| Store::default_repo_name(boot.to), |repo| Ok(repo.into()))?;
+        let repo =
+            boot.repo.map_or_else(|| Store::default_repo_name(boot.to), |repo| Ok(repo.into()))?;
         check_repo_name(&repo).and(check_ref_name(boot.branch))?;
         // A boot that failed leaves a repo with nothing but the imported disks.
-        let has_branch = || {
-            self.store
-                .refs(&repo, RefKind::Branch, "", "", 1)
-                .map(|refs| !refs.is_empty())
-        };
+        let has_branch =
+            || self.store.refs(&repo, RefKind::Branch, "", "", 1).map(|refs| !refs.is_empty());
         if boot.repo.is_none()
             && (has_branch()? || !self.store.workspaces(task, Some(&repo))?.is_empty())
         {
@@ -322,9 +266,7 @@ impl Vms {
         let mut taken = promised.clone();
         let records = self.store.records().list(&VMS, b"")?;
         taken.extend(records.iter().filter_map(|(_, record)| record.number));
-        let number = (0..)
-            .find(|number| !taken.contains(number))
-            .unwrap_or_default();
+        let number = (0..).find(|number| !taken.contains(number)).unwrap_or_default();
         promised.insert(number);
         Ok(number)
     }
@@ -334,27 +276,16 @@ impl<'a> Newborn<'a> {
     fn new(vms: &'a Vms, repo: &str, dir: &Path, head: Head, settings: &Settings) -> Result<Self> {
         let made_dir = !dir.exists();
         fs::create_dir_all(dir).context("create", dir)?;
-        let tie = Tie {
-            manager: Some(MANAGER.into()),
-            ..Tie::new(repo, Some(Identity::of(dir)?))
-        };
+        let tie = Tie { manager: Some(MANAGER.into()), ..Tie::new(repo, Some(Identity::of(dir)?)) };
         // Of two that start in one directory at once, only one can make this.
         let log = dir.join(console::OUTPUT);
         File::create_new(log).map_err(|error| match error.kind() {
             std::io::ErrorKind::AlreadyExists => WorkspaceError::NotEmpty(dir.into()).into(),
-            _ => sbx_store::Error::Io {
-                action: "write in",
-                path: dir.into(),
-                source: error,
-            },
+            _ => sbx_store::Error::Io { action: "write in", path: dir.into(), source: error },
         })?;
         let mut vm = Self {
             vms,
-            workspace: Workspace {
-                dir: dir.into(),
-                tie,
-                head,
-            },
+            workspace: Workspace { dir: dir.into(), tie, head },
             record: Record {
                 settings: settings.clone(),
                 number: None,
@@ -365,10 +296,7 @@ impl<'a> Newborn<'a> {
             made_dir,
             is_logged: false,
         };
-        vm.record.number = settings
-            .uses_number()
-            .then(|| vms.take_number())
-            .transpose()?;
+        vm.record.number = settings.uses_number().then(|| vms.take_number()).transpose()?;
         Ok(vm)
     }
 }
@@ -400,19 +328,13 @@ impl DiskImport {
 
 impl Capture for DiskImport {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
-        let sizes = self
-            .0
-            .iter()
-            .filter_map(|(_, disk)| disk.file.metadata().ok());
-        writer
-            .task()
-            .begin("reading", sizes.map(|disk| disk.len()).sum());
+        let sizes = self.0.iter().filter_map(|(_, disk)| disk.file.metadata().ok());
+        writer.task().begin("reading", sizes.map(|disk| disk.len()).sum());
         let mut parts = VmParts::default();
         for (id, disk) in &self.0 {
-            parts.disks.insert(
-                id.clone(),
-                storing::store_file(writer, &disk.file, &disk.path, None)?,
-            );
+            parts
+                .disks
+                .insert(id.clone(), storing::store_file(writer, &disk.file, &disk.path, None)?);
         }
         storing::captured(writer, goal, &parts, None)
     }

@@ -40,9 +40,7 @@ impl Vms {
         cell: &Arc<Mutex<Option<Run>>>,
         run: &Run,
     ) -> Result<()> {
-        self.processes
-            .lock()
-            .insert(workspace.tie.id, (workspace.dir.clone(), run.describe()));
+        self.processes.lock().insert(workspace.tie.id, (workspace.dir.clone(), run.describe()));
         let pid = run.process.pid();
         let supervisor = Supervisor {
             vms: self.clone(),
@@ -68,12 +66,8 @@ impl Vms {
     }
 
     pub(crate) fn suspend_all(self: &Arc<Self>) {
-        let mut running: Vec<_> = self
-            .processes
-            .lock()
-            .values()
-            .map(|(dir, _)| dir.clone())
-            .collect();
+        let mut running: Vec<_> =
+            self.processes.lock().values().map(|(dir, _)| dir.clone()).collect();
         let _ = on_all_cores(&mut running, |dir| {
             let task = Task::new(ACTOR);
             let workspace = self.store.workspace_at(&task, dir);
@@ -86,8 +80,7 @@ impl Vms {
         });
         // Those that are left keep their disks, for the next start to save.
         let left: Vec<_> = self.processes.lock().drain().map(|(id, _)| id).collect();
-        left.into_iter()
-            .for_each(|id| drop(self.runs.get(id).lock().take()));
+        left.into_iter().for_each(|id| drop(self.runs.get(id).lock().take()));
     }
 }
 
@@ -117,12 +110,7 @@ impl Supervisor {
     }
 
     fn tidy(&self) {
-        if let Some(run) = self
-            .cell
-            .lock()
-            .as_mut()
-            .filter(|run| run.process.pid() == self.pid)
-        {
+        if let Some(run) = self.cell.lock().as_mut().filter(|run| run.process.pid() == self.pid) {
             run.save_working_set();
         }
         if let Err(error) = console::rotate_long_log(&self.workspace.dir) {
@@ -151,9 +139,7 @@ pub(super) fn on_all_cores<T: Send>(
     items: &mut [T],
     work: impl Fn(&mut T) -> Result<()> + Sync,
 ) -> Result<()> {
-    let threads = items
-        .len()
-        .min(2 * std::thread::available_parallelism().map_or(1, usize::from));
+    let threads = items.len().min(2 * std::thread::available_parallelism().map_or(1, usize::from));
     let (queue, failure) = (Mutex::new(items.iter_mut()), Mutex::new(None));
     let drain = || {
         while let Some(item) = { queue.lock().next() }.filter(|_| failure.lock().is_none()) {

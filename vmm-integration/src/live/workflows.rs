@@ -24,13 +24,8 @@ impl Vms {
         self.with_vm(task, workspace, |vm| {
             // Not refused here: a repeated request gets its first answer even if the VM has ended.
             vm.must_run = true;
-            let committed = self
-                .store
-                .commit_workspace(task, &vm.context(), options, Some(vm))?;
-            Ok(VmCommitted {
-                committed,
-                pause: vm.pause,
-            })
+            let committed = self.store.commit_workspace(task, &vm.context(), options, Some(vm))?;
+            Ok(VmCommitted { committed, pause: vm.pause })
         })
     }
 
@@ -61,11 +56,7 @@ impl Vms {
                 vm.require_running()?;
                 vm.ending = Some(VmState::Suspended);
                 vm.checkpoint(
-                    if message.is_empty() {
-                        "suspended"
-                    } else {
-                        message
-                    },
+                    if message.is_empty() { "suspended" } else { message },
                     "vm suspend",
                 )?;
                 vm.end_process();
@@ -84,9 +75,8 @@ impl Vms {
     ) -> Result<Vm> {
         self.with_vm(task, workspace, |vm| {
             if vm.run.is_none() {
-                let head = self
-                    .store
-                    .hold(vm.workspace.head.commit.ok_or(WorkspaceError::NoCommit)?)?;
+                let head =
+                    self.store.hold(vm.workspace.head.commit.ok_or(WorkspaceError::NoCommit)?)?;
                 if let Some(saved) = vm.record.saved {
                     task.warn(format!(
                         "this resumes from {}; what came after it is in the safety commit {saved}",
@@ -141,13 +131,9 @@ impl Vms {
     ) -> Result<Removed> {
         let removed = self.with_vm(task, workspace, |vm| -> Result<_> {
             vm.ending = Some(VmState::Stopped);
-            let options = RemoveOptions {
-                discard: options.discard || vm.run.is_none(),
-                ..options
-            };
+            let options = RemoveOptions { discard: options.discard || vm.run.is_none(), ..options };
             let removed =
-                self.store
-                    .remove_workspace(task, vm.workspace.clone(), options, Some(vm))?;
+                self.store.remove_workspace(task, vm.workspace.clone(), options, Some(vm))?;
             vm.end_process();
             Ok(removed)
         })?;
@@ -161,12 +147,10 @@ impl Vms {
             ));
         }
         let intent = Context::of_workspace(workspace.clone()).intent("vm", "removed");
-        self.store
-            .records()
-            .transact(&Task::new(task.actor()), intent, |log| {
-                log.remove(&VMS, &workspace.key());
-                Ok(())
-            })?;
+        self.store.records().transact(&Task::new(task.actor()), intent, |log| {
+            log.remove(&VMS, &workspace.key());
+            Ok(())
+        })?;
         Ok(removed)
     }
 }

@@ -105,8 +105,7 @@ impl LiveVm<'_> {
 
     /// Refuses what this VM's Firecracker cannot restore here.
     pub fn examine(&self, commit: &Held) -> Result<(VmCommit, Program)> {
-        self.vms
-            .examine(self.task, commit, &self.record.settings, self.force)
+        self.vms.examine(self.task, commit, &self.record.settings, self.force)
     }
 
     /// Gives the workspace a process that runs `commit`, in place of any that it has.
@@ -124,14 +123,9 @@ impl LiveVm<'_> {
         }
         let settings = self.record.own_settings();
         let (vms, workspace) = (self.vms, &self.workspace);
-        let run = Launcher {
-            vms,
-            task: self.task,
-            workspace,
-            settings: &settings,
-            program: &program,
-        }
-        .restore(&vm)?;
+        let run =
+            Launcher { vms, task: self.task, workspace, settings: &settings, program: &program }
+                .restore(&vm)?;
         vms.supervise(workspace, &settings, self.cell, self.run.insert(run))?;
         if (self.record.state, self.record.saved) != (VmState::Running, None) {
             self.log(VmState::Running, None)?;
@@ -161,8 +155,7 @@ impl LiveVm<'_> {
 
     fn log(&mut self, state: VmState, saved: Option<CommitId>) -> Result<()> {
         (self.record.state, self.record.saved) = (state, saved);
-        self.vms
-            .write_record(self.task.actor(), &self.workspace, &self.record)
+        self.vms.write_record(self.task.actor(), &self.workspace, &self.record)
     }
 
     fn take_back(&mut self) {
@@ -181,11 +174,7 @@ impl LiveVm<'_> {
 
     /// Goes on from the safety commit, or from `HEAD` if the work made none.
     fn start_again(&mut self) -> Result<()> {
-        let head = self
-            .workspace
-            .head
-            .commit
-            .and_then(|id| self.vms.store.hold(id).ok());
+        let head = self.workspace.head.commit.and_then(|id| self.vms.store.hold(id).ok());
         let saved = self.saved.take();
         // The failure may have been a cancellation, which must not stop this too.
         let task = Task::new(self.task.actor());
@@ -200,11 +189,7 @@ impl LiveVm<'_> {
             setback: None,
             ..*self
         };
-        match saved
-            .as_ref()
-            .or(head.as_ref())
-            .map(|commit| vm.start(commit))
-        {
+        match saved.as_ref().or(head.as_ref()).map(|commit| vm.start(commit)) {
             Some(Ok(())) => Ok(()),
             failed => vm
                 .end(VmState::Stopped, saved.map(|commit| commit.id))
@@ -231,10 +216,9 @@ impl Capture for LiveVm<'_> {
         let Some(run) = self.run.as_mut().filter(|_| !writer.is_dry()) else {
             // A snapshot that is not kept would cost the next commit a Full.
             return match &goal.parent {
-                Some(head) => Ok(Captured {
-                    machine: head.machine.clone(),
-                    ..head.tree.clone().into()
-                }),
+                Some(head) => {
+                    Ok(Captured { machine: head.machine.clone(), ..head.tree.clone().into() })
+                }
                 None => storing::captured(writer, goal, &VmParts::default(), None),
             };
         };
@@ -256,11 +240,7 @@ impl Capture for LiveVm<'_> {
         transaction.set(
             &VMS,
             &self.workspace.key(),
-            &Record {
-                state,
-                saved,
-                ..self.record.clone()
-            },
+            &Record { state, saved, ..self.record.clone() },
         )
     }
 

@@ -81,19 +81,11 @@ mod tests {
 
     #[test]
     fn a_layout_must_match_the_commit() {
-        let region = Region {
-            address: 1 << 30,
-            size: 8192,
-            offset: 0,
-            page_size: 4096,
-        };
+        let region = Region { address: 1 << 30, size: 8192, offset: 0, page_size: 4096 };
         assert!(check(&[region], 8192).is_ok());
         assert!(check(&[region], 4096).is_err());
         for page_size in [0, 4, HUGE_PAGE_SIZE] {
-            let region = Region {
-                page_size,
-                ..region
-            };
+            let region = Region { page_size, ..region };
             assert!(check(&[region], 8192).is_err());
         }
     }

@@ -126,10 +126,7 @@ impl Shared {
         };
         let served = handshake::check(&regions, self.source.size()).and_then(|()| {
             let pager = Pager::new(uffd, regions, self.source.clone());
-            self.serve(
-                pager,
-                process.as_ref().map_or(stream.as_fd(), OwnedFd::as_fd),
-            )
+            self.serve(pager, process.as_ref().map_or(stream.as_fd(), OwnedFd::as_fd))
         });
         if let Err(error) = served {
             let killed = process.is_some_and(|vm| pidfd_send_signal(vm, Signal::KILL).is_ok());

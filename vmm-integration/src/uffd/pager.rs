@@ -148,8 +148,7 @@ impl Pager {
         let Some(region) = region.filter(|_| !cluster.is_empty()) else {
             return Ok(Filled::All);
         };
-        self.buffer
-            .resize((cluster.end - cluster.start) as usize, 0);
+        self.buffer.resize((cluster.end - cluster.start) as usize, 0);
         self.source.read(cluster.start, &mut self.buffer)?;
         let offsets = cluster.clone().step_by(PAGE_SIZE as usize);
         for (offset, page) in offsets.zip(self.buffer.chunks_mut(PAGE_SIZE as usize)) {

@@ -12,9 +12,9 @@ pub fn fit(mut result: Value) -> Value {
     let (mut items, mut text_bytes) = (MAX_ITEMS, MAX_BYTES);
     loop {
         if let Value::Object(fields) = &mut result
-            && fields.values_mut().fold(false, |was_cut, field| {
-                cut(field, items, text_bytes) | was_cut
-            })
+            && fields
+                .values_mut()
+                .fold(false, |was_cut, field| cut(field, items, text_bytes) | was_cut)
         {
             fields.insert("truncated".into(), true.into());
         }
@@ -38,8 +38,7 @@ fn cut(value: &mut Value, items: usize, text_bytes: usize) -> bool {
         Value::Array(list) => {
             was_cut = list.len() > items;
             list.truncate(items);
-            list.iter_mut()
-                .for_each(|item| was_cut |= cut(item, items, text_bytes));
+            list.iter_mut().for_each(|item| was_cut |= cut(item, items, text_bytes));
         }
         Value::Object(fields) => {
             // A record keeps its few fields; a map of metadata does not.
@@ -49,9 +48,7 @@ fn cut(value: &mut Value, items: usize, text_bytes: usize) -> bool {
                 count <= items.max(8) && name.len() <= text_bytes
             });
             was_cut = fields.len() < before;
-            fields
-                .values_mut()
-                .for_each(|field| was_cut |= cut(field, items, text_bytes));
+            fields.values_mut().for_each(|field| was_cut |= cut(field, items, text_bytes));
         }
         _ => {}
     }
@@ -66,14 +63,9 @@ mod tests {
 
     #[test]
     fn any_result_fits_and_keeps_its_id() {
-        let wide: serde_json::Map<_, _> = (0..300)
-            .map(|key| (key.to_string(), "é\u{1}".repeat(100).into()))
-            .collect();
-        for large in [
-            json!("é".repeat(100_000)),
-            json!(vec!["x"; 1000]),
-            json!(vec![wide; 5]),
-        ] {
+        let wide: serde_json::Map<_, _> =
+            (0..300).map(|key| (key.to_string(), "é\u{1}".repeat(100).into())).collect();
+        for large in [json!("é".repeat(100_000)), json!(vec!["x"; 1000]), json!(vec![wide; 5])] {
             let result = fit(json!({ "id": "a".repeat(64), "large": large }));
             assert!(result.to_string().len() <= MAX_BYTES);
             assert_eq!(

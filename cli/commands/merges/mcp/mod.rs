@@ -36,10 +36,7 @@ pub struct Args {
 pub fn run(cx: &Context, args: Args) -> failure::Result {
     let mut scope = cx.scope().unwrap_or_default();
     let mut forks = cx.optional_host_path(args.forks)?;
-    match cx.call(StatusRequest {
-        scope: cx.scope(),
-        max_changes: 1,
-    }) {
+    match cx.call(StatusRequest { scope: cx.scope(), max_changes: 1 }) {
         Ok(status) => {
             let workspace = status.workspace.unwrap_or_default();
             if forks.is_empty() {
@@ -55,11 +52,8 @@ pub fn run(cx: &Context, args: Args) -> failure::Result {
         Err(_) => {}
     }
     let forks = (!forks.is_empty()).then(|| OsString::from_vec(forks).into());
-    let server = Server(Arc::new(Session::new(
-        Client::new(cx.client.store_dir().into()),
-        scope,
-        forks,
-    )));
+    let server =
+        Server(Arc::new(Session::new(Client::new(cx.client.store_dir().into()), scope, forks)));
     let failed =
         |error: &dyn std::fmt::Display| Error::failed(format!("the MCP session failed: {error}"));
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -68,21 +62,13 @@ pub fn run(cx: &Context, args: Args) -> failure::Result {
         .map_err(|error| failed(&error))?;
     let outcome = runtime.block_on(async {
         match server.serve(rmcp::transport::stdio()).await {
-            Ok(running) => running
-                .waiting()
-                .await
-                .map(drop)
-                .map_err(|error| failed(&error)),
+            Ok(running) => running.waiting().await.map(drop).map_err(|error| failed(&error)),
             Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),
             Err(error) => Err(failed(&error)),
         }
     });
     // A read of stdin cannot be cancelled, so only work under way is waited for, and not for ever.
-    runtime.shutdown_timeout(std::time::Duration::from_secs(if outcome.is_ok() {
-        600
-    } else {
-        0
-    }));
+    runtime.shutdown_timeout(std::time::Duration::from_secs(if outcome.is_ok() { 600 } else { 0 }));
     Ok(outcome?)
 }
 

@@ -57,11 +57,7 @@ fn check_fork_name(name: &str) -> Result {
 
 impl Session {
     pub fn new(client: Client, scope: Scope, forks: Option<PathBuf>) -> Self {
-        Self {
-            client,
-            scope,
-            forks,
-        }
+        Self { client, scope, forks }
     }
 
     fn scope(&self, fork: Option<String>) -> Result<Option<Scope>> {
@@ -87,10 +83,8 @@ impl Session {
         let Some(rev) = rev.filter(|rev| !rev.is_empty()) else {
             return Ok(String::new());
         };
-        let resolved = self.client.call(proto::ResolveRequest {
-            scope: scope.clone(),
-            rev: rev.clone(),
-        })?;
+        let resolved =
+            self.client.call(proto::ResolveRequest { scope: scope.clone(), rev: rev.clone() })?;
         if resolved.repo != self.scope.repo {
             return Err(Error::not_found(format!("no revision {rev:?}")).into());
         }
@@ -174,12 +168,7 @@ impl Session {
             new: self.revision(&scope, arguments.new)?,
             scope,
             paths: paths(arguments.paths),
-            detail: if arguments.names_only {
-                DiffDetail::Names
-            } else {
-                DiffDetail::Patch
-            }
-            .into(),
+            detail: if arguments.names_only { DiffDetail::Names } else { DiffDetail::Patch }.into(),
             ..Default::default()
         };
         let (mut listed, mut patch, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
@@ -190,18 +179,10 @@ impl Session {
                 .into_iter()
                 .chain(reply.changes.iter().map(|change| &change.patch))
             {
-                patch.extend(
-                    piece
-                        .iter()
-                        .take((MAX_BYTES + 1).saturating_sub(patch.len())),
-                );
+                patch.extend(piece.iter().take((MAX_BYTES + 1).saturating_sub(patch.len())));
             }
             // One more than fits is enough to show that something is left out.
-            if listed.len() > MAX_ITEMS {
-                Err(Failure::Exit(0))
-            } else {
-                Ok(())
-            }
+            if listed.len() > MAX_ITEMS { Err(Failure::Exit(0)) } else { Ok(()) }
         });
         match streamed {
             Ok(()) | Err(Failure::Exit(_)) => {
@@ -234,10 +215,8 @@ impl Session {
             prefix: name,
             ..Default::default()
         })?;
-        let forks = reply
-            .forks
-            .iter()
-            .map(|fork| json!({ "fork": fork.branch, "dir": text(&fork.dir) }));
+        let forks =
+            reply.forks.iter().map(|fork| json!({ "fork": fork.branch, "dir": text(&fork.dir) }));
         Ok(json!({ "id": reply.id, "forks": forks.collect::<Value>(), "warnings": reply.warnings }))
     }
 
@@ -251,10 +230,7 @@ impl Session {
                 ..Default::default()
             };
             if self.client.call(request)?.refs.is_empty()
-                && self
-                    .forks
-                    .as_ref()
-                    .is_none_or(|forks| !forks.join(&name).exists())
+                && self.forks.as_ref().is_none_or(|forks| !forks.join(&name).exists())
             {
                 break;
             }
@@ -272,11 +248,8 @@ impl Session {
             theirs: everything(Side::Theirs),
             ..Default::default()
         });
-        let (rev, paths, dry_run) = (
-            self.revision(&scope, arguments.rev)?,
-            paths(arguments.paths),
-            arguments.dry_run,
-        );
+        let (rev, paths, dry_run) =
+            (self.revision(&scope, arguments.rev)?, paths(arguments.paths), arguments.dry_run);
         let reply = match arguments.action {
             None => self.client.call(proto::MergeRequest {
                 scope,
@@ -292,9 +265,9 @@ impl Session {
                     "leave out one or the other",
                 ));
             }
-            Some(Ending::Continue) => self
-                .client
-                .call(proto::ContinueMergeRequest { scope, options })?,
+            Some(Ending::Continue) => {
+                self.client.call(proto::ContinueMergeRequest { scope, options })?
+            }
             Some(Ending::Abort) => self.client.call(proto::AbortMergeRequest { scope })?,
         };
         let conflicts = reply.conflicts.iter().map(|conflict| {
