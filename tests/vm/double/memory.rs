@@ -94,7 +94,6 @@ impl Memory {
         let mut attached = SendAncillaryBuffer::new(&mut space);
         attached.push(SendAncillaryMessage::ScmRights(&descriptors));
         sendmsg(&stream, &[IoSlice::new(message.as_bytes())], &mut attached, SendFlags::empty())?;
-        drop(attached);
         memory._page_server = Some((uffd, stream));
         Ok(memory)
     }
