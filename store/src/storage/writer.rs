@@ -15,7 +15,8 @@ use crate::objects::{Kind, ObjectId};
 use crate::{Error, ErrorKind, IoContext, Result, Task, parallel};
 
 const PACK_BYTES: u64 = 64 << 20;
-const PACK_OBJECTS: usize = 1 << 15;
+/// Other commits wait while a pack is indexed, so this bounds their delay.
+const PACK_OBJECTS: usize = 1 << 13;
 /// Below this, naming a base costs about what a delta could save.
 const MIN_DELTA_BYTES: usize = 128;
 /// After this many useless deltas in a row, only one in this many is tried.
