@@ -11,5 +11,6 @@ mod corrupt;
 mod disk_diff;
 mod journal;
 mod log;
+mod partitions;
 mod reading;
 mod thinned;

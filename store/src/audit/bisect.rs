@@ -7,7 +7,7 @@ use crate::objects::CommitId;
 use crate::{ErrorKind, Fault, Result, Store, Task};
 
 #[derive(Debug, thiserror::Error)]
-pub enum BisectError {
+enum BisectError {
     #[error("the bad commit {} is a good one, or comes before it", .0.short())]
     Backwards(CommitId),
 }

@@ -6,6 +6,6 @@ mod footprint;
 mod summary;
 mod versions;
 
-pub use bisect::{BisectError, Bisection};
+pub use bisect::Bisection;
 pub use blame::{Blame, Origin};
 pub(crate) use summary::{Summaries, Summary};

@@ -86,7 +86,7 @@ impl<'a> Summaries<'a> {
 
 impl Store {
     /// Spares a later search the work, if a file of summaries is due at this new commit.
-    pub fn summarize_history(&self, task: &Task, id: CommitId) {
+    pub(crate) fn summarize_history(&self, task: &Task, id: CommitId) {
         if let Err(error) = Summaries::new(self, task, true).take(id) {
             tracing::debug!(%error, "history was not summarised");
         }

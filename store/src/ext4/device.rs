@@ -1,5 +1,6 @@
-//! A stored image as a block device.
+//! A stored image, or one partition of it, as a block device.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -18,6 +19,8 @@ pub(super) struct Device<'a> {
     objects: &'a dyn Objects,
     task: &'a Task,
     pub image: Image,
+    /// The part of the image that offsets count in.
+    pub window: Range<u64>,
     /// By offset. Small reads keep coming back to the same descriptors and inode tables.
     pages: Cache<u64, Arc<[u8]>>,
     nodes: Cache<ObjectId, Bytes>,
@@ -25,14 +28,19 @@ pub(super) struct Device<'a> {
 
 impl<'a> Device<'a> {
     pub fn new(objects: &'a dyn Objects, task: &'a Task, image: Image) -> Self {
-        Self { objects, task, image, pages: Cache::new(CACHED), nodes: Cache::new(CACHED) }
+        let (pages, nodes) = (Cache::new(CACHED), Cache::new(CACHED));
+        Self { objects, task, image, window: 0..image.len, pages, nodes }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.window.end - self.window.start
     }
 
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         self.task.check()?;
         let end = offset.saturating_add(buffer.len() as u64);
-        ensure(end <= self.image.len, "it reaches past the end of the disk")?;
-        let content = Content::Image(self.image);
+        ensure(end <= self.len(), "it reaches past the end of the disk")?;
+        let (content, offset) = (Content::Image(self.image), self.window.start + offset);
         let within = offset as usize % PAGE_BYTES;
         if within + buffer.len() > PAGE_BYTES {
             return read::read_at(self, content, offset, buffer).map(drop);

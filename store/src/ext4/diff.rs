@@ -37,7 +37,7 @@ impl View<'_> {
         let sides = [old?, new?];
         let mut shortcut = None;
         if let ([Some(old), Some(new)], [Some((before, _)), Some((after, _))]) = (&disks, &sides)
-            && old.filesystem.superblock.is_laid_out_like(&new.filesystem.superblock)
+            && old.filesystem.is_laid_out_like(&new.filesystem)
             && (before.is_dir() && after.is_dir())
         {
             let dirty = Dirty::find(&old.filesystem, &new.filesystem)?;

@@ -65,8 +65,13 @@ fn tolerate<T>(result: Result<T>) -> Result<Option<T>> {
 
 fn changed_blocks(old: &Filesystem, new: &Filesystem) -> Result<Blocks> {
     let (size, mut changed) = (new.block_bytes(), Blocks::default());
+    let window = &new.device.window;
     for bytes in image::changed_ranges(&new.device, old.device.image, new.device.image)? {
-        changed.insert(bytes.start / size..bytes.end.div_ceil(size));
+        let [start, end] =
+            [bytes.start, bytes.end].map(|at| at.clamp(window.start, window.end) - window.start);
+        if start < end {
+            changed.insert(start / size..end.div_ceil(size));
+        }
     }
     let (before, after) = (&old.journal.blocks, &new.journal.blocks);
     let mut replayed = Vec::new();

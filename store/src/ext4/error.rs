@@ -4,7 +4,7 @@ const MAX_PATH_BYTES: usize = 16 << 10;
 
 /// Why the files in a disk cannot be read. The store itself is sound.
 #[derive(Debug, thiserror::Error)]
-pub enum DiskError {
+pub(crate) enum DiskError {
     #[error("the image holds no ext2, ext3 or ext4 filesystem")]
     Unknown,
     #[error("the guest's filesystem uses {0}, which sbx cannot read")]

@@ -36,7 +36,7 @@ impl View<'_> {
     }
 
     /// As [`extract`](Self::extract), but written to the store like any other tree.
-    pub fn copy(&self, writer: &Writer, tree: &Tree, typed: &[u8]) -> Result<Tree> {
+    pub(crate) fn copy(&self, writer: &Writer, tree: &Tree, typed: &[u8]) -> Result<Tree> {
         let found = self.extract(tree, typed)?;
         let root = parallel::run(|| self.copy_dir(writer, found.root, &mut HashMap::new(), 0))?;
         Ok(Tree { root, links: links::write(writer, links::load(self, &found)?)?, ..found })

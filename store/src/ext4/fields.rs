@@ -16,6 +16,10 @@ pub(super) trait Fields {
         u32::from_le_bytes(self.field(at))
     }
 
+    fn le64(&self, at: usize) -> u64 {
+        u64::from_le_bytes(self.field(at))
+    }
+
     fn be16(&self, at: usize) -> u16 {
         u16::from_be_bytes(self.field(at))
     }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
-use super::DiskError;
 use super::device::Device;
 use super::error::{check_limit, ensure};
 use super::extents::Extent;
 use super::fields::{Fields, wide};
 use super::journal::Journal;
+use super::partitions::find_filesystem;
 use super::superblock::{self, Superblock};
 use crate::Result;
 
@@ -39,11 +39,9 @@ pub(super) struct Group {
 }
 
 impl<'a> Filesystem<'a> {
-    pub fn open(device: Device<'a>) -> Result<Self> {
-        let disk_bytes = device.image.len;
-        if disk_bytes < superblock::OFFSET + superblock::BYTES as u64 {
-            return Err(DiskError::Unknown.into());
-        }
+    pub fn open(mut device: Device<'a>) -> Result<Self> {
+        device.window = find_filesystem(&device)?;
+        let disk_bytes = device.len();
         let raw = device.read(superblock::OFFSET, superblock::BYTES)?;
         let mut filesystem = Self {
             superblock: Superblock::parse(raw, disk_bytes)?,
@@ -61,6 +59,12 @@ impl<'a> Filesystem<'a> {
             filesystem.superblock = replayed;
         }
         Ok(filesystem)
+    }
+
+    /// Whether a block or an inode of one number lies in the same place in both images.
+    pub fn is_laid_out_like(&self, other: &Self) -> bool {
+        self.device.window.start == other.device.window.start
+            && self.superblock.is_laid_out_like(&other.superblock)
     }
 
     pub fn block_bytes(&self) -> u64 {

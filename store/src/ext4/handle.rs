@@ -44,12 +44,7 @@ impl Handle {
         let (disk, inode) = (fields.le32(2), fields.le32(6));
         match (fields[0], fields[1]) {
             (1, _) => Some(Self::Dir { disk, inode, parent: fields.le32(10) }),
-            (2, order @ ..64) => Some(Self::Span {
-                disk,
-                inode,
-                offset: u64::from_le_bytes(fields.field(10)),
-                order,
-            }),
+            (2, order @ ..64) => Some(Self::Span { disk, inode, offset: fields.le64(10), order }),
             (3, _) => Some(Self::Kept(disk)),
             _ => None,
         }

@@ -18,12 +18,12 @@ mod filesystem;
 mod handle;
 mod inode;
 mod journal;
+mod partitions;
 mod superblock;
 mod view;
 mod xattrs;
 
 pub(crate) use changes::Descent;
-pub use error::DiskError;
-pub(crate) use error::check_path;
+pub(crate) use error::{DiskError, check_path};
 pub use handle::is_guest;
 pub use view::View;

@@ -45,9 +45,13 @@ pub(super) struct Superblock {
     raw: Vec<u8>,
 }
 
+pub(super) fn has_magic(raw: &[u8]) -> bool {
+    raw.le16(0x38) == MAGIC
+}
+
 impl Superblock {
     pub fn parse(raw: Vec<u8>, disk_bytes: u64) -> Result<Self> {
-        if raw.le16(0x38) != MAGIC {
+        if !has_magic(&raw) {
             return Err(DiskError::Unknown.into());
         }
         let (incompat, read_only) = (raw.le32(0x60), raw.le32(0x64));
@@ -165,7 +169,7 @@ impl Superblock {
     }
 
     /// Whether a group starts with a copy of the superblock.
-    pub fn has_backup(&self, group: u64) -> bool {
+    fn has_backup(&self, group: u64) -> bool {
         if group == 0 {
             true
         } else if self.raw.le32(0x5c) & COMPAT_SPARSE_SUPER2 != 0 {
