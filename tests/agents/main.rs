@@ -11,6 +11,7 @@ mod guide;
 mod machines;
 mod mcp;
 mod merge;
+mod moved_dirs;
 mod oracle;
 mod restore;
 
@@ -18,7 +19,7 @@ use common::{Dir, TestEnv, Workspace, exit};
 
 /// What git needs where there is no user, and nothing that runs in the background.
 const GIT_CONFIG: &str = "[user]\nname = test\nemail = test@example.com\n[init]\ndefaultBranch = main\n\
-    [gc]\nauto = 0\n[maintenance]\nauto = false\n[merge]\ndirectoryRenames = false\n";
+    [gc]\nauto = 0\n[maintenance]\nauto = false\n";
 
 fn new_env() -> TestEnv {
     let env = TestEnv::new();

@@ -132,6 +132,7 @@ impl Twins<'_> {
         for conflict in conflicts {
             let paths = [conflict, &conflict["ours"], &conflict["theirs"]]
                 .map(|side| side["path"].as_str());
+            let paths = [&paths[..], &[conflict["displaced"].as_str()]].concat();
             assert!(
                 unmerged.lines().any(|path| paths.contains(&Some(path))),
                 "git merged {conflict}"

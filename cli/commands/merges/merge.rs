@@ -119,20 +119,20 @@ pub fn run(cx: &Context, args: Args) -> Result {
         None if args.abort => cx.call(AbortMergeRequest { scope })?,
         None => cx.call(ContinueMergeRequest { scope, options: shared.options() })?,
     };
-    report(cx, &reply, shared.dry_run)
+    report(cx, "merge", &reply, shared.dry_run)
 }
 
-pub fn report(cx: &Context, reply: &MergeReply, dry_run: bool) -> Result {
+pub fn report(cx: &Context, command: &str, reply: &MergeReply, dry_run: bool) -> Result {
     cx.note_saved(&reply.saved)?;
-    let printed = cx.print(reply, &reply.id, |out| describe(out, reply, dry_run));
+    let printed = cx.print(reply, &reply.id, |out| describe(out, command, reply, dry_run));
     let conflicts = count(reply.conflict_count, "conflict");
     let problem = match reply.outcome() {
         MergeOutcome::InProgress => format!(
-            "error: the merge stopped at {conflicts}\n\
+            "error: the {command} stopped at {conflicts}\n\
              hint: edit the files that `sbx status` lists, then `sbx merge --continue`; or `sbx merge --abort`\n"
         ),
         MergeOutcome::Conflicted => format!(
-            "error: the merge {} {conflicts}, and nothing was changed\n\
+            "error: the {command} {} {conflicts}, and nothing was changed\n\
              hint: pick a side with --ours or --theirs, for all of them or with =GLOB\n",
             if dry_run { "would stop at" } else { "has" }
         ),
@@ -144,7 +144,7 @@ pub fn report(cx: &Context, reply: &MergeReply, dry_run: bool) -> Result {
     Err(Failure::Exit(exit_code(ErrorKind::Refused)))
 }
 
-fn describe(out: &mut Output, reply: &MergeReply, dry_run: bool) -> io::Result<()> {
+fn describe(out: &mut Output, command: &str, reply: &MergeReply, dry_run: bool) -> io::Result<()> {
     if dry_run {
         changes::write_names(out, &reply.changes)?;
         write_rest(out, reply.change_count, reply.changes.len(), "change")?;
@@ -159,6 +159,9 @@ fn describe(out: &mut Output, reply: &MergeReply, dry_run: bool) -> io::Result<(
         write!(out, "CONFLICT ({}): {}", Text(&conflict.kind), Text(&conflict.path))?;
         for (side, entry) in [("ours", &conflict.ours), ("theirs", &conflict.theirs)] {
             match entry {
+                None if conflict.base.is_none() && conflict.kind == "rename" => {
+                    write!(out, "; its directory was renamed in {side}")?
+                }
                 None => write!(out, "; deleted in {side}")?,
                 Some(entry) if entry.path != conflict.path => {
                     write!(out, "; {} in {side}", Text(&entry.path))?
@@ -177,7 +180,10 @@ fn describe(out: &mut Output, reply: &MergeReply, dry_run: bool) -> io::Result<(
     let (branch, id, changed) =
         (Text(&reply.branch), short(&reply.id), count(reply.change_count, "path"));
     match reply.outcome() {
-        MergeOutcome::UpToDate => writeln!(out, "Already up to date"),
+        MergeOutcome::UpToDate if command == "revert" => writeln!(out, "Nothing to revert"),
+        MergeOutcome::UpToDate => {
+            writeln!(out, "Already up to date; only committed work is merged")
+        }
         MergeOutcome::FastForward if dry_run => {
             writeln!(out, "Would fast-forward {branch} to {id}, changing {changed}")
         }
@@ -188,7 +194,7 @@ fn describe(out: &mut Output, reply: &MergeReply, dry_run: bool) -> io::Result<(
             writeln!(out, "Would commit to {branch}, changing {changed}")
         }
         MergeOutcome::Committed => writeln!(out, "Committed {id} to {branch}; {changed} changed"),
-        MergeOutcome::Aborted => writeln!(out, "Gave up the merge; back at {id}"),
+        MergeOutcome::Aborted => writeln!(out, "Gave up; back at {id}"),
         MergeOutcome::Conflicted | MergeOutcome::InProgress | MergeOutcome::Unspecified => Ok(()),
     }
 }

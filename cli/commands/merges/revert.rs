@@ -34,5 +34,5 @@ pub fn run(cx: &Context, Args { rev, mainline, shared }: Args) -> Result {
         dry_run: shared.dry_run,
         parent: mainline,
     })?;
-    report(cx, &reply, shared.dry_run)
+    report(cx, "revert", &reply, shared.dry_run)
 }

@@ -16,7 +16,8 @@ pub enum ConflictKind {
     AddAdd,
     ModifyDelete,
     FileDirectory,
-    /// One renamed a file, and the other deleted it or gave it another name.
+    /// One renamed a file, and the other deleted it or gave it another name; or one renamed a
+    /// directory, and the other added to it.
     Rename,
     /// Both changed the mode, the owner or the same xattr.
     Metadata,
@@ -54,7 +55,7 @@ pub struct Conflict {
     pub versions: Three<Option<Version>>,
     /// The text with conflict markers, for as many files as fit into a small budget.
     pub marked: Vec<u8>,
-    /// Where a file was put because a directory has its name.
+    /// Where a file was put because a directory has its name, or its own was renamed.
     pub displaced: Option<BString>,
     /// Set if the file got markers: how many of its own lines look like them.
     pub(super) lookalikes: Option<usize>,

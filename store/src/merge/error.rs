@@ -3,10 +3,13 @@ use bstr::BString;
 use crate::{ErrorKind, Fault};
 
 #[derive(Debug, thiserror::Error)]
-pub enum MergeError {
+pub(super) enum MergeError {
     #[error("no merge is in progress")]
     NotMerging,
-    #[error("{count} file(s) still hold conflict markers, such as {first:?}")]
+    #[error("conflict markers remain in {first:?}{}", match count - 1 {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    })]
     Markers { count: usize, first: BString },
     #[error("{count} conflicts are more than the {limit} that a workspace can keep open")]
     TooManyConflicts { count: usize, limit: usize },

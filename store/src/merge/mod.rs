@@ -6,11 +6,14 @@
 mod bases;
 mod choices;
 mod conflict;
+mod copy_out;
+mod edit;
 mod error;
 mod git;
 mod graft;
 mod links;
 mod machine;
+mod moved_dirs;
 mod pending;
 mod plan;
 mod renames;
@@ -21,7 +24,7 @@ mod workflow;
 
 pub use choices::{Choices, Resolution, Side};
 pub use conflict::{Conflict, ConflictKind, Version};
-pub use error::MergeError;
+use error::MergeError;
 pub use pending::Unfinished;
 pub use restore::Restored;
 pub use workflow::{MergeOptions, Merged, Outcome};

@@ -11,6 +11,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::choices::Chooser;
+use super::edit::{ReadBy, Rewrite};
 use super::graft::Grafter;
 use super::plan::{Planner, Recipe};
 use super::text::Markers;
@@ -21,7 +22,7 @@ use crate::host::beneath;
 use crate::objects::CommitId;
 use crate::storage::{Transaction, Writer};
 use crate::workflows::capture::Ingest;
-use crate::workflows::{Capture, Captured, CommitOptions, Goal, Switch, WorkingCopy};
+use crate::workflows::{Captured, CommitOptions, Goal, Switch, WorkingCopy};
 use crate::{Error, Result, Store, Task, parallel};
 
 const METADATA_KEY: &str = "sbx.pending";
@@ -138,7 +139,7 @@ impl Draft {
         let goal =
             ingest.goal(Some(self.commit.id), Goal { allow_changing: true, ..Goal::default() })?;
         let present = parallel::run(|| copy.capture(&ingest.writer, &goal))?;
-        let root = beneath::open_root(&workspace.dir)?;
+        let root = beneath::open_reachable(task, &workspace.dir)?;
         self.still_open(&ingest.writer, &present, |path| {
             let content =
                 dir::lookup(&ingest.writer, &present.tree, path)?.and_then(|entry| entry.content());
@@ -149,29 +150,27 @@ impl Draft {
             Ok(read.map(|_| text))
         })
     }
-}
 
-/// A workspace as the end of its merge: read against the draft, and free of markers.
-struct Finishing<'a> {
-    store: &'a Store,
-    draft: &'a Draft,
-    copy: &'a mut dyn WorkingCopy,
-    /// Conflicts that have just been settled, whether or not that changed their files.
-    chosen: &'a Choices,
-}
-
-impl Capture for Finishing<'_> {
-    fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
-        let commit = &self.draft.commit;
+    /// The workspace as the end of its merge: read against the draft, and free of markers.
+    /// The `chosen` conflicts have just been settled, whether or not that changed their files.
+    fn finish(
+        &self,
+        store: &Store,
+        copy: &mut dyn WorkingCopy,
+        writer: &Writer,
+        goal: &Goal,
+        chosen: &Choices,
+    ) -> Result<Captured> {
+        let commit = &self.commit;
         let goal = Goal {
             parent: Some(commit.clone()),
-            reusable: self.store.is_reusable(commit)?,
+            reusable: store.is_reusable(commit)?,
             ..goal.clone()
         };
-        let present = self.copy.capture(writer, &goal)?;
+        let present = copy.capture(writer, &goal)?;
         // What is checked must be what is committed, and file data can be read only once flushed.
         writer.flush()?;
-        let open = self.draft.still_open(writer, &present, |path| {
+        let open = self.still_open(writer, &present, |path| {
             let content =
                 dir::lookup(writer, &present.tree, path)?.and_then(|entry| entry.content());
             content.map_or(Ok(None), |content| read::to_vec(writer, content, MAX_MARKED_BYTES))
@@ -184,7 +183,7 @@ impl Capture for Finishing<'_> {
             );
         }
         for Waiting { path, kind, .. } in untouched {
-            if !self.chosen.resolutions.contains_key(path) {
+            if !chosen.resolutions.contains_key(path) {
                 writer.task().warn(format!(
                     "the {} conflict at {path:?} is committed as the merge left it",
                     kind.name()
@@ -192,19 +191,6 @@ impl Capture for Finishing<'_> {
             }
         }
         Ok(present)
-    }
-
-    fn record(
-        &mut self,
-        transaction: &mut Transaction,
-        repo: &str,
-        commit: CommitId,
-    ) -> Result<()> {
-        self.copy.record(transaction, repo, commit)
-    }
-
-    fn stored(&mut self, commit: CommitId) {
-        self.copy.stored(commit);
     }
 }
 
@@ -251,7 +237,10 @@ impl Store {
         let (committed, saved) = self.with_copy(&workspace, copy, |copy| {
             let (chosen, saved) = self.settle(task, &workspace, draft, ours.id, options, copy)?;
             let head = Head { merging: None, ..workspace.head.clone() };
-            let mut source = Finishing { store: self, draft, copy, chosen: &chosen };
+            let mut source = ReadBy {
+                copy,
+                read: &|copy, writer, goal| draft.finish(self, copy, writer, goal, &chosen),
+            };
             let workspace = Workspace { head, ..workspace.clone() };
             Ok((
                 self.commit_locked(task, context, Some(&workspace), &commit_options, &mut source)?,
@@ -315,10 +304,9 @@ impl Store {
             let tree = links::merge(writer, [&before, &present.tree, &after], grafter.finish()?)?;
             Ok(Captured { tree, ..present.clone() })
         };
-        let saved = self
-            .edit_workspace(task, workspace, copy, &draft.commit, options.touch, intent, &edit)?
-            .saved;
-        Ok((chosen, saved))
+        let rewrite = Rewrite { edit: &edit, source: &draft.commit, touch: options.touch, intent };
+        let switched = self.edit_workspace(task, workspace, copy, rewrite)?;
+        Ok((chosen, switched.and_then(|switched| switched.saved)))
     }
 
     /// Returns the workspace to `HEAD`. What it holds becomes a safety commit.

@@ -144,6 +144,7 @@ impl Merger<'_> {
     fn merge(mut self, sides: Three<&Captured>) -> Result<Plan> {
         let mut trees = sides.map(|side| graft::tree_of(&side.tree.meta, side.tree.root));
         let machine = self.machine(sides, &mut trees)?;
+        let trees = self.follow_moved_dirs(trees)?;
         let roots = self.follow_renames(trees)?.each_ref().map(Tree::root_entry);
         let root = self.entry(b"", roots.each_ref().map(Some), 0)?;
         let tree = root.and_then(|root| Some(graft::tree_of(&root.meta, root.dir()?)));

@@ -38,13 +38,11 @@ impl Merger<'_> {
         self.find_contested(b"", roots.each_ref().map(Some), 0, &mut contested)?;
         let [mut ours, mut theirs] = [HashMap::new(), HashMap::new()];
         for (renames, side) in [(&mut ours, 1), (&mut theirs, 2)] {
-            let gone = contested.iter().filter(|(_, sides)| sides[side].is_none());
-            *renames = detect(
-                self.writer,
-                &trees[0],
-                &trees[side],
-                &gone.map(|(path, _)| path).collect(),
-            )?;
+            if contested.values().any(|sides| sides[side].is_none()) {
+                let is_gone =
+                    |path: &[u8]| contested.get(path).is_some_and(|sides| sides[side].is_none());
+                *renames = detect(self.writer, &trees[0], &trees[side], &is_gone)?;
+            }
         }
         if ours.is_empty() && theirs.is_empty() {
             return Ok(trees);
@@ -179,17 +177,14 @@ impl Merger<'_> {
     }
 }
 
-/// What became of the `wanted` files of `base`, for those that `side` has under another name.
-fn detect(
+/// What became of the wanted files of `base`, for those that `side` has under another name.
+pub(super) fn detect(
     writer: &Writer,
     base: &Tree,
     side: &Tree,
-    wanted: &HashSet<&BString>,
+    is_wanted: &dyn Fn(&[u8]) -> bool,
 ) -> Result<HashMap<BString, Version>> {
-    let mut renames = HashMap::new();
-    if wanted.is_empty() {
-        return Ok(renames);
-    }
+    let mut renames = HashMap::<BString, _>::new();
     let (mut gone, mut new) = (Vec::new(), Vec::new());
     for change in diff::trees(writer, Some(base), side, &[])? {
         let [old, added] =
@@ -222,9 +217,9 @@ fn detect(
             }
         }
     }
-    renames.retain(|path, _| wanted.contains(path));
+    renames.retain(|path, _| is_wanted(path));
     let gone: Vec<_> =
-        gone.into_iter().flatten().filter(|(_, file)| wanted.contains(&file.path)).collect();
+        gone.into_iter().flatten().filter(|(_, file)| is_wanted(&file.path)).collect();
     renames.extend(similar(writer, &gone, new.into_iter().flatten().collect())?);
     Ok(renames)
 }

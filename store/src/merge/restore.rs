@@ -1,29 +1,21 @@
-//! Taking paths from another commit: into a workspace, onto a branch, or out into a new directory.
-
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+//! Taking paths from another commit, into a workspace or onto a branch.
 
 use bstr::BString;
-use bytes::Bytes;
 
+use super::edit::{Edit, Rewrite};
 use super::graft::{self, Grafter};
 use super::machine::Machine;
 use super::plan::contents;
-use super::workflow::rehearse;
 use super::{MergeError, links};
 use crate::content::diff::{self, Change};
 use crate::content::walk::{Link, walk};
-use crate::content::{dir, links as link_table, path};
+use crate::content::{dir, path};
 use crate::ext4::View;
-use crate::history::{Context, Held, Role, Workspace, WorkspaceError};
-use crate::host::{self, ApplyOptions, StatCache};
-use crate::objects::{Body, CommitId, Content, Entry, Kind, Meta, ObjectId, Timestamp, Tree};
-use crate::storage::{Intent, Objects, Transaction, Writer};
-use crate::workflows::capture::{Description, Ingest};
-use crate::workflows::{
-    Capture, Captured, CommitOptions, Goal, RestoreOptions, Switch, WorkingCopy,
-};
-use crate::{Error, IoContext, Result, Store, Task, maintenance, parallel};
+use crate::history::{Context, Held};
+use crate::objects::{Body, CommitId, Content, Entry, Tree};
+use crate::storage::{Objects, Writer};
+use crate::workflows::{Capture, Captured, CommitOptions, Goal, WorkingCopy};
+use crate::{Error, Result, Store, Task};
 
 #[derive(Clone, Debug, Default)]
 pub struct Restored {
@@ -31,46 +23,6 @@ pub struct Restored {
     pub id: Option<CommitId>,
     pub changes: Vec<Change>,
     pub saved: Option<CommitId>,
-}
-
-type Edit<'a> = &'a (dyn Fn(&Writer, &Captured) -> Result<Captured> + Sync);
-
-/// A working copy that has just been read, and need not be read again.
-struct JustRead<'a> {
-    copy: &'a mut dyn WorkingCopy,
-    present: Captured,
-}
-
-impl Capture for JustRead<'_> {
-    fn capture(&mut self, _: &Writer, _: &Goal) -> Result<Captured> {
-        Ok(self.present.clone())
-    }
-
-    fn record(
-        &mut self,
-        transaction: &mut Transaction,
-        repo: &str,
-        commit: CommitId,
-    ) -> Result<()> {
-        self.copy.record(transaction, repo, commit)
-    }
-
-    fn stored(&mut self, commit: CommitId) {
-        self.copy.stored(commit);
-    }
-}
-
-impl WorkingCopy for JustRead<'_> {
-    fn restore(
-        &mut self,
-        task: &Task,
-        objects: &dyn Objects,
-        from: Option<&Tree>,
-        to: &Held,
-        options: RestoreOptions,
-    ) -> Result<bool> {
-        self.copy.restore(task, objects, from, to, options)
-    }
 }
 
 /// A branch's tip, edited.
@@ -88,20 +40,8 @@ impl Capture for EditedTip<'_> {
     }
 }
 
-/// A few objects made for the occasion, over those of a commit and its disks.
-struct Layered<'a> {
-    top: &'a Writer<'a>,
-    rest: &'a View<'a>,
-}
-
-impl Objects for Layered<'_> {
-    fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
-        self.rest.get(id, kind).or_else(|error| self.top.get(id, kind).map_err(|_| error))
-    }
-}
-
 /// The entry for a `path` inside a disk, from the tree that it was extracted as.
-fn guest_entry(
+pub(super) fn guest_entry(
     view: &View,
     objects: &dyn Objects,
     source: &Held,
@@ -132,13 +72,20 @@ impl Store {
     ) -> Result<Restored> {
         let edit =
             |writer: &Writer, present: &Captured| self.with_paths(writer, present, source, paths);
-        let description = format!("{} path(s) from {}", paths.len(), source.id.short());
+        let description = match paths.len() {
+            1 => format!("1 path from {}", source.id.short()),
+            count => format!("{count} paths from {}", source.id.short()),
+        };
         if context.workspace.is_some() {
             let (_guard, workspace) = self.lock_workspace(task, context)?;
             let intent = context.intent("restore", description);
-            return self.with_copy(&workspace, copy, |copy| {
-                self.edit_workspace(task, &workspace, copy, source, touch, intent, &edit)
-            });
+            let rewrite = Rewrite { edit: &edit, source, touch, intent };
+            let switched = self.with_copy(&workspace, copy, |copy| {
+                self.edit_workspace(task, &workspace, copy, rewrite)
+            })?;
+            let restored =
+                switched.map(|it| Restored { id: None, changes: it.changes, saved: it.saved });
+            return Ok(restored.unwrap_or_default());
         }
         let options = CommitOptions {
             message: format!("Restore {description}"),
@@ -149,75 +96,6 @@ impl Store {
         let mut tip = EditedTip { edit: &edit, changes: Vec::new() };
         let id = self.commit_to_branch(task, context, &options, &mut tip)?.id;
         Ok(Restored { id: Some(id), changes: tip.changes, saved: None })
-    }
-
-    /// Copies `paths` of `source` into the empty or absent `dir`, each under its last name.
-    pub fn restore_to(
-        &self,
-        task: &Task,
-        source: &Held,
-        paths: &[BString],
-        dir: &Path,
-    ) -> Result<Restored> {
-        let (writer, view) = (Writer::dry(self.objects(), task), self.view(task));
-        let links = link_table::load(&writer, &source.tree)?;
-        let (mut entries, mut groups) = (Vec::new(), vec![Vec::new(); links.len()]);
-        for typed in paths {
-            let path = path::normalize(typed)?;
-            let (parent, name) = path::split(&path);
-            if view.is_inside_disk(&source.tree, typed)? {
-                let extracted = view.extract(&source.tree, typed)?;
-                entries.push(guest_entry(&view, &view, source, &path, &extracted)?);
-                let inner = link_table::load(&view, &extracted)?.into_iter();
-                groups.extend(
-                    inner.map(|group| group.iter().map(|link| path::join(name, link)).collect()),
-                );
-                continue;
-            } else if path.is_empty() {
-                entries.extend(dir::load(&writer, source.tree.root)?);
-            } else {
-                entries.push(self.entry_at(source, &path)?);
-            }
-            for (group, moved) in links.iter().zip(&mut groups) {
-                let taken = group.iter().filter(|link| path::below(&path, link).is_some());
-                moved.extend(taken.filter_map(|link| path::below(parent, link)).map(BString::from));
-            }
-        }
-        entries.sort_by(|a, b| a.name.cmp(&b.name));
-        entries.dedup();
-        if let Some(pair) = entries.windows(2).find(|pair| pair[0].name == pair[1].name) {
-            return Err(Error::invalid("name", &pair[0].name, "two of the paths end in it"));
-        }
-        let (root, links) =
-            (dir::write(&writer, &entries, None)?, link_table::write(&writer, groups)?);
-        let objects = &Layered { top: &writer, rest: &view };
-
-        std::fs::create_dir_all(dir).context("create", dir)?;
-        if dir.read_dir().context("list", dir)?.next().is_some() {
-            return Err(WorkspaceError::NotEmpty(dir.into()).into());
-        }
-        let own = dir.metadata().context("read", dir)?;
-        let meta = Meta {
-            mode: own.mode() & 0o7777,
-            uid: own.uid(),
-            gid: own.gid(),
-            mtime: Timestamp::now(),
-            xattrs: Vec::new(),
-        };
-        let tree = Tree { meta, root, links };
-        task.begin("writing", 0);
-        if !host::apply(
-            objects,
-            task,
-            dir,
-            None,
-            &tree,
-            &mut StatCache::default(),
-            ApplyOptions::default(),
-        )? {
-            task.warn("some owners, devices or xattrs could not be restored by this user");
-        }
-        Ok(Restored { changes: diff::trees(objects, None, &tree, &[])?, ..Restored::default() })
     }
 
     fn with_paths(
@@ -269,56 +147,5 @@ impl Store {
             false => None,
         };
         Ok(Captured { machine, ..tree.into() })
-    }
-
-    /// Rewrites the locked `workspace` as `edit` says, undoably and without moving `HEAD`.
-    /// Ignored files that `source` has too are read, since they may be overwritten.
-    #[expect(clippy::too_many_arguments, reason = "each is a different thing, used once")]
-    pub(super) fn edit_workspace(
-        &self,
-        task: &Task,
-        workspace: &Workspace,
-        copy: &mut dyn WorkingCopy,
-        source: &Held,
-        touch: bool,
-        intent: Intent,
-        edit: Edit,
-    ) -> Result<Restored> {
-        if self.was_interrupted(workspace) {
-            return Err(WorkspaceError::Interrupted(workspace.dir.clone()).into());
-        }
-        parallel::run(|| {
-            let (repo, head) = (&workspace.tie.repo, workspace.head.commit);
-            let ingest = Ingest::new(self, task, false)?;
-            let goal =
-                ingest.goal(head, Goal { target: Some(source.clone()), ..Goal::default() })?;
-            let present = copy.capture(&ingest.writer, &goal)?;
-            let edited = edit(&ingest.writer, &present)?;
-            if diff::trees(&ingest.writer, Some(&present.tree), &edited.tree, &[])?.is_empty() {
-                return Ok(Restored::default());
-            }
-            let written = ingest.write_commit(
-                &edited,
-                head.into_iter().collect(),
-                Description::of(&intent.description),
-            )?;
-            let update = |transaction: &mut Transaction| {
-                written.enrol(transaction, repo, Role::Normal)?;
-                maintenance::charge(self, transaction, repo, written.added)
-            };
-            rehearse(self, task, &update)?;
-            let (copy, how) =
-                (&mut JustRead { copy, present }, Switch { touch, ..Switch::default() });
-            let switched = self.switch(
-                task,
-                workspace,
-                copy,
-                self.hold(written.id)?,
-                how,
-                intent,
-                Some(&update),
-            )?;
-            Ok(Restored { id: None, changes: switched.changes, saved: switched.saved })
-        })
     }
 }

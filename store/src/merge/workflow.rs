@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use bstr::BString;
 
 use super::choices::Chooser;
+use super::edit::rehearse;
 use super::pending::Pending;
 use super::plan::{Plan, Planner, Recipe};
 use super::{Choices, Conflict, ConflictKind, MergeError, bases};
@@ -376,18 +377,4 @@ impl Job<'_> {
             .switch(task, workspace, copy, target.commit.clone(), how, intent, Some(&update))?
             .saved)
     }
-}
-
-/// Tries `update` without logging it, so that a full quota shows before any file is rewritten.
-pub(super) fn rehearse(
-    store: &Store,
-    task: &Task,
-    update: &dyn Fn(&mut Transaction) -> Result<()>,
-) -> Result<()> {
-    let mut outcome = Ok(());
-    let _ = store.records().transact(task, Default::default(), |transaction| {
-        outcome = update(transaction);
-        Err::<(), _>(Error::Cancelled)
-    });
-    outcome
 }

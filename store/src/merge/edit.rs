@@ -1,0 +1,112 @@
+//! Rewriting part of a workspace, undoably and without moving `HEAD`.
+
+use crate::content::diff;
+use crate::history::{Held, Role, Workspace, WorkspaceError};
+use crate::objects::{CommitId, Tree};
+use crate::storage::{Intent, Objects, Transaction, Writer};
+use crate::workflows::capture::{Description, Ingest};
+use crate::workflows::{Capture, Captured, Goal, RestoreOptions, Switch, Switched, WorkingCopy};
+use crate::{Error, Result, Store, Task, maintenance, parallel};
+
+/// From what is there to what should be.
+pub(super) type Edit<'a> = &'a (dyn Fn(&Writer, &Captured) -> Result<Captured> + Sync);
+
+pub(super) struct Rewrite<'a> {
+    pub edit: Edit<'a>,
+    /// Ignored files that this commit has too are read, since they may be overwritten.
+    pub source: &'a Held,
+    pub touch: bool,
+    pub intent: Intent,
+}
+
+type Read<'a> = &'a (dyn Fn(&mut dyn WorkingCopy, &Writer, &Goal) -> Result<Captured> + Sync);
+
+/// A working copy that is captured by `read`, and is otherwise itself.
+pub(super) struct ReadBy<'a> {
+    pub copy: &'a mut dyn WorkingCopy,
+    pub read: Read<'a>,
+}
+
+impl Capture for ReadBy<'_> {
+    fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        (self.read)(self.copy, writer, goal)
+    }
+
+    fn record(
+        &mut self,
+        transaction: &mut Transaction,
+        repo: &str,
+        commit: CommitId,
+    ) -> Result<()> {
+        self.copy.record(transaction, repo, commit)
+    }
+
+    fn stored(&mut self, commit: CommitId) {
+        self.copy.stored(commit);
+    }
+}
+
+impl WorkingCopy for ReadBy<'_> {
+    fn restore(
+        &mut self,
+        task: &Task,
+        objects: &dyn Objects,
+        from: Option<&Tree>,
+        to: &Held,
+        options: RestoreOptions,
+    ) -> Result<bool> {
+        self.copy.restore(task, objects, from, to, options)
+    }
+}
+
+impl Store {
+    /// The caller has locked `workspace`. `None` if the edit changes nothing.
+    pub(super) fn edit_workspace(
+        &self,
+        task: &Task,
+        workspace: &Workspace,
+        copy: &mut dyn WorkingCopy,
+        Rewrite { edit, source, touch, intent }: Rewrite,
+    ) -> Result<Option<Switched>> {
+        if self.was_interrupted(workspace) {
+            return Err(WorkspaceError::Interrupted(workspace.dir.clone()).into());
+        }
+        parallel::run(|| {
+            let (repo, head) = (&workspace.tie.repo, workspace.head.commit);
+            let ingest = Ingest::new(self, task, false)?;
+            let goal =
+                ingest.goal(head, Goal { target: Some(source.clone()), ..Goal::default() })?;
+            let present = copy.capture(&ingest.writer, &goal)?;
+            let edited = edit(&ingest.writer, &present)?;
+            if diff::trees(&ingest.writer, Some(&present.tree), &edited.tree, &[])?.is_empty() {
+                return Ok(None);
+            }
+            let description = Description::of(&intent.description);
+            let written = ingest.write_commit(&edited, Vec::from_iter(head), description)?;
+            let update = |transaction: &mut Transaction| {
+                written.enrol(transaction, repo, Role::Normal)?;
+                maintenance::charge(self, transaction, repo, written.added)
+            };
+            rehearse(self, task, &update)?;
+            // It has just been read, and need not be read again.
+            let copy = &mut ReadBy { copy, read: &|_, _, _| Ok(present.clone()) };
+            let how = Switch { touch, ..Switch::default() };
+            self.switch(task, workspace, copy, self.hold(written.id)?, how, intent, Some(&update))
+                .map(Some)
+        })
+    }
+}
+
+/// Tries `update` without logging it, so that a full quota shows before any file is rewritten.
+pub(super) fn rehearse(
+    store: &Store,
+    task: &Task,
+    update: &dyn Fn(&mut Transaction) -> Result<()>,
+) -> Result<()> {
+    let mut outcome = Ok(());
+    let _ = store.records().transact(task, Default::default(), |transaction| {
+        outcome = update(transaction);
+        Err::<(), _>(Error::Cancelled)
+    });
+    outcome
+}
