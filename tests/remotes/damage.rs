@@ -18,7 +18,6 @@ fn a_bad_address_is_refused_and_not_kept() {
     let ws = env.workspace("ws");
     assert_contains(&ws.sbx("push").fails(exit::NOT_FOUND), "sbx remote add");
     for address in [
-        "relative/path",
         "file://relative",
         "https://127.0.0.1/bucket",
         "s3://",
@@ -161,4 +160,15 @@ fn gc_leaves_files_that_are_not_its_own() {
     }
     a.sbx("gc --remote --now").ok();
     assert!(strangers.iter().all(|file| file.exists()));
+}
+
+#[test]
+fn a_plain_path_names_a_directory_remote() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.sh("echo text > file; sbx commit; sbx remote add origin ../new/remote; sbx push");
+    let url = format!("file://{}", env.join("new/remote").display());
+    assert_eq!(ws.sbx("remote list").json()["remotes"][0]["url"], url);
+    assert_contains(&ws.sbx("push").ok(), "Nothing to push");
+    ws.sbx("remote add other s3:bucket").fails(exit::USAGE);
 }

@@ -3,10 +3,12 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod annotations;
 mod bundles;
 mod damage;
 mod faults;
 mod images;
+mod leases;
 mod place;
 mod proxy;
 mod seaweed;

@@ -1,7 +1,6 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use sbx_proto::{ArchiveCompression, ArchiveFormat, ExportRequest};
@@ -110,7 +109,7 @@ fn stream_for(cx: &Context, output: &Path) -> Result<Option<Box<dyn Write + Send
         }
         return Ok(Some(Box::new(io::stdout())));
     }
-    let path = PathBuf::from(OsString::from_vec(cx.host_path(output)?));
+    let path = cx.absolute(output)?;
     if !path.metadata().is_ok_and(|meta| !meta.is_file() && !meta.is_dir()) {
         return Ok(None);
     }

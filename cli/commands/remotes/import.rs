@@ -1,8 +1,6 @@
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use sbx_proto::{ArchiveFormat, ImportRequest};
@@ -82,9 +80,12 @@ pub fn run(cx: &Context, args: Args) -> Result {
         parent: args.parent.unwrap_or_default(),
     })?;
     cx.print(&reply, &reply.id, |out| {
-        let (commits, branch, repo) =
-            (count(reply.commits, "commit"), Text(&reply.branch), Text(&reply.repo));
-        writeln!(out, "Imported {commits}; {branch} of repo {repo} is at {}", short(&reply.id))?;
+        match reply.commits {
+            0 => write!(out, "No new commits")?,
+            commits => write!(out, "Imported {}", count(commits, "commit"))?,
+        }
+        let (branch, repo) = (Text(&reply.branch), Text(&reply.repo));
+        writeln!(out, "; branch {branch} of repo {repo} is at {}", short(&reply.id))?;
         transfer::note_behind(out, reply.workspace_behind)
     })
 }
@@ -95,7 +96,7 @@ struct Spooled(PathBuf);
 
 impl Spooled {
     fn if_a_stream(cx: &Context, file: &Path) -> Result<Option<Self>> {
-        let path = PathBuf::from(OsString::from_vec(cx.host_path(file)?));
+        let path = cx.absolute(file)?;
         let copied = if file == Path::new("-") || file == Path::new("/dev/stdin") {
             if io::stdin().is_terminal() {
                 return Err(Failure::usage(
@@ -104,10 +105,7 @@ impl Spooled {
                 ));
             }
             Self::new(&mut io::stdin().lock())
-        } else if path
-            .metadata()
-            .is_ok_and(|meta| std::os::unix::fs::FileTypeExt::is_fifo(&meta.file_type()))
-        {
+        } else if path.metadata().is_ok_and(|meta| meta.file_type().is_fifo()) {
             File::open(&path).and_then(|mut file| Self::new(&mut file))
         } else {
             return Ok(None);

@@ -43,7 +43,10 @@ pub fn run(cx: &Context, args: Args) -> Result {
         delete: args.delete,
         credentials: transfer::credentials(),
     })?;
-    let (commits, sent) =
-        (count(reply.commits, "commit"), size(reply.traffic.unwrap_or_default().sent_bytes));
-    transfer::print(cx, &reply, &format!("Pushed {commits} to {} ({sent})", reply.remote))
+    let (commits, remote) = (count(reply.commits, "commit"), &reply.remote);
+    let summary = match reply.traffic.unwrap_or_default().sent_bytes {
+        0 => format!("Nothing to push to {remote}"),
+        sent => format!("Pushed {commits} to {remote} ({})", size(sent)),
+    };
+    transfer::print(cx, &reply, &summary)
 }

@@ -1,4 +1,5 @@
 use std::io::Write;
+use std::path::Path;
 
 use sbx_proto::{
     AddRemoteRequest, EvictRequest, ListRemotesRequest, Remote, RemoveRemoteRequest,
@@ -7,7 +8,7 @@ use sbx_proto::{
 
 use super::transfer;
 use crate::context::Context;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::text::{Text, short, size};
 
 /// List, add or remove a repo's remotes
@@ -35,7 +36,7 @@ enum Command {
     /// Name a place to push to and pull from; makes the repo if it is new
     Add {
         name: String,
-        /// s3://BUCKET/PREFIX or file:///DIR
+        /// s3://BUCKET/PREFIX, file:///DIR or a directory's path
         url: String,
         /// The S3 server [default: $AWS_ENDPOINT_URL when it is used, else Amazon's]
         #[arg(long, value_name = "URL")]
@@ -61,6 +62,12 @@ pub fn run(cx: &Context, args: Args) -> Result {
     match args.command.unwrap_or(Command::List) {
         Command::List => list(cx),
         Command::Add { name, url, endpoint, region } => {
+            // As in git, a colon before any slash is a mistyped URL.
+            let is_path = url.split('/').next().is_some_and(|start| !start.contains(':'));
+            let url = match is_path && !url.is_empty() {
+                true => directory_url(&cx.absolute(url)?)?,
+                false => url,
+            };
             let remote = Remote {
                 name,
                 url,
@@ -93,6 +100,17 @@ pub fn run(cx: &Context, args: Args) -> Result {
             })
         }
     }
+}
+
+/// Links and `..` are resolved as far as the path exists, so the URL outlasts the current directory.
+fn directory_url(path: &Path) -> Result<String> {
+    let resolve =
+        |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
+    let url = path
+        .ancestors()
+        .find_map(resolve)
+        .and_then(|real| Some(format!("file://{}", real.to_str()?)));
+    url.ok_or_else(|| Failure::usage(format!("{path:?} is not UTF-8"), "choose another directory"))
 }
 
 fn list(cx: &Context) -> Result {

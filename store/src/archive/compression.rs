@@ -29,7 +29,7 @@ impl Compression {
     }
 
     /// Compresses into `out` all that `fill` writes.
-    pub fn write<T>(
+    pub(super) fn write<T>(
         self,
         out: impl Write,
         fill: impl FnOnce(&mut dyn Write) -> Result<T>,

@@ -5,14 +5,14 @@ use bstr::BString;
 use crate::{Error, ErrorKind, Fault};
 
 #[derive(Debug, thiserror::Error)]
-pub enum ArchiveError {
+pub(super) enum ArchiveError {
     #[error("the archive is cut short")]
     Truncated,
     #[error("cannot read the archive: {0}")]
     Read(io::Error),
     #[error("cannot write the archive: {0}")]
     Write(io::Error),
-    #[error("this is not a tar archive")]
+    #[error("the input is not a tar archive")]
     NotTar,
     #[error("the archive is compressed with {0}, which sbx does not read")]
     Compression(&'static str),
@@ -41,7 +41,7 @@ impl ArchiveError {
         }
     }
 
-    pub(crate) fn writing(error: io::Error) -> Error {
+    pub(super) fn writing(error: io::Error) -> Error {
         error.downcast::<Error>().unwrap_or_else(|error| Self::Write(error).into())
     }
 }
@@ -61,7 +61,9 @@ impl Fault for ArchiveError {
         let hint = match self {
             Self::WhichImage { .. } => "choose one with --image",
             Self::Truncated | Self::Digest(_) => "copy or download it again; nothing was committed",
-            Self::NotTar => "give a tar archive: plain, gzip or zstd",
+            Self::NotTar => {
+                "give a tar (plain, gzip or zstd); `sbx import` also takes images and bundles"
+            }
             Self::Compression(_) => "decompress it first; plain, gzip and zstd are read",
             Self::Entry { .. } => "make the archive with `tar -C DIR -c .`; nothing was committed",
             _ => return None,

@@ -66,7 +66,8 @@ impl Store {
             let name = if export.revision == "HEAD" { &context.branch } else { export.revision };
             let is_branch = self.read_ref(&resolved.repo, RefKind::Branch, name)?.is_some();
             let tip = (&commit, is_branch.then(|| name.to_owned()));
-            commits = self.write_bundle(task, &resolved.repo, tip, base.as_ref(), &mut out)?;
+            let write = |bytes: &[u8]| out.write_all(bytes).map_err(ArchiveError::writing);
+            commits = self.write_bundle(task, &resolved.repo, tip, base.as_ref(), write)?;
             out.flush().map_err(ArchiveError::writing)?;
         } else {
             let base = base.as_ref().map(|base| &base.tree);

@@ -12,7 +12,7 @@ mod tar_source;
 mod tar_writer;
 
 pub use compression::Compression;
-pub use error::ArchiveError;
+use error::ArchiveError;
 pub use export::{Export, Exported};
 pub use import::{ImportOptions, Imported};
 pub use tar_source::TarSource;

@@ -40,7 +40,7 @@ impl<R: Read + Send> TarSource<R> {
     }
 
     /// The archive is an OCI layer, with whiteouts, over `base` or else over the commit's parent.
-    pub fn layer(input: R, base: Option<Held>) -> Self {
+    pub(super) fn layer(input: R, base: Option<Held>) -> Self {
         Self { input, form: Form::Layer(base) }
     }
 }

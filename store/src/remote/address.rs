@@ -47,6 +47,7 @@ impl Address {
             }
             "file" => format!("file://{}", check_directory(rest)?.display()),
             _ => {
+                let scheme = if scheme.is_empty() { "..." } else { scheme };
                 let reason =
                     "give s3://BUCKET/PREFIX or file:///DIR; a server's address goes in --endpoint";
                 return Err(Error::invalid("kind of URL", scheme, reason));

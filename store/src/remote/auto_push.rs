@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::registry::REMOTES;
 use super::workers::fan_out;
 use super::{AUTO_PUSH, PushOptions};
-use crate::history::{REFS, RefKind, SETTINGS, split_ref_key};
+use crate::history::{NOTES, REFS, RefKind, SETTINGS, split_ref_key};
 use crate::{ErrorKind, Result, Store, Task};
 
 const PUSHES: usize = 8;
@@ -66,7 +66,7 @@ fn changed_repos(
     for number in seen + 1..=newest {
         let Some(logged) = store.records().operation(number)? else { return everything() };
         for change in &logged.operation.changes {
-            if [SETTINGS.name, REMOTES.name].contains(&change.table.as_str()) {
+            if [SETTINGS.name, REMOTES.name, NOTES.name].contains(&change.table.as_str()) {
                 match &logged.operation.intent.repo {
                     Some(repo) => repos.insert(repo.clone()),
                     None => return everything(),
@@ -91,14 +91,12 @@ fn push_repo(store: &Store, task: &Task, repo: &str) -> Result<()> {
             branches.push(name);
         }
     }
-    let push = |branches: &[String]| {
-        let options = PushOptions {
-            remote: Some(remote.clone()),
-            branches: branches.to_vec(),
-            ..PushOptions::default()
-        };
-        if branches.is_empty() { Ok(()) } else { store.push(task, repo, &options).map(drop) }
-    };
+    if branches.is_empty() && !store.has_unpushed_notes(repo, &remote)? {
+        return Ok(());
+    }
+    let options = PushOptions { remote: Some(remote), ..PushOptions::default() };
+    let push =
+        |branches: &[String]| store.push_branches(task, repo, branches.into(), &options).map(drop);
     match push(&branches) {
         Err(error) if error.kind() == ErrorKind::Refused && branches.len() > 1 => {
             let mut failures: Vec<_> =

@@ -6,7 +6,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
-use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -19,11 +18,11 @@ use super::RemoteError;
 use super::catalog::{Catalog, Index, Listing, MAX_INDEX_BYTES};
 use super::graph::{Levels, beyond};
 use super::names::{Name, Tip, seal, unseal};
+use super::notes::take_notes;
 use super::packer::PackTables;
 use super::reader::{PackSource, Reader};
 use super::receive::{Depth, Receiver};
 use super::send::{Sender, Shipment};
-use crate::archive::ArchiveError;
 use crate::content::walk::Link;
 use crate::history::{Context, Held, RefKind, check_ref_name, check_repo_name};
 use crate::objects::codec::Malformed;
@@ -116,7 +115,7 @@ impl Store {
         repo: &str,
         (tip, branch): (&Held, Option<String>),
         base: Option<&Held>,
-        out: &mut (dyn Write + Send),
+        mut write: impl FnMut(&[u8]) -> Result<()> + Send,
     ) -> Result<u64> {
         parallel::run(|| {
             let commits =
@@ -134,7 +133,6 @@ impl Store {
             let theirs = self.objects_of(task, whole_base)?;
             let shipment = Shipment::gather(self, task, &commits, |id| theirs.contains(&id))?;
             let sender = Sender::new(self, task, shipment.objects.values().copied())?;
-            let mut write = |bytes: &[u8]| out.write_all(bytes).map_err(ArchiveError::writing);
             write(MAGIC)?;
             task.begin("writing", sender.stored_bytes());
             let mut tables = PackTables::new(Name::default());
@@ -148,7 +146,10 @@ impl Store {
             }
             let mut listing = Listing { thinned: shipment.thinned.clone(), ..Listing::default() };
             tables.list(&mut listing);
-            let (index, inside) = (listing.encode()?, HashSet::<_>::from_iter(&commits));
+            let inside = HashSet::<_>::from_iter(&commits);
+            listing.notes = self.notes_of(repo)?;
+            listing.notes.retain(|id, _| inside.contains(id));
+            let index = listing.encode()?;
             let tags = self.refs(repo, RefKind::Tag, "", "", usize::MAX)?.into_iter();
             let tags = tags
                 .filter(|(_, id)| inside.contains(id))
@@ -164,7 +165,7 @@ impl Store {
             let header = seal("header", &header)?;
             let trailer =
                 [index.bytes.len(), header.len()].map(|len| (len as u64).to_le_bytes()).concat();
-            [&index.bytes[..], &header, &trailer].into_iter().try_for_each(write)?;
+            [&index.bytes[..], &header, &trailer].into_iter().try_for_each(&mut write)?;
             Ok(commits.len() as u64)
         })
     }
@@ -223,6 +224,7 @@ impl Store {
                         repo,
                         header.tags.iter().map(|(name, tip)| (name, tip.0)),
                     )?;
+                    take_notes(task, transaction, (repo, None), &reader.catalog, &HashSet::new())?;
                     push_undo(transaction).map(|()| at)
                 },
             )?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::names::Name;
+use super::notes::Notes;
 use crate::history::{Cause, Thinning};
 use crate::objects::codec::{Decoded, Decoder, Encode, Malformed, ensure};
 use crate::objects::{CommitId, Kind, ObjectId};
@@ -13,6 +14,7 @@ use crate::storage::frame::{self, ShortId, Slot};
 use crate::{Error, Result};
 
 const ENTRY_BYTES: usize = 20;
+const BIN_ENTRIES: usize = 2;
 const FLAG_BITS: u32 = 3;
 const MAX_FRAMES: usize = 1 << (32 - FLAG_BITS);
 const MAX_FRAME_BYTES: u32 = 3 * frame::MAX_OBJECT_BYTES as u32;
@@ -67,6 +69,7 @@ pub(super) struct Listing {
     pub packs: PackFrames,
     pub entries: BTreeMap<ShortId, Entry>,
     pub thinned: BTreeMap<CommitId, Thinning>,
+    pub notes: BTreeMap<CommitId, Notes>,
 }
 
 impl Listing {
@@ -103,6 +106,15 @@ impl Listing {
                     .map_err(|error| Error::invalid("record", "", error))?,
             );
         }
+        out.put_number(self.notes.len() as u64);
+        for (id, notes) in &self.notes {
+            out.put_id(id.0);
+            out.put_number(notes.len() as u64);
+            for (key, value) in notes {
+                out.put_bytes(key.as_bytes());
+                out.put_bytes(value.as_bytes());
+            }
+        }
         for (id, entry) in &self.entries {
             let at = frames_of(&entry.frame.pack)
                 .partition_point(|frame| frame.offset < entry.frame.offset);
@@ -130,7 +142,11 @@ pub(super) struct Index {
     pub bytes: Bytes,
     frames: Vec<FrameAt>,
     thinned: BTreeMap<CommitId, Thinning>,
+    notes: BTreeMap<CommitId, Notes>,
     entries_start: usize,
+    /// Where the entries of each [`bin`] start, and where the last ends. A binary search of the
+    /// whole index would miss the processor's cache at nearly every step.
+    bins: Vec<u32>,
 }
 
 impl Index {
@@ -158,18 +174,28 @@ impl Index {
             let thinning = thinning.filter(|thinning| thinning.cause != Cause::Collected);
             Ok((id, thinning.ok_or(Malformed("a thinned commit's record is malformed"))?))
         })?;
+        let notes = input.list(|input| {
+            let id = CommitId(input.id()?);
+            Ok((id, Notes::from_iter(input.list(|input| Ok((input.text()?, input.text()?)))?)))
+        })?;
         let (entries, rest) = input.0.as_chunks::<ENTRY_BYTES>();
         let sound = rest.is_empty()
-            && entries.is_sorted_by(|a, b| a[..16] < b[..16])
+            && entries.is_sorted_by(|a, b| id_of(a) < id_of(b))
             && entries.iter().all(|entry| ((place(entry) >> FLAG_BITS) as usize) < frames.len());
         ensure(sound, "its entries are malformed")?;
         let entries_start = bytes.len() - input.0.len();
+        let count = entries.len() / BIN_ENTRIES + 1;
+        let mut bins = vec![0; count + 1];
+        entries.iter().for_each(|entry| bins[bin(id_of(entry), count) + 1] += 1);
+        (0..count).for_each(|at| bins[at + 1] += bins[at]);
         Ok(Self {
             name: Name::of_contents(&bytes),
             bytes,
             frames,
             thinned: thinned.into_iter().collect(),
+            notes: notes.into_iter().collect(),
             entries_start,
+            bins,
         })
     }
 
@@ -178,7 +204,7 @@ impl Index {
     }
 
     fn entry(&self, raw: &[u8; ENTRY_BYTES]) -> (ShortId, Entry) {
-        let (place, id) = (place(raw), std::array::from_fn(|at| raw[at]));
+        let (place, id) = (place(raw), id_of(raw).to_be_bytes());
         let frame = self.frames[(place >> FLAG_BITS) as usize];
         (
             id,
@@ -192,12 +218,20 @@ impl Index {
     }
 
     fn find(&self, id: ShortId) -> Option<Entry> {
-        let entries = self.raw_entries();
-        entries
-            .binary_search_by(|entry| entry[..16].cmp(&id))
-            .ok()
-            .map(|at| self.entry(&entries[at]).1)
+        let id = u128::from_be_bytes(id);
+        let bin = bin(id, self.bins.len() - 1);
+        let entries = &self.raw_entries()[self.bins[bin] as usize..self.bins[bin + 1] as usize];
+        entries.binary_search_by_key(&id, id_of).ok().map(|at| self.entry(&entries[at]).1)
     }
+}
+
+fn id_of(entry: &[u8; ENTRY_BYTES]) -> u128 {
+    u128::from_be_bytes(std::array::from_fn(|at| entry[at]))
+}
+
+/// Ids are hashes, so equal ranges of them hold about as many each.
+fn bin(id: u128, bins: usize) -> usize {
+    (((id >> 64) * bins as u128) >> 64) as usize
 }
 
 fn place(entry: &[u8; ENTRY_BYTES]) -> u32 {
@@ -210,16 +244,34 @@ pub(super) struct Catalog(pub Vec<Arc<Index>>);
 
 impl Catalog {
     pub fn find(&self, id: ShortId) -> Option<Entry> {
-        self.0.iter().filter_map(|index| index.find(id)).reduce(Entry::or)
+        let mut copies = self.0.iter().filter_map(|index| index.find(id));
+        let mut best = copies.next()?;
+        while (best.is_delta || best.is_bare)
+            && let Some(copy) = copies.next()
+        {
+            best = best.or(copy);
+        }
+        Some(best)
     }
 
-    /// Whether the object is there with all that it names.
+    /// Where the object is, if it is there with all that it names.
+    pub fn frame_of(&self, id: ObjectId) -> Option<FrameAt> {
+        self.find(frame::short(id)).filter(|entry| !entry.is_bare).map(|entry| entry.frame)
+    }
+
     pub fn has(&self, id: ObjectId) -> bool {
-        self.find(frame::short(id)).is_some_and(|entry| !entry.is_bare)
+        self.frame_of(id).is_some()
     }
 
     pub fn thinning(&self, id: CommitId) -> Option<&Thinning> {
         self.0.iter().find_map(|index| index.thinned.get(&id))
+    }
+
+    /// Each commit's annotations, as the newest index that has any for it says.
+    pub fn notes(&self) -> BTreeMap<CommitId, &Notes> {
+        let mut newest = BTreeMap::new();
+        newest.extend(self.0.iter().flat_map(|index| &index.notes).map(|(id, notes)| (*id, notes)));
+        newest
     }
 
     pub fn commits(&self) -> impl Iterator<Item = (ShortId, Entry)> {
@@ -246,6 +298,7 @@ impl Catalog {
         let mut listing = Listing { packs: self.packs(), ..Listing::default() };
         for index in &self.0 {
             listing.thinned.extend(index.thinned.clone());
+            listing.notes.extend(index.notes.clone());
             for (id, entry) in index.raw_entries().iter().map(|raw| index.entry(raw)) {
                 listing.add(id, entry);
             }
@@ -271,9 +324,11 @@ mod tests {
                     is_commit: false,
                     is_bare: random.bool(),
                 };
-                listing.add([random.u8(..24); 16], entry);
+                listing.add([random.u8(..18) * 15; 16], entry);
             }
         }
+        let notes = Notes::from([("reward".into(), random.u8(..).to_string())]);
+        listing.notes.insert(CommitId(ObjectId([random.u8(..2); 32])), notes);
         listing
     }
 
@@ -285,7 +340,9 @@ mod tests {
             let apart =
                 Catalog(parts.iter().map(|part| Arc::new(part.encode().unwrap())).collect());
             let merged = Catalog(vec![Arc::new(apart.listing().encode().unwrap())]);
-            for id in (0..24).map(|byte| [byte; 16]) {
+            assert_eq!(merged.notes(), apart.notes());
+            assert!(parts[2].notes.iter().all(|(id, notes)| merged.notes()[id] == notes));
+            for id in (0..18).map(|step| [step * 15; 16]) {
                 let copies: Vec<_> =
                     parts.iter().filter_map(|part| part.entries.get(&id)).collect();
                 assert_eq!(merged.find(id), apart.find(id));

@@ -22,7 +22,7 @@ use super::workers::fan_out;
 use super::{Credentials, RemoteError, Traffic};
 use crate::content::walk::Link;
 use crate::history::Thinning;
-use crate::objects::Timestamp;
+use crate::objects::{CommitId, Timestamp};
 use crate::storage::frame::{self, ShortId};
 use crate::{Result, Store, Task, parallel};
 
@@ -166,12 +166,7 @@ impl Collecting<'_> {
     }
 
     /// The entries that are in use, and the number of commits.
-    fn mark(
-        &self,
-        view: &View,
-        reader: &Reader,
-        leased: Vec<crate::objects::CommitId>,
-    ) -> Result<(Listing, u64)> {
+    fn mark(&self, view: &View, reader: &Reader, leased: Vec<CommitId>) -> Result<(Listing, u64)> {
         let (task, catalog) = (self.task, &view.catalog);
         task.begin("counting", 0);
         let reading = Reading { reader, task, local: Some(self.store.objects()) };
@@ -181,6 +176,8 @@ impl Collecting<'_> {
         let (mut live, mut roots) =
             (Listing { packs: catalog.packs(), ..Listing::default() }, Vec::new());
         let entry = |id| catalog.find(frame::short(id)).ok_or_else(|| reader.lacks(id));
+        let notes = catalog.notes().into_iter().filter(|(id, _)| commits.contains_key(id));
+        live.notes.extend(notes.map(|(id, notes)| (id, notes.clone())));
         for (&id, commit) in &commits {
             live.add(frame::short(id.0), entry(id.0)?);
             live.thinned.extend(catalog.thinning(id).map(|thinning| (id, thinning.clone())));

@@ -2,7 +2,7 @@ use crate::objects::{CommitId, ObjectId};
 use crate::{Error, ErrorKind, Fault};
 
 #[derive(Debug, thiserror::Error)]
-pub enum RemoteError {
+pub(super) enum RemoteError {
     #[error("repo {0:?} has no remote")]
     NoRemote(String),
     #[error("no remote {0:?}")]
@@ -94,7 +94,7 @@ impl Fault for RemoteError {
             Self::Damaged { .. } | Self::Lacks { .. } | Self::Gone { .. } => {
                 "nothing bad was stored; push or export again, to a new place, from a store that has the data".into()
             }
-            Self::NoBranch { remote, .. } => format!("list them with `sbx remote show {remote}`"),
+            Self::NoBranch { remote, .. } => format!("list them with `sbx remote show {remote}`, or take all with `sbx pull {remote} --all`"),
             Self::Behind { remote, branch, .. } => format!(
                 "get its commits with `sbx pull {remote} {branch}`, or after a rollback push with --force-with-lease"
             ),

@@ -8,8 +8,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use super::catalog::Catalog;
 use super::graph::{self, Levels, ancestry};
-use super::peer::FOLDER;
+use super::peer::{FOLDER, Peer};
 use super::reader::Reading;
 use super::registry::{TRACKED, tracked_key};
 use super::{CACHE_SIZE, Credentials, Remote};
@@ -146,12 +147,7 @@ impl Store {
     }
 
     /// The last copy must not go on an index's word alone.
-    fn check_packs(
-        &self,
-        task: &Task,
-        peer: &super::peer::Peer,
-        catalog: &super::catalog::Catalog,
-    ) -> Result<()> {
+    fn check_packs(&self, task: &Task, peer: &Peer, catalog: &Catalog) -> Result<()> {
         let listed: HashSet<_> = peer
             .bucket
             .list(task, "packs")?
@@ -176,14 +172,10 @@ impl Store {
         known: Vec<CommitId>,
         mut each: impl FnMut(ShortId),
     ) -> Result<()> {
-        let roots = |commits: Vec<CommitId>| -> Result<Vec<Link>> {
-            let contents: Vec<_> =
-                commits.into_iter().map(|id| self.contents(id)).collect::<Result<_>>()?;
-            Ok(contents.iter().flatten().flat_map(|commit| Link::roots(&commit.tree)).collect())
-        };
         let local = Local(self.objects());
-        let levels = Levels { known: Some((&local, roots(known)?)), ..Levels::new(task, &local) };
-        levels.walk(roots(Vec::from_iter(commits))?, |link| match link {
+        let levels =
+            Levels { known: Some((&local, self.roots_of(known)?)), ..Levels::new(task, &local) };
+        levels.walk(self.roots_of(commits)?, |link| match link {
             Link::Chunk(_) => Ok(false).inspect(|_| each(graph::short(link))),
             _ => self.objects().contains(link.object().0),
         })

@@ -9,7 +9,7 @@ use crate::content::walk::Link;
 use crate::objects::{Commit, CommitId, Kind};
 use crate::storage::Objects;
 use crate::storage::frame::{self, ShortId};
-use crate::{Result, Task};
+use crate::{Result, Store, Task};
 
 pub(super) fn short(link: Link) -> ShortId {
     frame::short(link.object().0)
@@ -62,7 +62,21 @@ impl<'a> Levels<'a> {
     }
 }
 
-pub(super) fn read_commit(objects: &dyn Objects, id: CommitId) -> Result<Commit> {
+impl Store {
+    /// The tops of what is left of these commits' trees.
+    pub(super) fn roots_of(
+        &self,
+        commits: impl IntoIterator<Item = CommitId>,
+    ) -> Result<Vec<Link>> {
+        let mut roots = Vec::new();
+        for id in commits {
+            roots.extend(self.contents(id)?.iter().flat_map(|commit| Link::roots(&commit.tree)));
+        }
+        Ok(roots)
+    }
+}
+
+fn read_commit(objects: &dyn Objects, id: CommitId) -> Result<Commit> {
     Commit::decode(id, &objects.get(id.0, Kind::Commit)?)
 }
 

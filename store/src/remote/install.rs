@@ -1,11 +1,12 @@
 //! Checking fetched objects and putting them in the store's packs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use parking_lot::Mutex;
 
 use super::RemoteError;
 use super::catalog::FrameAt;
+use super::check::checked_sizes;
 use super::packer::{Frames, Packer};
 use super::reader::{Fetched, Reader, is_whole_in};
 use crate::objects::ObjectId;
@@ -19,7 +20,18 @@ const PACK_BYTES: u64 = 16 << 20;
 const PACK_OBJECTS: usize = 1 << 15;
 
 /// What is wanted of each frame. A base is known only by the start of its id.
-type ByFrame = HashMap<FrameAt, HashMap<ShortId, Option<ObjectId>>>;
+type ByFrame = HashMap<FrameAt, Ids>;
+type Ids = BTreeMap<ShortId, Option<ObjectId>>;
+
+/// The objects to install.
+#[derive(Default)]
+pub(super) struct Wanted(ByFrame);
+
+impl Wanted {
+    pub fn add(&mut self, id: ObjectId, at: FrameAt) {
+        self.0.entry(at).or_default().insert(frame::short(id), Some(id));
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pass {
@@ -59,13 +71,7 @@ impl<'a> Installer<'a> {
         }
     }
 
-    pub fn install(self, wanted: &[ObjectId]) -> Result<Added> {
-        let mut frames = ByFrame::new();
-        for &id in wanted {
-            let entry =
-                self.reader.catalog.find(frame::short(id)).ok_or_else(|| self.reader.lacks(id))?;
-            frames.entry(entry.frame).or_default().insert(frame::short(id), Some(id));
-        }
+    pub fn install(self, Wanted(frames): Wanted) -> Result<Added> {
         self.task.begin("downloading", frames.keys().map(|at| u64::from(at.len)).sum());
         self.pass(Pass::Whole, &frames)?;
         let (put_off, bases) = std::mem::take(&mut *self.put_off.lock());
@@ -106,10 +112,10 @@ impl<'a> Installer<'a> {
         &self,
         pass: Pass,
         fetched: &Fetched,
-        ids: &HashMap<ShortId, Option<ObjectId>>,
+        ids: &Ids,
         crumbs: &Mutex<Packer>,
     ) -> Result<()> {
-        let (Fetched { at, raw, frame, .. }, mut found) = (fetched, HashSet::new());
+        let (Fetched { at, raw, frame, .. }, mut found) = (fetched, BTreeSet::new());
         let mut slots: Vec<_> =
             frame.slots.iter().filter(|slot| pass != Pass::Bases || slot.base.is_none()).collect();
         slots.retain(|slot| {
@@ -130,11 +136,8 @@ impl<'a> Installer<'a> {
             return self.task.advance(raw.len() as u64, 0);
         }
         let (mut new, mut bytes) = (Vec::new(), 0);
-        for slot in slots {
-            let object = self
-                .objects
-                .restore(slot, frame.stored(slot))
-                .map_err(|_| self.reader.reject(*at, slot))?;
+        for (&slot, size) in slots.iter().zip(checked_sizes(self.objects, frame, &slots)) {
+            let size = size.ok_or_else(|| self.reader.reject(*at, slot))?;
             let is_there = match pass {
                 Pass::Bases => is_whole_in(self.objects, frame::short(slot.id))?,
                 // The caller has left out what a trusted store has.
@@ -146,7 +149,7 @@ impl<'a> Installer<'a> {
                 }
             };
             if !is_there {
-                bytes += object.len() as u64;
+                bytes += size as u64;
                 new.push(slot);
             }
         }

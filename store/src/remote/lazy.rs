@@ -1,7 +1,6 @@
 //! Reading objects that were left on a remote, by a lazy pull or by eviction.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::ops::Range;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,18 +9,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Catalog, FrameAt};
-use super::graph::{self, Levels};
 use super::names::Name;
 use super::peer::{FOLDER, Folder, Peer};
 use super::reader::Reader;
 use super::{Address, Credentials, RemoteError};
-use crate::content::read;
-use crate::content::walk::Link;
 use crate::history::{COMMITS, split_member_key};
-use crate::objects::{CommitId, Content, Kind, ObjectId, Tree};
+use crate::objects::{CommitId, Kind, ObjectId};
 use crate::storage::frame::{self, ShortId};
-use crate::storage::{Fetch, Local, Lookup, ObjectStore, Objects, Table};
-use crate::{Result, Store, Task, parallel};
+use crate::storage::{Fetch, Lookup, ObjectStore, Table};
+use crate::{Result, Store, Task};
 
 /// The remotes that data was left on, by address. They outlive the repos that named them, since
 /// a fork in another repo may need the same data.
@@ -238,56 +234,6 @@ impl Store {
         Ok(self.records().get(&SOURCES, address.key().as_bytes())?.is_some())
     }
 
-    /// Fetches in bulk the parts of `content` that are on a remote, for reads that follow.
-    pub fn prefetch(&self, task: &Task, content: Content, ranges: &[Range<u64>]) -> Result<()> {
-        if !self.has_borrowed()? {
-            return Ok(());
-        }
-        // Each round fetches the nodes at which the last one had to stop.
-        let mut fetched = HashSet::new();
-        loop {
-            let nodes =
-                Frontier { objects: self.objects(), fetched: &fetched, missing: Mutex::default() };
-            let mut chunks = Vec::new();
-            for range in ranges {
-                // A missing node ends its walk, so long ranges go in steps.
-                for start in (range.start..range.end.min(content.size())).step_by(128 << 10) {
-                    task.check()?;
-                    let step = start..range.end.min(start + (128 << 10));
-                    let _ = read::for_each(&nodes, content, step, |piece| {
-                        chunks.push(frame::short(piece.id.0));
-                        Ok(())
-                    });
-                }
-            }
-            let missing = nodes.missing.into_inner();
-            if missing.is_empty() {
-                return self.prefetch_objects(task, chunks);
-            }
-            self.prefetch_objects(task, missing.iter().copied().map(frame::short).collect())?;
-            fetched.extend(missing);
-        }
-    }
-
-    /// Fetches in bulk what `tree` has on a remote, leaving out most of what it shares with `known`.
-    pub fn prefetch_tree(&self, task: &Task, tree: &Tree, known: Option<&Tree>) -> Result<()> {
-        if !self.has_borrowed()? {
-            return Ok(());
-        }
-        task.begin("downloading", 0);
-        parallel::run(|| {
-            let (objects, mut chunks) = (self.objects().as_ref(), Vec::new());
-            let known = known.map(|known| (objects as &dyn Objects, Link::roots(known).collect()));
-            let levels =
-                Levels { task, objects, prefetch: &|ids| self.prefetch_objects(task, ids), known };
-            levels.walk(Link::roots(tree).collect(), |link| {
-                chunks.extend(matches!(link, Link::Chunk(_)).then(|| graph::short(link)));
-                Ok(true)
-            })?;
-            self.prefetch_objects(task, chunks)
-        })
-    }
-
     pub(super) fn prefetch_objects(&self, task: &Task, ids: Vec<ShortId>) -> Result<()> {
         let (lender, objects) = (self.extension::<Lender>(), self.objects().as_ref());
         if lender.sources(objects)?.is_empty() {
@@ -323,25 +269,9 @@ impl Store {
     }
 
     /// Drops every frame that was fetched on demand.
-    pub fn forget_fetched(&self) {
+    pub(crate) fn forget_fetched(&self) {
         let folders = std::fs::read_dir(self.path().join(FOLDER)).into_iter().flatten().flatten();
         folders.for_each(|folder| drop(std::fs::remove_dir_all(folder.path().join("frames"))));
         self.extension::<Lender>().reload();
-    }
-}
-
-/// Objects that are at hand. Asking for another fails, and notes it.
-struct Frontier<'a> {
-    objects: &'a ObjectStore,
-    fetched: &'a HashSet<ObjectId>,
-    missing: Mutex<HashSet<ObjectId>>,
-}
-
-impl Objects for Frontier<'_> {
-    fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
-        if self.fetched.contains(&id) {
-            return self.objects.get(id, kind);
-        }
-        Local(self.objects).get(id, kind).inspect_err(|_| _ = self.missing.lock().insert(id))
     }
 }

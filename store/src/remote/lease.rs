@@ -142,11 +142,23 @@ impl Store {
         let ids = self.commits_in(catalog, None)?.into_iter().chain(arriving.iter().copied());
         let commits = ancestry(task, self.objects().as_ref(), ids, |_| Ok(false))?;
         let parents: HashSet<_> = commits.values().flat_map(|commit| &commit.parents).collect();
-        let commits =
-            commits.keys().filter(|id| !parents.contains(id)).map(|id| Tip(*id)).collect();
-        let lease = Lease { until: Timestamp::now().seconds + TERM.as_secs() as i64, commits };
-        peer.bucket.put(task, &name.lease_file(), seal("lease", &lease)?.into())?;
-        peer.folder.write("lease", b"")
+        let mut tips =
+            Vec::from_iter(commits.keys().filter(|id| !parents.contains(id)).map(|id| Tip(*id)));
+        let last =
+            peer.folder.read("lease").and_then(|bytes| unseal::<Lease>("", "lease", &bytes).ok());
+        let mut released = last.map(|last| last.commits).unwrap_or_default();
+        released.retain(|Tip(id)| !commits.contains_key(id) && catalog.has(id.0));
+        if !released.is_empty()
+            && let Err(error) =
+                self.fetch_leftovers(task, peer, catalog, commits.keys().copied().collect())
+        {
+            tracing::warn!(%error, "commits that the store has dropped stay leased");
+            tips.extend(released);
+        }
+        let until = Timestamp::now().seconds + TERM.as_secs() as i64;
+        let sealed = seal("lease", &Lease { until, commits: tips })?;
+        peer.bucket.put(task, &name.lease_file(), sealed.clone().into())?;
+        peer.folder.write("lease", &sealed)
     }
 
     /// Gives the lease up if every commit that it covers is among the `complete` ones.
@@ -159,14 +171,18 @@ impl Store {
     ) -> Result<()> {
         let key = peer.address.key();
         let Some(source) = self.records().get(&SOURCES, key.as_bytes())? else { return Ok(()) };
-        // Of a commit that was thinned here, the pull brought nothing.
+        let mut covered = HashSet::new();
         for id in self.commits_in(&view.catalog, None)? {
-            let ours = self.thinning(id)?.filter(|thinning| thinning.remains.is_some());
-            if !complete.contains(&id)
-                || ours.is_some_and(|ours| Some(&ours) != view.catalog.thinning(id))
-            {
+            if !complete.contains(&id) {
                 return Ok(());
             }
+            // Of a commit that was thinned here, the pull brought nothing.
+            covered
+                .extend((self.thinning(id)?.as_ref() == view.catalog.thinning(id)).then_some(id));
+        }
+        if let Err(error) = self.fetch_leftovers(task, peer, &view.catalog, covered) {
+            task.warn(format!("some data is still only on {}: {error}", peer.address.url));
+            return task.check();
         }
         self.records().transact(
             task,

@@ -9,6 +9,7 @@ mod auto_push;
 mod bucket;
 pub(crate) mod bundle;
 mod catalog;
+mod check;
 mod collect;
 mod error;
 mod evict;
@@ -17,10 +18,13 @@ mod install;
 mod journal;
 mod lazy;
 mod lease;
+mod leftovers;
 mod manifest;
 mod names;
+mod notes;
 mod packer;
 mod peer;
+mod prefetch;
 mod pull;
 mod push;
 mod reader;
@@ -36,7 +40,7 @@ pub use address::{Address, Credentials};
 pub use auto_push::AutoPusher;
 pub use bucket::Traffic;
 pub use collect::{CollectOptions, Collected};
-pub use error::RemoteError;
+use error::RemoteError;
 pub use evict::Evicted;
 pub use pull::PullOptions;
 pub use push::PushOptions;
@@ -56,7 +60,8 @@ const CACHE_SIZE: Setting =
 pub(crate) const SETTINGS: &[Setting] = &[AUTO_PUSH, CACHE_SIZE];
 
 /// The tables whose keys start with a repo's name and a zero byte.
-pub(crate) const REPO_TABLES: &[&str] = &[registry::REMOTES.name, registry::TRACKED.name];
+pub(crate) const REPO_TABLES: &[&str] =
+    &[registry::REMOTES.name, registry::TRACKED.name, notes::TRACKED_NOTES.name];
 
 /// What a push or a pull did.
 #[derive(Clone, Debug, Default)]

@@ -4,7 +4,7 @@
 //! remotes/KEY/manifest, indexes/   the newest state seen
 //!             frames/              fetched frames, each at its offset in a sparse copy of its pack
 //!             sent/                the tables of packs uploaded for a push that has not finished
-//!             probed, lease        when the server was raced, and the lease written
+//!             probed, lease        a mark that the server was raced, and the lease last written
 //! ```
 //! All of it can be fetched or done again, so none of it is synced.
 

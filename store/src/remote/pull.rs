@@ -76,6 +76,7 @@ impl Store {
         if options.lazy && received.commits() > 0 {
             self.borrow(task, repo, peer, view, &tips)?;
         }
+        self.pull_notes(task, repo, remote, &view.catalog, &received.ids().collect())?;
         let mut diverged = None;
         let refs =
             self.records().transact(task, context.intent("pull", remote), |transaction| {
@@ -208,7 +209,7 @@ impl Store {
 
     /// Stores every missing object of the commits that remotes have, and returns how many.
     /// A remote that fails is only warned of. What was left on a remote on purpose stays there.
-    pub fn refetch(&self, task: &Task) -> Result<u64> {
+    pub(crate) fn refetch(&self, task: &Task) -> Result<u64> {
         let mut objects = 0;
         for repo in self.repos(task)? {
             for remote in self.remotes(task, &repo)? {

@@ -1,6 +1,6 @@
 //! `push`: packs, then their index, then the next manifest.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use super::bucket::Bucket;
@@ -8,6 +8,7 @@ use super::catalog::{Catalog, Entry, Index, Listing};
 use super::graph::{ancestry, contains};
 use super::manifest::{ATTEMPTS, Manifest, check_conditions};
 use super::names::Tip;
+use super::notes::Outgoing;
 use super::packer::UPLOADS;
 use super::peer::{Peer, View};
 use super::registry::{TRACKED, tracked_key};
@@ -55,7 +56,6 @@ struct Staged {
 
 impl Store {
     pub fn push(&self, task: &Task, repo: &str, options: &PushOptions) -> Result<Transferred> {
-        let remote = self.remote(task, repo, options.remote.as_deref())?;
         let mut names = options.branches.clone();
         if names.is_empty() && !options.delete {
             names.extend(
@@ -64,6 +64,18 @@ impl Store {
                     .map(|(name, _)| name),
             );
         }
+        self.push_branches(task, repo, names, options)
+    }
+
+    /// With no `names`, tags and annotations still travel.
+    pub(super) fn push_branches(
+        &self,
+        task: &Task,
+        repo: &str,
+        names: Vec<String>,
+        options: &PushOptions,
+    ) -> Result<Transferred> {
+        let remote = self.remote(task, repo, options.remote.as_deref())?;
         let _guard = self.lock_remote(task, &remote.address)?;
         let tip = |name: &str| match self.read_ref(repo, RefKind::Branch, name)? {
             _ if options.delete => Ok(None),
@@ -78,7 +90,7 @@ impl Store {
         let peer = self.connect(&remote.address, &options.credentials)?;
         let pushing =
             Pushing { store: self, task, repo, remote: &remote.name, peer: &peer, options, tips };
-        let (view, mut pushed) = parallel::run(|| pushing.run())?;
+        let (view, notes, mut pushed) = parallel::run(|| pushing.run())?;
         self.records().transact(
             task,
             Intent::new("push", Some(repo), &remote.name),
@@ -88,7 +100,7 @@ impl Store {
                     transaction.remove(&TRACKED, &key);
                     tip.iter().try_for_each(|tip| transaction.set(&TRACKED, &key, &tip.id))?;
                 }
-                Ok(())
+                notes.track(transaction, repo, &remote.name)
             },
         )?;
         self.after_contact(task, &peer, &view, &options.credentials);
@@ -99,7 +111,7 @@ impl Store {
 }
 
 impl Pushing<'_> {
-    fn run(&self) -> Result<(View, Transferred)> {
+    fn run(&self) -> Result<(View, Outgoing, Transferred)> {
         let Self { task, peer, .. } = *self;
         let mut view = peer.view(task, &Catalog::default())?;
         let first = view.manifest.clone();
@@ -121,7 +133,8 @@ impl Pushing<'_> {
                 ready.index.clone().filter(|index| !view.manifest.indexes.contains(&index.name)),
             );
             self.add_tags(&mut next)?;
-            if !is_unchanged(&next.manifest) {
+            let notes = self.add_notes(&mut next)?;
+            if !is_unchanged(&next.manifest) || !notes.changed.is_empty() {
                 self.check_server()?;
                 self.merge_indexes(&mut next)?;
                 if !next.manifest.publish(&peer.bucket, task)? {
@@ -139,6 +152,7 @@ impl Pushing<'_> {
             let refs = self.moves(&first, &view.manifest);
             return Ok((
                 view,
+                notes,
                 Transferred { refs, commits: ready.commits, ..Transferred::default() },
             ));
         }
@@ -197,6 +211,19 @@ impl Pushing<'_> {
             }
         }
         Ok(())
+    }
+
+    /// They get an index of their own, since they are merged anew after each lost race.
+    fn add_notes(&self, next: &mut View) -> Result<Outgoing> {
+        if self.options.delete {
+            return Ok(Outgoing::default());
+        }
+        let notes = self.store.outgoing_notes(self.task, self.repo, self.remote, &next.catalog)?;
+        if !notes.changed.is_empty() {
+            let listing = Listing { notes: notes.changed.clone(), ..Listing::default() };
+            next.catalog.0.push(self.upload_index(&listing)?);
+        }
+        Ok(notes)
     }
 
     fn stage(&self, view: &View) -> Result<Staged> {
@@ -289,8 +316,7 @@ impl Pushing<'_> {
             old: before.branch(name),
             new: tip.as_ref().map(|tip| tip.id),
         });
-        let names =
-            std::collections::BTreeSet::from_iter(before.tags.keys().chain(after.tags.keys()));
+        let names = BTreeSet::from_iter(before.tags.keys().chain(after.tags.keys()));
         let tags = names.into_iter().map(|name| Moved {
             kind: RefKind::Tag,
             name: name.clone(),

@@ -7,14 +7,14 @@ use std::collections::{HashMap, HashSet};
 
 use super::RemoteError;
 use super::graph::{Levels, ancestry};
-use super::install::Installer;
+use super::install::{Installer, Wanted};
 use super::reader::{Reader, Reading};
 use crate::content::walk::Link;
 use crate::history::{Cause, Held, Role, Thinning};
 use crate::objects::{Commit, CommitId, ObjectId};
 use crate::storage::{Added, Local, Transaction, Writer};
 use crate::workflows::capture::Description;
-use crate::{Result, Store, Task, maintenance};
+use crate::{Error, Result, Store, Task, maintenance};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Depth {
@@ -56,15 +56,13 @@ impl<'a> Receiver<'a, '_> {
         let reading = Reading { reader, task, local: self.trusts_store.then_some(objects) };
         task.begin("counting", 0);
         let (commits, edge) = self.history(&reading, tips)?;
-        let (mut wanted, mut roots, mut new) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut wanted, mut roots, mut new) = (Wanted::default(), Vec::new(), Vec::new());
         let mut want = |id| {
-            if !reader.catalog.has(id) {
-                return Err(reader.lacks(id));
-            }
+            let at = reader.catalog.frame_of(id).ok_or_else(|| reader.lacks(id))?;
             if !(self.trusts_store && objects.is_settled(id)?) {
-                wanted.push(id);
+                wanted.add(id, at);
             }
-            Ok(())
+            Ok::<_, Error>(())
         };
         let mut in_order: Vec<_> = commits.iter().collect();
         in_order.sort_by_key(|(_, commit)| std::cmp::Reverse(commit.generation));
@@ -105,7 +103,7 @@ impl<'a> Receiver<'a, '_> {
                 id => want(id).map(|()| true),
             })?;
         }
-        let added = Installer::new(objects, task, reader, self.trusts_store).install(&wanted)?;
+        let added = Installer::new(objects, task, reader, self.trusts_store).install(wanted)?;
         let complete = commits.into_keys().filter(|_| self.depth != Depth::Commits).collect();
         Ok(Received { new, complete, added, epoch, _holds_off_gc: (writer, held) })
     }
@@ -187,6 +185,10 @@ impl<'a> Receiver<'a, '_> {
 impl Received<'_> {
     pub fn commits(&self) -> u64 {
         self.new.len() as u64
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = CommitId> {
+        self.new.iter().map(|(id, _)| *id)
     }
 
     /// Gives the commits to `repo`.

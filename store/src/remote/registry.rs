@@ -8,6 +8,7 @@ use super::address::Target;
 use super::graph::beyond;
 use super::lazy::Lender;
 use super::manifest::Manifest;
+use super::notes::TRACKED_NOTES;
 use super::peer::{Folder, Peer};
 use super::{Address, Credentials, RemoteError};
 use crate::history::{RefKind, check_ref_name, ensure_repo};
@@ -77,8 +78,11 @@ impl Store {
             Intent::new("remote rm", Some(repo), name),
             |transaction| {
                 transaction.remove(&REMOTES, &key(&[repo.as_bytes(), name.as_bytes()]));
-                for (key, _) in transaction.list(&TRACKED, &tracked_key(repo, name, ""))? {
-                    transaction.remove(&TRACKED, &key);
+                let prefix = tracked_key(repo, name, "");
+                for table in [TRACKED.name, TRACKED_NOTES.name] {
+                    for (key, _) in transaction.page_raw(table, &prefix, &prefix, usize::MAX)? {
+                        transaction.set_raw(table, &key, None);
+                    }
                 }
                 Ok(())
             },
@@ -107,7 +111,7 @@ impl Store {
     }
 
     /// The one named, else the only one, else `origin`.
-    pub fn remote(&self, task: &Task, repo: &str, name: Option<&str>) -> Result<Remote> {
+    pub(super) fn remote(&self, task: &Task, repo: &str, name: Option<&str>) -> Result<Remote> {
         name.map(check_remote_name).transpose()?;
         let remotes = self.remotes(task, repo)?;
         let count = remotes.len();

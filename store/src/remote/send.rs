@@ -1,9 +1,10 @@
 //! Choosing what a push or a bundle carries, and making packs of it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 
+use super::check::checked_sizes;
 use super::graph::Levels;
 use super::packer::{Class, Frames, PACK_BYTES, Packer};
 use crate::content::walk::Link;
@@ -77,7 +78,7 @@ pub(super) struct Sender<'a> {
     task: &'a Task,
     pub parcels: Vec<Parcel>,
     /// The objects to be sent that are stored whole, and so are sent whole.
-    whole: std::collections::HashSet<ShortId>,
+    whole: HashSet<ShortId>,
 }
 
 impl<'a> Sender<'a> {
@@ -136,19 +137,14 @@ impl<'a> Sender<'a> {
             let mut left: HashMap<_, _> = wanted.iter().copied().collect();
             // A frame that has moved or is damaged leaves its objects to be read one by one.
             if let Some((raw, frame)) = at.and_then(|at| self.read(at)) {
-                let mut slots = Vec::new();
-                for slot in frame.slots.iter() {
-                    let base_is_there = slot
-                        .base
-                        .is_none_or(|base| self.whole.contains(&base) || receiver_has_whole(base));
-                    if left.get(&slot.id) == Some(&slot.kind)
-                        && base_is_there
-                        && self.objects.restore(slot, frame.stored(slot)).is_ok()
-                    {
-                        left.remove(&slot.id);
-                        slots.push(slot);
-                    }
-                }
+                let stands = |base| self.whole.contains(&base) || receiver_has_whole(base);
+                let mut slots = Vec::from_iter(frame.slots.iter().filter(|slot| {
+                    left.get(&slot.id) == Some(&slot.kind) && slot.base.is_none_or(stands)
+                }));
+                let mut sizes = checked_sizes(self.objects, &frame, &slots).into_iter();
+                slots.retain(|slot| {
+                    sizes.next().flatten().is_some() && left.remove(&slot.id).is_some()
+                });
                 packer.take(&raw, &frame, &slots)?;
                 for slot in &frame.slots {
                     if let Some(kind) = left.remove(&slot.id) {
