@@ -140,7 +140,8 @@ def compare_with_fresh(bench: Bench, old: Sbx) -> None:
         fresh("pull", "copy", branch["name"], *REPO)
     kept = [sbx("du", "--json").json()["repos"][0]["commits"] for sbx in (old, fresh)]
     check(kept[0] == kept[1], f"the stores hold different numbers of commits: {kept}")
-    old("gc")
+    for sbx in (old, fresh):
+        sbx("gc")
     for name, title, folder in [
         ("packs", "packs", "packs"),
         ("size", "whole store, with its log,", "."),

@@ -63,6 +63,7 @@ targets! {
     pack: 500,
     operation: 10_000,
     log: 300,
+    sealed_segment: 300,
 }
 
 /// An unknown field is skipped by recursion, which once overflowed the stack.

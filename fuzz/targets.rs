@@ -16,7 +16,7 @@ use crate::storage::index::Index;
 use crate::storage::layout::Layout;
 use crate::storage::log::{self, Position};
 use crate::storage::packs::{PackId, Packs};
-use crate::storage::{HostDisk, Objects, OperationHash, delta, log_salvage};
+use crate::storage::{HostDisk, Objects, OperationHash, delta, log_salvage, sealed, segment};
 use crate::{Error, Result};
 
 const ID: ObjectId = ObjectId([7; 32]);
@@ -160,7 +160,7 @@ pub fn operation(bytes: &[u8]) -> bool {
 pub fn log(bytes: &[u8]) -> bool {
     let _ = log_salvage::next_record(bytes, OperationHash::default(), 1);
     with_layout(|layout| {
-        replace(&log::segment_path(layout, 1), bytes);
+        replace(&segment::path(layout, 1), bytes);
         let replayed = log::replay(layout, Position::START, |_, _, _| Ok(()));
         // Whatever is accepted is a beginning of what was written.
         replayed
@@ -169,6 +169,11 @@ pub fn log(bytes: &[u8]) -> bool {
             })
             .is_ok()
     })
+}
+
+pub fn sealed_segment(bytes: &[u8]) -> bool {
+    // Blocks fail their checksums, so what is mutated reaches the decompressor through the parity.
+    sealed::unseal(bytes).is_some_and(|unsealed| unsealed.records == samples::log()[0])
 }
 
 /// Valid inputs for each target.
@@ -288,5 +293,9 @@ pub mod samples {
             bytes.extend(record);
         }
         vec![bytes]
+    }
+
+    pub fn sealed_segment() -> Vec<Vec<u8>> {
+        vec![sealed::seal(&log()[0]).unwrap()]
     }
 }

@@ -1,7 +1,8 @@
 //! The content-addressed store behind sbx. It prints nothing.
 //!
 //! The layers, each using only those before it: [`objects`], [`storage`], [`content`], [`host`],
-//! [`history`], [`workflows`]. The remaining modules are features built on all of them.
+//! [`history`], [`ext4`], [`audit`], [`workflows`]. The remaining modules are features built on all
+//! of them, which opening a store plugs in.
 
 pub mod archive;
 pub mod audit;
@@ -13,6 +14,7 @@ pub mod host;
 pub mod maintenance;
 pub mod merge;
 pub mod objects;
+mod open;
 pub mod parallel;
 pub mod remote;
 pub mod storage;

@@ -192,6 +192,23 @@ fn a_collection_survives_every_fault() {
 }
 
 #[test]
+fn compressing_the_log_survives_every_fault() {
+    let gc: Action = |_, store| store.gc(&task(), NOW).map(|_| Vec::new());
+    let world = World::new(|store| {
+        store.gc(&task(), NOW).unwrap();
+        lab::fill_segments(store, 1);
+    });
+    world.try_every_fault(gc, 0.., |world, store| {
+        let oldest = world.env.store().join("log/000000000001.log");
+        store.gc(&task(), NOW).unwrap();
+        assert!(oldest.metadata().unwrap().len() < 100_000);
+        let task = task();
+        let read = store.operations(&task, None, u64::MAX).map(Result::unwrap);
+        assert_eq!(read.count() as u64, store.records().newest());
+    });
+}
+
+#[test]
 fn a_purge_survives_every_fault_and_a_collection_finishes_it() {
     let purge: Action =
         |_, store| match store.purge(&task(), REPO, b"own", &PurgeOptions::default()) {

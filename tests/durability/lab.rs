@@ -52,6 +52,16 @@ pub fn commit(store: &Store, branch: &str, dir: &Path, files: &Files) -> Result<
     Ok(store.commit_to_branch(&task(), &context, &CommitOptions::default(), &mut source)?.id)
 }
 
+/// Logs operations until `count` more segments of the log are full.
+pub fn fill_segments(store: &Store, count: usize) {
+    let segments = || fs::read_dir(store.path().join("log")).unwrap().count();
+    let (context, wanted) = (Context::of_branch(REPO, "main"), segments() + count);
+    for round in (0..).take_while(|_| segments() < wanted) {
+        let notes = [("filler".to_owned(), format!("{round:04}").repeat(3000))].into();
+        store.annotate(&task(), &context, "main", &notes).unwrap();
+    }
+}
+
 pub fn keep_last(store: &Store, count: u32) -> Result<Pruned> {
     let policy = Policy { keep_last: Some(count), ..Policy::default() };
     store.prune(&task(), REPO, &PruneOptions { policy, ..PruneOptions::default() })

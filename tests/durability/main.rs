@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod audit_trail;
 mod damage;
 mod faults;
 mod kills;

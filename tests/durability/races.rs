@@ -1,4 +1,4 @@
-//! A collection beside commits and readers.
+//! Requests that run at once, such as a collection beside commits and readers.
 
 use std::fs::File;
 use std::io;
@@ -120,6 +120,22 @@ fn a_lease_keeps_a_commit_that_nothing_else_does() {
     drop(held);
     assert_eq!(store.gc(&task(), NOW).unwrap().commits, 1);
     assert!(store.hold(id).err().unwrap().fault::<Thinned>().is_some());
+}
+
+#[test]
+fn of_checkouts_into_one_directory_only_one_goes_ahead() {
+    let env = TestEnv::direct();
+    let store = Store::try_open(env.store()).unwrap();
+    let ids = [0, 1, 2].map(|at| lab::commit(&store, "main", &env.join("main"), &version(at)));
+    let ids = ids.map(|id| id.unwrap().to_string());
+    for round in 0..5 {
+        let (to, context) = (env.join(format!("out{round}")), Context::of_branch(REPO, "main"));
+        let checkout = |id| store.checkout_to(&task(), &context, id, None, &to).is_ok();
+        let done = thread::scope(|scope| {
+            ids.each_ref().map(|id| scope.spawn(|| checkout(id))).map(|one| one.join().unwrap())
+        });
+        assert_eq!(done.iter().filter(|done| **done).count(), 1);
+    }
 }
 
 #[test]

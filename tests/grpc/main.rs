@@ -8,6 +8,7 @@ mod bad_clients;
 mod commits;
 mod lifecycle;
 mod lists;
+mod maintenance;
 mod other_clients;
 mod streaming;
 mod support;

@@ -196,8 +196,9 @@ impl Store {
         repo: &str,
         id: CommitId,
     ) -> Result<()> {
-        if self.is_thinned(id)? {
-            self.hold(id)?;
+        // This very transaction may have brought it back.
+        if let Some(Thinning { cause, remains: None }) = Self::thinning_in(transaction, id)? {
+            return Err(Thinned { id, cause }.into());
         }
         let mut missing = vec![id];
         while let Some(id) = missing.pop() {

@@ -8,10 +8,10 @@ use bstr::BString;
 use super::locks::Guard;
 use super::{Store, Workspace, WorkspaceError, check_ref_name, check_repo_name};
 use crate::content::path;
-use crate::storage::{Intent, key};
+use crate::storage::Intent;
 use crate::{Error, IoContext, Result, Task};
 
-pub(crate) const DEFAULT_BRANCH: &str = "main";
+const DEFAULT_BRANCH: &str = "main";
 
 /// What a caller says.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +37,8 @@ pub struct Context {
     pub subdir: BString,
     /// A workspace's path at which another directory now lies.
     replaced: Option<PathBuf>,
+    /// The workspace here, if it was passed over for its repo or branch.
+    passed_over: Option<PathBuf>,
 }
 
 impl Context {
@@ -59,7 +61,9 @@ impl Context {
     }
 
     pub fn workspace(&self) -> Result<&Workspace> {
-        self.workspace.as_ref().ok_or_else(|| self.lack(WorkspaceError::NotInOne))
+        let why =
+            || self.passed_over.clone().map_or(WorkspaceError::NotInOne, WorkspaceError::Another);
+        self.workspace.as_ref().ok_or_else(|| self.lack(why()))
     }
 
     pub(super) fn lack(&self, otherwise: WorkspaceError) -> Error {
@@ -88,9 +92,9 @@ impl Store {
         scope.repo.into_iter().chain(scope.default_repo).try_for_each(check_repo_name)?;
         scope.branch.into_iter().try_for_each(check_ref_name)?;
         let found = scope.dir.map(|dir| self.workspace_around(dir)).transpose()?.flatten();
-        let found = found.filter(|(found, _)| {
-            task.sees(&found.tie.repo) && scope.repo.is_none_or(|repo| repo == found.tie.repo)
-        });
+        let found = found.filter(|(found, _)| task.sees(&found.tie.repo));
+        let here = found.as_ref().map(|(found, _)| found.dir.clone());
+        let found = found.filter(|(found, _)| scope.repo.is_none_or(|repo| repo == found.tie.repo));
         let mut context = match found {
             Some((workspace, subdir)) if !workspace.is_missing() => {
                 Context { subdir, ..Context::of_workspace(workspace) }
@@ -106,6 +110,7 @@ impl Store {
             context.workspace.take_if(|workspace| workspace.head.branch.as_deref() != Some(branch));
             context.branch = branch.to_owned();
         }
+        context.passed_over = here.filter(|_| context.workspace.is_none());
         match context.repo.as_deref() {
             Some(repo) if !task.sees(repo) => Err(Error::not_found("repo", repo)),
             _ => Ok(context),
@@ -113,7 +118,7 @@ impl Store {
     }
 
     /// The nearest workspace at or above `dir`, and the path from there.
-    fn workspace_around(&self, dir: &Path) -> Result<Option<(Workspace, BString)>> {
+    pub(crate) fn workspace_around(&self, dir: &Path) -> Result<Option<(Workspace, BString)>> {
         let dir = Self::canonical(dir)?;
         for ancestor in dir.ancestors() {
             if let Some(workspace) = Workspace::at(self.records(), ancestor)? {
@@ -143,7 +148,7 @@ impl Store {
         context: &Context,
     ) -> Result<(Guard<'_>, Workspace)> {
         let known = context.workspace()?;
-        let guard = self.locks.take(task, key(&[b"workspace", &known.key()]))?;
+        let guard = self.locks.take(task, known.lock_name())?;
         let current = Workspace::at(self.records(), &known.dir)?
             .filter(|current| current.tie.id == known.tie.id);
         Ok((guard, current.ok_or_else(|| Error::not_found("workspace", known.path_key()))?))

@@ -98,7 +98,7 @@ impl Store {
     }
 
     /// Points a ref at `id`, which joins the repo with its history if it came from another.
-    pub fn set_ref(
+    pub(crate) fn set_ref(
         &self,
         transaction: &mut Transaction,
         repo: &str,
@@ -127,7 +127,7 @@ impl Store {
     }
 
     /// Fails unless `branch` is at `expected`.
-    pub fn expect_tip(
+    pub(crate) fn expect_tip(
         records: &impl Lookup,
         repo: &str,
         branch: &str,

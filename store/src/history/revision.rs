@@ -3,7 +3,8 @@
 use jiff::{Span, ZonedDateTime, civil, tz::TimeZone};
 
 use super::{
-    COMMITS, Context, RefKind, Store, WorkspaceError, check_text, ref_key, split_member_key,
+    COMMITS, Context, REPOS, RefKind, Repo, Store, WorkspaceError, check_text, ref_key,
+    split_member_key,
 };
 use crate::objects::{CommitId, Timestamp};
 use crate::storage::Lookup;
@@ -118,8 +119,12 @@ impl Store {
         time: Timestamp,
     ) -> Result<Option<Option<CommitId>>> {
         let Some(repo) = &context.repo else { return Ok(None) };
+        // A deleted repo of the same name may have been somebody else's.
+        let Some(Repo { born, .. }) = self.records().get(&REPOS, repo.as_bytes())? else {
+            return Ok(None);
+        };
         for kind in [RefKind::Branch, RefKind::Tag] {
-            let then = self.records().value_at(&ref_key(repo, kind, name), time)?;
+            let then = self.records().value_at(&ref_key(repo, kind, name), time, born)?;
             if then.is_some() || self.read_ref(repo, kind, name)?.is_some() {
                 return Ok(Some(then));
             }

@@ -59,7 +59,7 @@ impl Store {
         Ok(setting.default.to_owned())
     }
 
-    pub fn undo_window(&self, repo: &str) -> Result<Duration> {
+    pub(crate) fn undo_window(&self, repo: &str) -> Result<Duration> {
         parse_duration(&self.setting(Some(repo), &Setting::UNDO_WINDOW)?)
     }
 }

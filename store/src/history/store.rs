@@ -1,3 +1,5 @@
+//! An open store: its layers, and what its callers share.
+
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::fs::File;
@@ -6,6 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Feature;
 use super::commits::Pins;
 use super::locks::Locks;
 use crate::host::Validity;
@@ -21,6 +24,7 @@ pub struct Store {
     objects: Arc<ObjectStore>,
     pub(crate) pins: Pins,
     pub(crate) locks: Locks,
+    pub(crate) features: &'static [Feature],
     extensions: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     /// Last, so that the lock outlives the index.
     layout: Arc<Layout>,
@@ -34,7 +38,11 @@ impl Store {
     pub(crate) const CONDEMNED: Table<Vec<PackId>> = Table::new("condemned");
 
     /// Opens the store's layers, making it if need be.
-    pub(crate) fn load(path: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
+    pub(crate) fn load(
+        path: &Path,
+        disk: Arc<dyn Disk>,
+        features: &'static [Feature],
+    ) -> Result<Self> {
         let layout = Arc::new(Layout::open(path, disk)?);
         let held = Arc::clone(&layout);
         let index =
@@ -63,6 +71,7 @@ impl Store {
             objects,
             pins: Pins::default(),
             locks: Locks::default(),
+            features,
             extensions: Mutex::default(),
             layout,
         })

@@ -22,7 +22,7 @@ pub enum Cause {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Thinning {
+pub(crate) struct Thinning {
     pub cause: Cause,
     /// `None` when no contents are left.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -31,7 +31,7 @@ pub struct Thinning {
 
 /// The tree that stands in for a commit's own, whose id cannot change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Remains {
+pub(crate) struct Remains {
     root: DirId,
     links: BString,
     /// Whether the machine record still describes it.
@@ -62,7 +62,15 @@ impl Fault for Thinned {
     }
 
     fn hint(&self) -> Option<String> {
-        Some("`sbx log` marks thinned commits; use another, and tag those that must stay".into())
+        let hint = match self.cause {
+            Cause::Collected => {
+                "its undo window had passed, or `gc --now` waived it; tag commits that must stay"
+            }
+            Cause::Pruned | Cause::Purged => {
+                "`sbx log` marks thinned commits; use another, and tag those that must stay"
+            }
+        };
+        Some(hint.into())
     }
 }
 
@@ -82,8 +90,12 @@ impl Thinning {
 }
 
 impl Store {
-    pub fn thinning(&self, id: CommitId) -> Result<Option<Thinning>> {
-        self.records().get(&THINNED, id.as_bytes())
+    pub(crate) fn thinning(&self, id: CommitId) -> Result<Option<Thinning>> {
+        Self::thinning_in(self.records(), id)
+    }
+
+    pub(crate) fn thinning_in(records: &impl Lookup, id: CommitId) -> Result<Option<Thinning>> {
+        records.get(&THINNED, id.as_bytes())
     }
 
     /// Whether some or all of the commit's contents were dropped on purpose.
@@ -102,7 +114,7 @@ impl Store {
 
     /// Lifts the mark of a collected commit that has come back, by a pull or an import.
     pub(super) fn revive(transaction: &mut Transaction, id: CommitId) -> Result<()> {
-        if transaction.get(&THINNED, id.as_bytes())? == Some(Thinning::total(Cause::Collected)) {
+        if Self::thinning_in(transaction, id)? == Some(Thinning::total(Cause::Collected)) {
             transaction.remove(&THINNED, id.as_bytes());
         }
         Ok(())

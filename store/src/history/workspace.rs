@@ -1,5 +1,6 @@
 //! The tie between a directory and a repo. It is kept in the store, never in the directory.
 
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -9,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{Store, ensure_repo};
 use crate::content::{Dialect, path};
 use crate::host::Identity;
-use crate::objects::CommitId;
-use crate::storage::{Lookup, Table, Transaction};
+use crate::objects::{CommitId, Timestamp};
+use crate::storage::{Lookup, Table, Transaction, key};
 use crate::{ErrorKind, Fault, Result, Task};
 
 /// By canonical path.
@@ -64,8 +65,10 @@ pub struct Workspace {
 pub enum WorkspaceError {
     #[error("no repo is named, and this directory is not in a workspace")]
     NoRepo,
-    #[error("this needs a workspace, and the directory is not in one of that repo and branch")]
+    #[error("this directory is not in a workspace")]
     NotInOne,
+    #[error("this needs a workspace, and {} is one of another repo or branch", .0.display())]
+    Another(PathBuf),
     #[error("{} is not the directory that was made a workspace there", .0.display())]
     Replaced(PathBuf),
     #[error("{} is already a workspace of repo {repo:?}", dir.display())]
@@ -82,20 +85,22 @@ pub enum WorkspaceError {
     NoBranch,
     #[error("the workspace has no commit yet")]
     NoCommit,
-    #[error("the workspace has {count} unsaved change(s), such as {first:?}")]
+    #[error("the workspace has unsaved changes, such as {first:?} ({count} in all)")]
     Unsaved { count: usize, first: BString },
     #[error("a checkout or rollback of {} was interrupted", .0.display())]
     Interrupted(PathBuf),
     #[error("a merge is in progress")]
     Merging,
-    #[error("{what} is in use by the workspace {}", dir.display())]
-    InUse { what: String, dir: PathBuf },
+    #[error("branch {branch:?} is in use by the workspace {}", dir.display())]
+    BranchInUse { branch: String, dir: PathBuf },
+    #[error("repo {repo:?} is in use by the workspace {}", dir.display())]
+    RepoInUse { repo: String, dir: PathBuf },
 }
 
 impl Fault for WorkspaceError {
     fn kind(&self) -> ErrorKind {
         match self {
-            Self::NoRepo | Self::NotInOne => ErrorKind::Invalid,
+            Self::NoRepo | Self::NotInOne | Self::Another(_) => ErrorKind::Invalid,
             Self::NoCommit => ErrorKind::NotFound,
             _ => ErrorKind::Refused,
         }
@@ -104,7 +109,11 @@ impl Fault for WorkspaceError {
     fn hint(&self) -> Option<String> {
         let hint = match self {
             Self::NoRepo => "pass --repo NAME, or run `sbx init`",
-            Self::NotInOne => "run `sbx init`, or pass -C DIR",
+            Self::NotInOne => {
+                "run `sbx init`, or pass -C DIR; in a workspace that was moved, run \
+                 `sbx workspace attach --repo NAME`"
+            }
+            Self::Another(_) => "leave out --repo and --branch, or pass -C DIR",
             Self::Replaced(_) => {
                 "adopt it with `sbx workspace attach`, or forget it with `sbx workspace rm`"
             }
@@ -112,6 +121,10 @@ impl Fault for WorkspaceError {
             Self::NameTaken(_) => "pass --repo NAME, to join that repo or to name another",
             Self::NotMounted(_) => {
                 "mount it again, or forget the workspace with `sbx workspace rm`"
+            }
+            Self::Managed { manager, .. } if manager == "vm" => {
+                "commit the VM and work on commits, as in `sbx diff HEAD~1 HEAD`; to merge, run \
+                 `sbx merge` outside its workspace with --repo and --branch"
             }
             Self::Managed { .. } => "see `sbx workspace list`",
             Self::NotEmpty(_) => "name an empty or absent directory",
@@ -126,7 +139,10 @@ impl Fault for WorkspaceError {
             Self::Merging => {
                 "finish it with `sbx merge --continue`, or give up with `sbx merge --abort`"
             }
-            Self::InUse { .. } => {
+            Self::RepoInUse { .. } => {
+                "remove it with `sbx workspace rm`; --force unties those that are not mounted or VMs"
+            }
+            Self::BranchInUse { .. } => {
                 "switch it with `sbx checkout`, or remove it with `sbx workspace rm`"
             }
         };
@@ -157,6 +173,10 @@ impl Workspace {
     /// Its key in tables that go by workspace.
     pub fn key(&self) -> [u8; 8] {
         self.tie.id.to_be_bytes()
+    }
+
+    pub(crate) fn lock_name(&self) -> Vec<u8> {
+        key(&[b"workspace", &self.key()])
     }
 
     pub(crate) fn path_key(&self) -> &[u8] {
@@ -209,7 +229,7 @@ impl Store {
         transaction.set(&HEADS, &workspace.key(), &workspace.head)
     }
 
-    pub fn drop_workspace(transaction: &mut Transaction, workspace: &Workspace) {
+    pub(crate) fn drop_workspace(transaction: &mut Transaction, workspace: &Workspace) {
         transaction.remove(&TIES, workspace.path_key());
         transaction.remove(&HEADS, &workspace.key());
     }
@@ -218,9 +238,8 @@ impl Store {
 impl Tie {
     /// For a plain directory, under a new id.
     pub fn new(repo: &str, identity: Option<Identity>) -> Self {
-        use std::hash::{BuildHasher, RandomState};
         Self {
-            id: RandomState::new().hash_one(crate::objects::Timestamp::now()),
+            id: RandomState::new().hash_one(Timestamp::now()),
             repo: repo.to_owned(),
             identity,
             ..Self::default()

@@ -9,6 +9,8 @@ use crate::{Result, Store, Task};
 
 /// Bounds the tables that are held until their packs are removed.
 const WAITING_SLOTS: usize = 1 << 18;
+/// Bounds the space that copies take beside what they were made from.
+const WAITING_BYTES: u64 = 256 << 20;
 
 pub(super) struct Evacuation<'a> {
     store: &'a Store,
@@ -17,6 +19,7 @@ pub(super) struct Evacuation<'a> {
     pub output: Repacker<'a>,
     vacated: Vec<Vacated>,
     waiting_slots: usize,
+    waiting_bytes: u64,
     /// What may still be copied before space has to be freed.
     room: u64,
 }
@@ -25,7 +28,16 @@ impl<'a> Evacuation<'a> {
     pub fn new(store: &'a Store, task: &'a Task, plan: Plan<'a>) -> Self {
         let output = Repacker::new(&store.objects().packs);
         let room = store.layout().free_bytes() / 2;
-        Self { store, task, plan, output, vacated: Vec::new(), waiting_slots: 0, room }
+        Self {
+            store,
+            task,
+            plan,
+            output,
+            vacated: Vec::new(),
+            waiting_slots: 0,
+            waiting_bytes: 0,
+            room,
+        }
     }
 
     pub fn empty(&mut self, pack: PackId) -> Result<()> {
@@ -50,6 +62,7 @@ impl<'a> Evacuation<'a> {
                 self.copy(*at, slots)?;
                 self.waiting_slots += slots.len();
             }
+            self.waiting_bytes += cost;
             self.room = self.room.saturating_sub(cost);
             let from = piece.first().map_or(0, |(at, _)| at.offset);
             self.vacated.push(Vacated { pack, from, frames: piece });
@@ -60,7 +73,7 @@ impl<'a> Evacuation<'a> {
             packs.index.abandon()?;
             self.flush()?;
         }
-        if self.output.is_full() || self.waiting_slots >= WAITING_SLOTS {
+        if self.waiting_bytes >= WAITING_BYTES || self.waiting_slots >= WAITING_SLOTS {
             self.flush()?;
         }
         Ok(())
@@ -70,7 +83,7 @@ impl<'a> Evacuation<'a> {
     pub fn flush(&mut self) -> Result<()> {
         self.output.publish()?;
         self.store.retire(&std::mem::take(&mut self.vacated))?;
-        self.waiting_slots = 0;
+        (self.waiting_slots, self.waiting_bytes) = (0, 0);
         self.room = self.store.layout().free_bytes() / 2;
         Ok(())
     }

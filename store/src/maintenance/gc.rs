@@ -5,6 +5,7 @@
 //! 3. Condemn those packs. From then on a new writer stores again whatever it finds only there.
 //! 4. Wait for the writers that began earlier, and mark what they added.
 //! 5. Copy what is marked, publish the copies, sync the index, and remove the packs.
+//! 6. Compress the log's full segments.
 //!
 //! A kill leaves duplicates and condemned packs at worst, and the next run takes those up.
 
@@ -57,6 +58,10 @@ impl Store {
                 let swept = self.sweep(task, "gc", options, &HashSet::new(), HashSet::new())?;
                 self.drop_stale_records(task)?;
                 self.drop_stale_summaries()?;
+                if !self.is_tight() {
+                    task.begin("compressing the log", 0);
+                    self.records().seal_segments(task)?;
+                }
                 Ok(Collected { commits, ..swept })
             })
         })
@@ -129,7 +134,7 @@ impl Store {
         }
         self.finish_retiring(task, command)?;
         // Compacting costs in proportion to the store, so it waits for a change of that order.
-        if bytes > surveyed.iter().map(|found| found.bytes).sum::<u64>() / 8 && !self.is_tight() {
+        if bytes > surveyed.iter().map(|found| found.bytes).sum::<u64>() / 32 && !self.is_tight() {
             task.begin("compacting the index", 0);
             packs.index.compact();
         }

@@ -4,27 +4,46 @@ use std::collections::HashMap;
 
 use crate::content::dir::{self, Part};
 use crate::content::walk::Link;
-use crate::content::{PAGE_BYTES, blob};
+use crate::content::{PAGE_BYTES, blob, image};
 use crate::objects::{Body, CommitId, Content, Timestamp};
 use crate::storage::Objects;
-use crate::{Result, Store, Task};
+use crate::{Error, Result, Store, Task};
 
-/// Nodes are numbered as they are added, and edges lead only to earlier ones.
+/// Set in the number of a leaf.
+const LEAF: u32 = 1 << 31;
+
+/// Nodes are numbered as they are added, and edges lead only to earlier ones. Leaves are numbered
+/// apart, and take no memory.
 #[derive(Default)]
 pub(super) struct Graph {
     ends: Vec<usize>,
     edges: Vec<u32>,
+    leaves: u32,
 }
 
 impl Graph {
-    pub fn len(&self) -> usize {
-        self.ends.len()
-    }
-
     pub fn add(&mut self, targets: impl IntoIterator<Item = u32>) -> u32 {
         self.edges.extend(targets);
         self.ends.push(self.edges.len());
         self.ends.len() as u32 - 1
+    }
+
+    pub fn add_leaf(&mut self) -> Result<u32> {
+        if self.leaves == LEAF {
+            return Err(Error::limit("the number of objects to measure", LEAF as usize));
+        }
+        self.leaves += 1;
+        Ok(LEAF | (self.leaves - 1))
+    }
+
+    /// Which of the leaves `node` is, if it is one.
+    pub fn as_leaf(node: u32) -> Option<usize> {
+        node.checked_sub(LEAF).map(|leaf| leaf as usize)
+    }
+
+    /// Where [`spread`](Self::spread) puts a node's value: the leaves come last.
+    pub fn place(&self, node: u32) -> usize {
+        Self::as_leaf(node).map_or(node as usize, |leaf| self.ends.len() + leaf)
     }
 
     pub fn targets(&self, node: usize) -> &[u32] {
@@ -37,15 +56,15 @@ impl Graph {
         seeds: impl IntoIterator<Item = (u32, T)>,
         join: impl Fn(T, T) -> T,
     ) -> Vec<T> {
-        let mut values = vec![T::default(); self.len()];
+        let mut values = vec![T::default(); self.ends.len() + self.leaves as usize];
         for (node, value) in seeds {
-            values[node as usize] = join(values[node as usize], value);
+            values[self.place(node)] = join(values[self.place(node)], value);
         }
-        for node in (0..self.len()).rev() {
+        for node in (0..self.ends.len()).rev() {
             let value = values[node];
             if value != T::default() {
-                for &target in self.targets(node) {
-                    values[target as usize] = join(values[target as usize], value);
+                for target in self.targets(node).iter().map(|target| self.place(*target)) {
+                    values[target] = join(values[target], value);
                 }
             }
         }
@@ -108,7 +127,7 @@ pub(super) fn sized_children(
             spans.map(|span| of_body(&Body::File(Content::Blob(span)))).collect()
         }
         Link::ImageNode { level, .. } => {
-            let len = (PAGE_BYTES as u64).saturating_mul(crate::content::image::child_pages(level));
+            let len = (PAGE_BYTES as u64).saturating_mul(image::child_pages(level));
             link.children(objects)?.into_iter().map(|child| (Some(child), len)).collect()
         }
         Link::Chunk(_) => Vec::new(),

@@ -1,10 +1,10 @@
 //! Finding every object that a commit or a lease needs.
 
 use std::collections::HashSet;
-use std::hash::Hash;
 
 use parking_lot::Mutex;
 
+use super::id_map::IdSet;
 use crate::content::walk::{Link, walk};
 use crate::objects::CommitId;
 use crate::storage::Local;
@@ -14,35 +14,9 @@ use crate::{Error, Result, Store, Task};
 const SHARDS: usize = 64;
 const ROOTS_AT_ONCE: usize = 1024;
 
-/// Eight bytes of an id. A false match only keeps an object that could have gone.
-pub(super) fn brief(id: &[u8]) -> u64 {
-    u64::from_le_bytes(std::array::from_fn(|at| id[at]))
-}
-
-/// A set for many threads, which also grows a little at a time.
-pub(super) struct Shards<T>([Mutex<HashSet<T>>; SHARDS]);
-
-impl<T> Default for Shards<T> {
-    fn default() -> Self {
-        Self(std::array::from_fn(|_| Mutex::default()))
-    }
-}
-
-impl<T: Eq + Hash> Shards<T> {
-    fn of(&self, id: &[u8]) -> &Mutex<HashSet<T>> {
-        &self.0[usize::from(id[0]) % SHARDS]
-    }
-}
-
-impl Shards<u64> {
-    pub fn insert(&self, id: &[u8]) {
-        self.of(id).lock().insert(brief(id));
-    }
-
-    pub fn contains(&self, id: &[u8]) -> bool {
-        self.of(id).lock().contains(&brief(id))
-    }
-}
+/// A directory or a node, with an image node's level and whether purged chunks were skipped
+/// beneath it. A false match here would lose data, so the id is not cut as an [`IdSet`] cuts it.
+type Visit = (ShortId, u8, bool);
 
 pub(super) struct Marks<'a> {
     store: &'a Store,
@@ -51,9 +25,9 @@ pub(super) struct Marks<'a> {
     pub purged: HashSet<ShortId>,
     /// Chunks that go although commits need them, since a remote has them.
     evict: HashSet<ShortId>,
-    kept: Shards<u64>,
-    /// With each id, an image node's level and whether purged chunks were skipped beneath it.
-    visited: Shards<(ShortId, u8, bool)>,
+    kept: IdSet,
+    /// In parts, for many threads and to grow a little at a time.
+    visited: [Mutex<HashSet<Visit>>; SHARDS],
     /// Directories and nodes that were not there. A writer may yet bring them.
     absent: Mutex<Vec<Link>>,
     /// Whether one of them lies on a remote, and may lead to any object that came from there.
@@ -67,7 +41,8 @@ impl<'a> Marks<'a> {
         purged: HashSet<ShortId>,
         evict: HashSet<ShortId>,
     ) -> Self {
-        let (kept, visited, absent) = Default::default();
+        let (kept, absent) = Default::default();
+        let visited = std::array::from_fn(|_| Mutex::default());
         Self { store, task, purged, evict, kept, visited, absent, is_opaque: false }
     }
 
@@ -118,12 +93,13 @@ impl<'a> Marks<'a> {
                 Link::ImageNode { level, .. } => (short, level as u8, skip_purged),
                 _ => (short, 0, skip_purged),
             };
-            if self.visited.of(&short).lock().contains(&key) {
+            let visited = &self.visited[usize::from(short[0]) % SHARDS];
+            if visited.lock().contains(&key) {
                 return Ok(false);
             }
             self.task.advance(0, 1)?;
             if objects.contains(id)? {
-                return Ok(self.visited.of(&short).lock().insert(key));
+                return Ok(visited.lock().insert(key));
             }
             self.absent.lock().push(link);
             Ok(false)

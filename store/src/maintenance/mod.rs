@@ -1,8 +1,10 @@
 //! Space, retention and integrity.
 
+mod census;
 mod evacuate;
 mod gc;
 mod graph;
+mod id_map;
 mod mark;
 mod policy;
 mod prune;
@@ -20,26 +22,35 @@ pub use gc::{Collected, GcOptions};
 pub use policy::{Housekeeper, Policy};
 pub use prune::{PruneOptions, Pruned};
 pub use purge::{Found, PurgeOptions, Purged};
-pub(crate) use quota::charge;
 pub use repair::Repaired;
 pub use usage::{BranchUsage, RepoUsage, Share, Totals, Usage};
 pub use verify::{Damage, Verified};
 
-use crate::history::Setting;
+use crate::history::Feature;
 use crate::{Result, Store, Task, parallel};
 
-pub(crate) const SETTINGS: &[Setting] = &[
-    policy::KEEP_LAST,
-    policy::KEEP_WITHIN,
-    policy::KEEP_HOURLY,
-    policy::KEEP_DAILY,
-    policy::MEMORY_ONLY,
-    policy::GC_INTERVAL,
-    quota::QUOTA,
-];
+pub(crate) const FEATURE: Feature = Feature {
+    settings: &[
+        policy::KEEP_LAST,
+        policy::KEEP_WITHIN,
+        policy::KEEP_HOURLY,
+        policy::KEEP_DAILY,
+        policy::MEMORY_ONLY,
+        policy::GC_INTERVAL,
+        quota::QUOTA,
+    ],
+    repo_tables: &[prune::RELEASED.name, quota::CHARGED.name],
+    admit: quota::charge,
+};
 
-/// The tables whose keys start with a repo's name and a zero byte.
-pub(crate) const REPO_TABLES: &[&str] = &[prune::RELEASED.name, quota::CHARGED.name];
+pub(crate) fn charge(
+    store: &Store,
+    transaction: &mut crate::storage::Transaction,
+    repo: &str,
+    _: crate::storage::Added,
+) -> Result<()> {
+    store.admit(transaction, repo)
+}
 
 /// Commits or objects in one operation, which keeps each small enough for a nearly full disk.
 const OPERATION_ITEMS: usize = 2000;

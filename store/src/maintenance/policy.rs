@@ -56,7 +56,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn has_rules(&self) -> bool {
+    pub(crate) fn has_rules(&self) -> bool {
         *self != Self { memory_only: self.memory_only, ..Self::default() }
     }
 }
@@ -91,7 +91,7 @@ impl Tally {
 
 impl Store {
     /// The repo's policy, from its settings and the store's.
-    pub fn policy(&self, repo: &str) -> Result<Policy> {
+    pub(crate) fn policy(&self, repo: &str) -> Result<Policy> {
         let value = |setting| {
             Ok::<_, Error>(
                 Some(self.setting(Some(repo), setting)?).filter(|value| !value.is_empty()),

@@ -10,11 +10,27 @@ use crate::history::{Cause, RefKind, Remains, Thinning};
 use crate::objects::{CommitId, Content, Timestamp};
 use crate::storage::{Intent, Lookup, Table, Writer, key};
 use crate::workflows::{MEMORY, VMSTATE};
-use crate::{Error, Result, Store, Task};
+use crate::{Error, ErrorKind, Fault, Result, Store, Task};
 
 /// By repo and commit: the repo would have pruned it, but another has it too. `true` for its
 /// memory alone.
 pub(super) const RELEASED: Table<bool> = Table::new("released");
+
+#[derive(Debug, thiserror::Error)]
+#[error("repo {0:?} has no retention rule")]
+struct NoRule(String);
+
+impl Fault for NoRule {
+    fn kind(&self) -> ErrorKind {
+        ErrorKind::Invalid
+    }
+
+    fn hint(&self) -> Option<String> {
+        Some(
+            "give one such as --keep-last 10, or set one with `sbx config set keep-last 10`".into(),
+        )
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct PruneOptions {
@@ -88,9 +104,7 @@ impl Store {
             policy.memory_only |= options.policy.memory_only;
         }
         if !policy.has_rules() {
-            let reason =
-                "give a rule such as --keep-last 10, or set one with `sbx config set keep-last 10`";
-            return Err(Error::invalid("policy for repo", repo, reason));
+            return Err(NoRule(repo.to_owned()).into());
         }
         self.maintain(task, || {
             task.begin("tracing history", 0);

@@ -227,7 +227,7 @@ impl Store {
             _ => objects.contains(link.object().0),
         })?;
         let chunks = Vec::from_iter(chunks.into_inner());
-        self.layout().replace(PENDING, chunks.as_flattened())?;
+        self.layout().replace(&self.path().join(PENDING), chunks.as_flattened())?;
         for batch in touched.chunks(OPERATION_ITEMS) {
             let (writer, mut thinnings) = (Writer::new(objects, task), Vec::new());
             for (id, paths) in batch {

@@ -12,7 +12,8 @@ use super::graph::sized_children;
 use crate::content::walk::Link;
 use crate::history::{COMMITS, Setting, parse_size, split_member_key};
 use crate::objects::CommitId;
-use crate::storage::{Added, Local, Lookup, Table, Transaction, key};
+use crate::storage::frame::{self, ShortId};
+use crate::storage::{Local, Lookup, Table, Transaction, key};
 use crate::{Error, ErrorKind, Fault, Result, Store};
 
 pub(super) const QUOTA: Setting =
@@ -67,12 +68,7 @@ struct Refusal {
 }
 
 /// Runs in the operation that gives `repo` a commit on a branch, and may refuse it.
-pub(crate) fn charge(
-    store: &Store,
-    transaction: &mut Transaction,
-    repo: &str,
-    _: Added,
-) -> Result<()> {
+pub(super) fn charge(store: &Store, transaction: &mut Transaction, repo: &str) -> Result<()> {
     let key = key(&[repo.as_bytes(), b""]);
     let Some(quota) = store.quota(repo)? else {
         transaction.remove(&CHARGED, &key);
@@ -152,15 +148,11 @@ impl Store {
         }
     }
 
-    fn distinct_bytes(
-        &self,
-        mut next: Vec<Span>,
-        seen: &mut HashSet<crate::storage::frame::ShortId>,
-    ) -> Result<u64> {
+    fn distinct_bytes(&self, mut next: Vec<Span>, seen: &mut HashSet<ShortId>) -> Result<u64> {
         let mut bytes = 0u64;
         while let Some((link, len)) = next.pop() {
             match link {
-                _ if !seen.insert(crate::storage::frame::short(link.object().0)) => {}
+                _ if !seen.insert(frame::short(link.object().0)) => {}
                 Link::Chunk(_) => bytes = bytes.saturating_add(len),
                 _ => next.extend(self.spans(link)?),
             }

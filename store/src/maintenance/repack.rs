@@ -10,7 +10,7 @@ use crate::storage::{Intent, Lookup, Shelf};
 use crate::{IoContext, Result, Store, Task};
 
 const PACK_BYTES: u64 = 64 << 20;
-const PACK_OBJECTS: usize = 1 << 17;
+const PACK_OBJECTS: usize = 1 << 13;
 
 /// The shelf that the chunks of a frame came from.
 pub(super) fn chunk_shelf(slots: &[Slot]) -> Shelf {
@@ -58,20 +58,15 @@ impl<'a> Repacker<'a> {
     pub fn append(&mut self, frame: &[u8], slots: Vec<Slot>) -> Result<()> {
         let mut draft = self.draft.take().map_or_else(|| Draft::create(&self.packs.layout), Ok)?;
         draft.append(frame, slots)?;
+        let is_full = draft.len >= PACK_BYTES || draft.objects >= PACK_OBJECTS;
         self.draft = Some(draft);
-        Ok(())
+        if is_full { self.publish_draft() } else { Ok(()) }
     }
 
     fn seal(&mut self, at: usize) -> Result<()> {
         let (frame, slots) =
             self.open[at].seal().context("compress for", &self.packs.layout.root)?;
         self.append(&frame, slots)
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.draft
-            .as_ref()
-            .is_some_and(|draft| draft.len >= PACK_BYTES || draft.objects >= PACK_OBJECTS)
     }
 
     /// Makes all that was added durable, and the copy that readers get.
@@ -81,6 +76,10 @@ impl<'a> Repacker<'a> {
                 self.seal(at)?;
             }
         }
+        self.publish_draft()
+    }
+
+    fn publish_draft(&mut self) -> Result<()> {
         if let Some(draft) = self.draft.take() {
             self.written_packs += 1;
             self.written_bytes += draft.len;
@@ -112,6 +111,8 @@ impl Store {
         command: &str,
         packs: &HashSet<PackId>,
     ) -> Result<()> {
+        // What a killed process published or removed must be durable before this is built on it.
+        self.sync_packs()?;
         let writers = &self.objects().writers;
         let mut all = self.condemned()?;
         all.extend(packs);
@@ -141,8 +142,12 @@ impl Store {
         packs.index.sync().or_else(|_| packs.index.abandon())?;
         let removed = vacated.iter().try_for_each(|part| packs.cut(part.pack, part.from));
         self.objects().forget_frames();
+        removed.and_then(|()| self.sync_packs())
+    }
+
+    fn sync_packs(&self) -> Result<()> {
         let folder = self.path().join("packs");
-        removed.and_then(|()| self.layout().disk.sync_dir(&folder).context("sync", &folder))
+        self.layout().disk.sync_dir(&folder).context("sync", &folder)
     }
 
     /// Takes the packs that are gone off the record.
@@ -152,8 +157,7 @@ impl Store {
             index.rebuild()?;
         }
         // A killed run may have removed packs and not synced that.
-        let folder = self.path().join("packs");
-        self.layout().disk.sync_dir(&folder).context("sync", &folder)?;
+        self.sync_packs()?;
         let mut left = Vec::from_iter(self.condemned()?);
         left.sort_unstable();
         self.records().transact(task, Intent::new(command, None, "removed packs"), |transaction| {

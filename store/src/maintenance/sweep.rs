@@ -4,18 +4,22 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::mark::{Marks, Shards};
+use super::id_map::IdSet;
+use super::mark::Marks;
 use crate::objects::{Kind, ObjectId};
 use crate::storage::frame::{self, ShortId, Slot};
 use crate::storage::packs::{Listing, Location, PackId, Packs};
-use crate::{Result, Task};
+use crate::{Error, Result, Task};
 
-/// Packs below this size are merged.
+/// Packs below both of these are merged. A full pack is above one, so none is merged for ever.
 const SMALL_PACK_BYTES: u64 = 8 << 20;
+const SMALL_PACK_OBJECTS: usize = 1 << 12;
 /// Dead bytes are left in place up to one part in this many of the live ones.
 const SLACK: u64 = 20;
 /// About what a slot takes in its frame's table.
 const SLOT_BYTES: u64 = 36;
+/// Bounds the memory for idle bases that one run replaces. The others stay.
+const MAX_IDLE_BASES: usize = 1 << 18;
 
 /// Each slot with its share of the frame's stored bytes.
 pub(super) fn weigh(frame: Location, slots: &[Slot]) -> impl Iterator<Item = (&Slot, u64)> {
@@ -41,6 +45,7 @@ pub(super) struct Surveyed {
     pub pack: PackId,
     pub bytes: u64,
     pub dead_bytes: u64,
+    objects: usize,
     has_deltas: bool,
     /// Readers get some of its objects from another pack.
     has_duplicates: bool,
@@ -57,7 +62,7 @@ impl Surveyed {
 
 pub(super) fn survey(packs: &Packs, task: &Task, marks: &Marks) -> Result<Vec<Surveyed>> {
     task.begin("surveying packs", 0);
-    let (all, bases) = (packs.list()?, Shards::default());
+    let (all, bases) = (packs.list()?, IdSet::default());
     all.par_iter().try_for_each(|pack| {
         for (frame, slots) in list(packs, *pack)? {
             for slot in &slots {
@@ -75,6 +80,7 @@ pub(super) fn survey(packs: &Packs, task: &Task, marks: &Marks) -> Result<Vec<Su
         let mut found = Surveyed { pack, ..Surveyed::default() };
         for (frame, slots) in list(packs, pack)? {
             found.bytes += frame.len as u64;
+            found.objects += slots.len();
             for (slot, bytes) in weigh(frame, &slots) {
                 let is_indexed = packs.is_indexed_at(slot, frame)?;
                 if !is_indexed || !(bases.contains(&slot.id.0) || marks.wants(slot)?) {
@@ -105,7 +111,9 @@ pub(super) fn choose(surveyed: &[Surveyed], thorough: bool, merge: bool) -> Hash
             dead -= pack.dead_bytes;
         }
     }
-    let small = packs.iter().filter(|pack| merge && pack.bytes < SMALL_PACK_BYTES);
+    let small = packs
+        .iter()
+        .filter(|pack| merge && pack.bytes < SMALL_PACK_BYTES && pack.objects < SMALL_PACK_OBJECTS);
     let small: Vec<_> = small.map(|pack| pack.pack).collect();
     if small.len() > 1 {
         chosen.extend(small);
@@ -118,7 +126,7 @@ pub(super) struct Plan<'a> {
     packs: &'a Packs,
     marks: &'a Marks<'a>,
     /// Objects kept for the sake of others: bases, and what surviving packs list.
-    needed: Shards<u64>,
+    needed: IdSet,
     /// For each base that goes, the deltas to store whole before it does.
     pub heirs: HashMap<ShortId, Vec<(ObjectId, Kind)>>,
 }
@@ -132,7 +140,7 @@ impl<'a> Plan<'a> {
         condemned: &HashSet<PackId>,
         may_grow: bool,
     ) -> Result<Self> {
-        let mut plan = Self { packs, marks, needed: Shards::default(), heirs: HashMap::new() };
+        let mut plan = Self { packs, marks, needed: IdSet::default(), heirs: HashMap::new() };
         let known: HashMap<_, _> = surveyed.iter().map(|found| (found.pack, found)).collect();
         let is_condemned = |id: ShortId| {
             packs
@@ -152,7 +160,7 @@ impl<'a> Plan<'a> {
                     plan.needed.insert(&slot.id.0);
                 }
             }
-            Ok::<_, crate::Error>(())
+            Ok::<_, Error>(())
         })?;
         for found in
             surveyed.iter().filter(|found| found.has_deltas && condemned.contains(&found.pack))
@@ -165,7 +173,8 @@ impl<'a> Plan<'a> {
                     }
                     // A base that one delta alone stands on costs more than that delta made whole.
                     let is_idle = may_grow && marks.is_complete() && !marks.has(&base);
-                    let is_first = !plan.heirs.contains_key(&base);
+                    let is_first =
+                        !plan.heirs.contains_key(&base) && plan.heirs.len() < MAX_IDLE_BASES;
                     if marks.forbids(&base) || (is_idle && is_first && is_condemned(base)?) {
                         plan.heirs.entry(base).or_default().push((slot.id, slot.kind));
                     } else {

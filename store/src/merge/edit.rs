@@ -5,6 +5,7 @@ use crate::history::{Held, Role, Workspace, WorkspaceError};
 use crate::objects::{CommitId, Tree};
 use crate::storage::{Intent, Objects, Transaction, Writer};
 use crate::workflows::capture::{Description, Ingest};
+use crate::workflows::switch::Move;
 use crate::workflows::{Capture, Captured, Goal, RestoreOptions, Switch, Switched, WorkingCopy};
 use crate::{Error, Result, Store, Task, maintenance, parallel};
 
@@ -91,8 +92,8 @@ impl Store {
             // It has just been read, and need not be read again.
             let copy = &mut ReadBy { copy, read: &|_, _, _| Ok(present.clone()) };
             let how = Switch { touch, ..Switch::default() };
-            self.switch(task, workspace, copy, self.hold(written.id)?, how, intent, Some(&update))
-                .map(Some)
+            let to = Move { target: self.hold(written.id)?, how, intent, update: Some(&update) };
+            self.switch(task, workspace, copy, to).map(Some)
         })
     }
 }

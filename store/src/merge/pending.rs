@@ -22,6 +22,7 @@ use crate::host::beneath;
 use crate::objects::CommitId;
 use crate::storage::{Transaction, Writer};
 use crate::workflows::capture::Ingest;
+use crate::workflows::switch::Move;
 use crate::workflows::{Captured, CommitOptions, Goal, Switch, WorkingCopy};
 use crate::{Error, Result, Store, Task, parallel};
 
@@ -324,15 +325,8 @@ impl Store {
             |transaction: &mut Transaction| transaction.set(&HEADS, &workspace.key(), &head);
         let intent = context.intent("merge", "--abort");
         let switched = self.with_copy(&workspace, copy, |copy| {
-            self.switch(
-                task,
-                &workspace,
-                copy,
-                self.hold(ours)?,
-                Switch::default(),
-                intent,
-                Some(&update),
-            )
+            let (target, how) = (self.hold(ours)?, Switch::default());
+            self.switch(task, &workspace, copy, Move { target, how, intent, update: Some(&update) })
         })?;
         Ok(Merged {
             outcome: Outcome::Aborted,

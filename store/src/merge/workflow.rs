@@ -16,6 +16,7 @@ use crate::history::{
 use crate::objects::CommitId;
 use crate::storage::Transaction;
 use crate::workflows::capture::{Description, Ingest, Written};
+use crate::workflows::switch::Move;
 use crate::workflows::undo::push_undo;
 use crate::workflows::{Switch, Unsaved, WorkingCopy};
 use crate::{Error, Result, Store, Task, maintenance, parallel};
@@ -373,8 +374,7 @@ impl Job<'_> {
         rehearse(store, task, &update)?;
         let unsaved = if options.save { Unsaved::Save } else { Unsaved::Refuse };
         let how = Switch { unsaved, touch: options.touch, ..Switch::default() };
-        Ok(store
-            .switch(task, workspace, copy, target.commit.clone(), how, intent, Some(&update))?
-            .saved)
+        let to = Move { target: target.commit.clone(), how, intent, update: Some(&update) };
+        Ok(store.switch(task, workspace, copy, to)?.saved)
     }
 }

@@ -95,24 +95,26 @@ impl Layout {
         }
     }
 
-    /// Puts `bytes` in the store's file `name`, durably and all at once.
-    pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    /// Puts `bytes` in the store's file at `path`, durably and all at once.
+    pub fn replace(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let temporary = self.temporary();
         let write = || {
-            let temporary = self.temporary();
             let file = self.disk.open(&temporary)?;
             self.disk.write(&file, &temporary, 0, bytes)?;
             self.disk.sync(&file, &temporary)?;
-            self.disk.rename(&temporary, &self.root.join(name))?;
-            self.disk.sync_dir(&self.root)
+            self.disk.rename(&temporary, path)
         };
-        write().context("create", self.root.join(name))
+        write()
+            .inspect_err(|_| drop(self.disk.remove(&temporary)))
+            .and_then(|()| self.disk.sync_dir(path.parent().unwrap_or(&self.root)))
+            .context("create", path)
     }
 
     fn write_format(&self) -> Result<()> {
         for folder in FOLDERS.map(|folder| self.root.join(folder)) {
             fs::create_dir_all(&folder).context("create", &folder)?;
         }
-        self.replace("format", format!("sbx store {VERSION}\n").as_bytes())
+        self.replace(&self.root.join("format"), format!("sbx store {VERSION}\n").as_bytes())
     }
 
     /// A fresh path for a file that the next start removes.

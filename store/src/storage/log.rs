@@ -1,25 +1,27 @@
 //! The operation log: hash-chained records, appended to numbered segments.
 
+use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::io;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
+use super::segment::{self, FULL_BYTES, Segment};
 use super::{Logged, Operation, OperationHash};
 use crate::objects::codec::{Decoded, Decoder, Malformed, ensure};
 use crate::{Error, IoContext, Result};
 
-pub(super) const SEGMENT_BYTES: u64 = 8 << 20;
 const MAX_PAYLOAD_BYTES: usize = 256 << 20;
 /// A record starts and ends with this, so no sector of a whole one is likely to be all zeros.
 pub(super) const MARK: u8 = 0xb5;
 pub(super) const HEAD_LEN: usize = 9;
 pub(super) const TAIL_LEN: usize = 33;
 const SECTOR: u64 = 512;
+/// Enough for a few readers that each walk the log.
+const UNSEALED_SEGMENTS: usize = 4;
 
 /// Where a record starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,14 +60,6 @@ pub(super) fn chain(previous: OperationHash, payload: &[u8]) -> OperationHash {
     OperationHash(*hasher.update(&previous.0).update(payload).finalize().as_bytes())
 }
 
-pub(super) fn segment_name(segment: u64) -> String {
-    format!("{segment:012}.log")
-}
-
-pub(crate) fn segment_path(layout: &Layout, segment: u64) -> PathBuf {
-    layout.root.join("log").join(segment_name(segment))
-}
-
 /// The record for `payload` after the hash `previous`, and its own hash.
 pub(crate) fn record(previous: OperationHash, payload: &[u8]) -> (Vec<u8>, OperationHash) {
     let hash = chain(previous, payload);
@@ -81,7 +75,7 @@ pub(crate) fn check_end(layout: &Layout, end: Position, known: u64) -> Result<()
     }
     let Address { segment, offset } = end.next;
     Err(Error::DamagedFile {
-        path: segment_path(layout, segment),
+        path: segment::path(layout, segment),
         offset,
         reason: "the log is cut short",
     })
@@ -131,18 +125,16 @@ pub(crate) fn replay(
     let mut end = from;
     let mut at = from.next;
     loop {
-        let path = segment_path(layout, at.segment);
+        let path = segment::path(layout, at.segment);
         let damage = |offset, reason| Error::DamagedFile { path: path.clone(), offset, reason };
-        let mut bytes = Vec::new();
-        match File::open(&path) {
-            Ok(mut file) => {
-                if file.metadata().context("read", &path)?.len() < at.offset {
-                    return Err(damage(at.offset, "the log is cut short"));
-                }
-                file.seek(SeekFrom::Start(at.offset))
-                    .and_then(|_| file.read_to_end(&mut bytes))
-                    .context("read", &path)?;
+        let bytes = match Segment::open(&path) {
+            Ok(segment) if matches!(&*segment, Segment::Sealed(sealed) if !sealed.is_intact) => {
+                return Err(damage(0, "a block of the sealed segment fails its checksum"));
             }
+            Ok(segment) => segment
+                .read(at.offset, usize::MAX)
+                .context("read", &path)?
+                .ok_or_else(|| damage(at.offset, "the log is cut short"))?,
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 return Err(error).context("open", path);
             }
@@ -150,7 +142,7 @@ pub(crate) fn replay(
                 return Err(damage(0, "the segment is missing"));
             }
             Err(_) => return Ok(end),
-        }
+        };
         let mut rest = bytes.as_slice();
         while !rest.is_empty() {
             let (logged, len) = match parse(rest, Some(end.hash)) {
@@ -164,7 +156,7 @@ pub(crate) fn replay(
             visit(at, &logged, end)?;
             (at, rest) = (end.next, &rest[len..]);
         }
-        if at.offset < SEGMENT_BYTES {
+        if at.offset < FULL_BYTES {
             return match has_later(layout, at.segment)? {
                 true => Err(damage(at.offset, "the segment is cut short")),
                 false => Ok(end),
@@ -175,32 +167,89 @@ pub(crate) fn replay(
 }
 
 fn has_later(layout: &Layout, segment: u64) -> Result<bool> {
-    Ok(layout.numbered("log", ".log")?.last().is_some_and(|last| *last > segment))
+    Ok(segment::list(layout)?.last().is_some_and(|last| *last > segment))
 }
 
 /// Syncs the newest segment and the list of packs, which a killed writer may not have got to.
 pub(crate) fn sync_found(layout: &Layout) -> Result<()> {
     let (disk, packs) = (&layout.disk, layout.root.join("packs"));
     disk.sync_dir(&packs).context("sync", packs)?;
-    let Some(newest) = layout.numbered("log", ".log")?.pop() else { return Ok(()) };
-    let path = segment_path(layout, newest);
+    let Some(newest) = segment::list(layout)?.pop() else { return Ok(()) };
+    let path = segment::path(layout, newest);
     disk.open(&path).and_then(|file| disk.sync(&file, &path)).context("sync", &path)
 }
 
-/// Reads one record, and checks it against the hash before it.
-pub(crate) fn read(layout: &Layout, at: Address, previous: OperationHash) -> Result<Logged> {
-    let path = segment_path(layout, at.segment);
-    let damage =
-        |Malformed(reason)| Error::DamagedFile { path: path.clone(), offset: at.offset, reason };
-    let file = File::open(&path).map_err(|_| damage(Malformed("the segment cannot be opened")))?;
-    let read = |len| {
-        let mut bytes = vec![0; len];
-        file.read_exact_at(&mut bytes, at.offset)
-            .map(|()| bytes)
-            .map_err(|_| Malformed("a record cannot be read"))
-    };
-    let record = read(HEAD_LEN).and_then(|head| read(record_len(&head)?)).map_err(damage)?;
-    parse(&record, Some(previous)).map(|(logged, _)| logged).map_err(damage)
+/// Reads single operations.
+pub(super) struct Reader {
+    layout: Arc<Layout>,
+    /// The sealed segments that were opened last, newest first.
+    unsealed: Mutex<VecDeque<(u64, Arc<Segment>)>>,
+}
+
+impl Reader {
+    pub fn new(layout: Arc<Layout>) -> Self {
+        Self { layout, unsealed: Mutex::default() }
+    }
+
+    /// For when the log has been rewritten.
+    pub fn forget(&self) {
+        self.unsealed.lock().clear();
+    }
+
+    /// Steps from operation `first`, which is `at` and follows the hash `previous`, to operation
+    /// `wanted`, and checks that against the hash before it.
+    pub fn read(
+        &self,
+        (first, mut at, mut previous): (u64, Address, OperationHash),
+        wanted: u64,
+    ) -> Result<Logged> {
+        let mut segment = self.open(at)?;
+        for number in first..wanted {
+            let len = self.record_len(&segment, at)?;
+            at.offset += len as u64;
+            if number + 1 == wanted {
+                let tail = Address { offset: at.offset - TAIL_LEN as u64, ..at };
+                let hash = Decoder(&self.bytes(&segment, tail, TAIL_LEN)?).array();
+                previous = OperationHash(hash.map_err(|reason| self.damage(tail, reason))?);
+            }
+            if at.offset >= FULL_BYTES {
+                at = Address { segment: number + 1, offset: 0 };
+                segment = self.open(at)?;
+            }
+        }
+        let record = self.bytes(&segment, at, self.record_len(&segment, at)?)?;
+        let parsed = parse(&record, Some(previous)).and_then(|(logged, _)| {
+            ensure(logged.operation.number == wanted, "a record is out of place").map(|()| logged)
+        });
+        parsed.map_err(|reason| self.damage(at, reason))
+    }
+
+    fn open(&self, at: Address) -> Result<Arc<Segment>> {
+        if let Some((_, known)) = self.unsealed.lock().iter().find(|(of, _)| *of == at.segment) {
+            return Ok(Arc::clone(known));
+        }
+        let segment = Segment::open(&segment::path(&self.layout, at.segment))
+            .map_err(|_| self.damage(at, Malformed("the segment cannot be opened")))?;
+        if matches!(*segment, Segment::Sealed(_)) {
+            let mut unsealed = self.unsealed.lock();
+            unsealed.truncate(UNSEALED_SEGMENTS - 1);
+            unsealed.push_front((at.segment, Arc::clone(&segment)));
+        }
+        Ok(segment)
+    }
+
+    fn record_len(&self, segment: &Segment, at: Address) -> Result<usize> {
+        record_len(&self.bytes(segment, at, HEAD_LEN)?).map_err(|reason| self.damage(at, reason))
+    }
+
+    fn bytes(&self, segment: &Segment, at: Address, len: usize) -> Result<Vec<u8>> {
+        let bytes = segment.read(at.offset, len).ok().flatten().filter(|bytes| bytes.len() == len);
+        bytes.ok_or_else(|| self.damage(at, Malformed("a record cannot be read")))
+    }
+
+    fn damage(&self, Address { segment, offset }: Address, Malformed(reason): Malformed) -> Error {
+        Error::DamagedFile { path: segment::path(&self.layout, segment), offset, reason }
+    }
 }
 
 /// The writing end of the log.
@@ -229,11 +278,11 @@ impl Appender {
         }
         let (record, hash) = record(self.end.hash, &payload);
         let mut at = self.end.next;
-        if at.offset >= SEGMENT_BYTES {
+        if at.offset >= FULL_BYTES {
             self.sync()?;
             at = Address { segment: operation.number, offset: 0 };
         }
-        let path = segment_path(&self.layout, at.segment);
+        let path = segment::path(&self.layout, at.segment);
         let file = self.take_segment(at).context("open", &path)?;
         let disk = &self.layout.disk;
         if let Err(error) =
@@ -255,7 +304,7 @@ impl Appender {
     /// Makes sure that everything up to the end is durable.
     pub fn sync(&mut self) -> Result<()> {
         if !self.synced && self.end.number > 0 {
-            let path = segment_path(&self.layout, self.end.next.segment);
+            let path = segment::path(&self.layout, self.end.next.segment);
             let disk = &self.layout.disk;
             disk.open(&path).and_then(|file| disk.sync(&file, &path)).context("sync", &path)?;
             self.synced = true;
@@ -267,7 +316,7 @@ impl Appender {
         if let Some((_, file)) = self.open.take().filter(|(segment, _)| *segment == at.segment) {
             return Ok(file);
         }
-        let (disk, path) = (&self.layout.disk, segment_path(&self.layout, at.segment));
+        let (disk, path) = (&self.layout.disk, segment::path(&self.layout, at.segment));
         let file = disk.open(&path)?;
         if at.offset == 0 {
             disk.sync_dir(&self.layout.root.join("log"))?;

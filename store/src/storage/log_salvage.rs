@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::layout::Layout;
-use super::log::{self, Address, HEAD_LEN, MARK, Position, SEGMENT_BYTES, TAIL_LEN};
+use super::log::{self, Address, HEAD_LEN, MARK, Position, TAIL_LEN};
+use super::segment::{self, FULL_BYTES};
 use super::{Intent, Logged, Operation, OperationHash};
 use crate::objects::Timestamp;
 use crate::{ErrorKind, IoContext, Result};
@@ -38,9 +39,8 @@ pub(crate) fn mend(
     fs::create_dir(&folder).context("create", &folder)?;
     let mut new = NewLog { layout, folder, segment: Vec::new(), end: Position::START, lost: 0 };
     let (mut previous, mut ends_in_damage) = (Position::START.hash, false);
-    for segment in layout.numbered("log", ".log")? {
-        let path = log::segment_path(layout, segment);
-        let bytes = fs::read(&path).context("read", &path)?;
+    for segment in segment::list(layout)? {
+        let bytes = segment::salvage(layout, segment)?;
         let mut rest = bytes.as_slice();
         while !rest.is_empty() {
             let found = next_record(rest, previous, new.end.number + 1);
@@ -143,7 +143,7 @@ impl NewLog<'_> {
     }
 
     fn push(&mut self, operation: Operation) -> Result<()> {
-        if self.end.next.offset >= SEGMENT_BYTES {
+        if self.end.next.offset >= FULL_BYTES {
             self.close_segment()?;
             self.end.next = Address { segment: operation.number, offset: 0 };
         }
@@ -155,7 +155,7 @@ impl NewLog<'_> {
 
     fn close_segment(&mut self) -> Result<()> {
         let (disk, path) =
-            (&self.layout.disk, self.folder.join(log::segment_name(self.end.next.segment)));
+            (&self.layout.disk, self.folder.join(segment::name(self.end.next.segment)));
         let bytes = std::mem::take(&mut self.segment);
         let write =
             |file| disk.write(&file, &path, 0, &bytes).and_then(|()| disk.sync(&file, &path));

@@ -14,6 +14,8 @@ mod object_store;
 mod operation;
 pub(crate) mod packs;
 mod records;
+mod sealed;
+pub(crate) mod segment;
 mod writer;
 
 pub use disk::{Disk, HostDisk};

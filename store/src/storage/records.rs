@@ -12,11 +12,11 @@ use serde::de::DeserializeOwned;
 
 use super::index::{Batch, Cursors, Index};
 use super::layout::Layout;
-use super::log::{self, Address, Appender, Position};
+use super::log::{self, Address, Appender, Position, Reader};
 use super::log_salvage::{self, Salvaged};
 use super::packs::{NEWEST_KEY, Packs};
-use super::{Intent, Logged, ObjectStore, Operation, OperationHash, RecordChange};
-use crate::objects::Timestamp;
+use super::{Intent, Logged, ObjectStore, Operation, OperationHash, RecordChange, segment};
+use crate::objects::{ObjectId, Timestamp};
 use crate::{Error, ErrorKind, Result, Task};
 
 /// The index's key for the last operation that it covers.
@@ -27,7 +27,9 @@ const MAX_NESTING: usize = 32;
 const FREEING: [&str; 8] =
     ["gc", "prune", "purge", "repair", "branch", "tag", "repo rm", "workspace rm"];
 /// The one table whose past values can be looked up by time.
-pub(crate) const TRACKED_TABLE: &str = "ref";
+const TRACKED_TABLE: &str = "ref";
+/// The index has the address of one operation in this many. The others are reached from there.
+const ADDRESS_SPACING: u64 = 32;
 
 /// A named map from byte keys to `V`, which is stored as MessagePack with field names.
 pub struct Table<V> {
@@ -58,6 +60,12 @@ fn history_prefix(key: &[u8]) -> Vec<u8> {
     [b"h", key, b"\0"].concat()
 }
 
+/// Sorts later times first. Its value is the number of the operation that changed `key` then.
+fn history_key(key: &[u8], time: Timestamp) -> Vec<u8> {
+    let seconds = !(time.seconds as u64 ^ 1 << 63);
+    [&history_prefix(key)[..], &seconds.to_be_bytes(), &(!time.nanos).to_be_bytes()].concat()
+}
+
 fn address_key(number: u64) -> Vec<u8> {
     [&b"a"[..], &number.to_be_bytes()].concat()
 }
@@ -73,18 +81,14 @@ pub(super) fn decode<V: DeserializeOwned>(table: &'static str, bytes: &[u8]) -> 
         .map_err(|error| Error::DamagedRecord { table, reason: error.to_string() })
 }
 
+type RawPage = Vec<(Vec<u8>, Vec<u8>)>;
+
 /// Reading records, outside a transaction or inside one.
 pub trait Lookup {
     fn get_raw(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>>;
 
     /// Up to `limit` records under `prefix`, in key order, from the key `start` on.
-    fn page_raw(
-        &self,
-        table: &str,
-        prefix: &[u8],
-        start: &[u8],
-        limit: usize,
-    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>>;
+    fn page_raw(&self, table: &str, prefix: &[u8], start: &[u8], limit: usize) -> Result<RawPage>;
 
     fn get<V: DeserializeOwned>(&self, table: &Table<V>, key: &[u8]) -> Result<Option<V>> {
         self.get_raw(table.name, key)?.map(|bytes| table.decode(&bytes)).transpose()
@@ -114,6 +118,7 @@ pub struct Records {
     layout: Arc<Layout>,
     index: Arc<Index>,
     objects: Arc<ObjectStore>,
+    reader: Reader,
     appender: Mutex<Appender>,
     end: Mutex<Position>,
     appended: Condvar,
@@ -132,6 +137,7 @@ impl Records {
         })?;
         let appender = Mutex::new(Appender::new(Arc::clone(&layout), end));
         Ok(Self {
+            reader: Reader::new(Arc::clone(&layout)),
             layout,
             index,
             objects,
@@ -171,8 +177,19 @@ impl Records {
         if let Some(salvaged) = &salvaged {
             *appender = Appender::new(Arc::clone(&self.layout), salvaged.end);
             *self.end.lock() = salvaged.end;
+            self.reader.forget();
         }
         self.index.rebuild().map(|()| salvaged)
+    }
+
+    /// Compresses the segments that are full. No repair may be running.
+    pub(crate) fn seal_segments(&self, task: &Task) -> Result<()> {
+        let open = self.end().next.segment;
+        for full in segment::list(&self.layout)?.into_iter().take_while(|first| *first < open) {
+            task.check()?;
+            segment::seal(&self.layout, full)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn end(&self) -> Position {
@@ -192,23 +209,37 @@ impl Records {
     }
 
     pub fn operation(&self, number: u64) -> Result<Option<Logged>> {
-        let Some(value) = self.index.get(&address_key(number))? else { return Ok(None) };
-        let (segment, offset, previous): (u64, u64, crate::objects::ObjectId) =
-            decode("log", &value)?;
-        log::read(&self.layout, Address { segment, offset }, OperationHash(previous.0)).map(Some)
+        (1..=self.newest()).contains(&number).then(|| self.read(number)).transpose()
     }
 
-    /// What the tracked table held for `key` at `time`.
+    fn read(&self, number: u64) -> Result<Logged> {
+        let first = number - number.saturating_sub(1) % ADDRESS_SPACING;
+        let address = self.index.get(&address_key(first))?;
+        let address = address.ok_or_else(|| Error::Index(format!("it lacks operation {first}")))?;
+        let (segment, offset, ObjectId(previous)) = decode("log", &address)?;
+        let start = (first, Address { segment, offset }, OperationHash(previous));
+        self.reader.read(start, number)
+    }
+
+    /// What the tracked table held for `key` at `time`, unless it dates from before the operation
+    /// `oldest`.
     pub(crate) fn value_at<V: DeserializeOwned>(
         &self,
         key: &[u8],
         time: Timestamp,
+        oldest: u64,
     ) -> Result<Option<V>> {
-        let prefix = history_prefix(key);
-        let start = [&prefix[..], &newest_first(time, u64::MAX)].concat();
-        let found =
-            self.index.list(&prefix, &start, 1)?.pop().filter(|(_, value)| !value.is_empty());
-        found.map(|(_, value)| decode(TRACKED_TABLE, &value)).transpose()
+        let start = history_key(key, time);
+        let Some((_, number)) = self.index.list(&history_prefix(key), &start, 1)?.pop() else {
+            return Ok(None);
+        };
+        let number: u64 = decode("log", &number)?;
+        if number < oldest {
+            return Ok(None);
+        }
+        let mut changes = self.read(number)?.operation.changes.into_iter();
+        let change = changes.find(|change| change.table == TRACKED_TABLE && change.key == key);
+        change.and_then(|change| change.new).map(|new| decode(TRACKED_TABLE, &new)).transpose()
     }
 
     /// Runs `change` alone, and logs what it did as one durable operation, unless that is nothing.
@@ -263,12 +294,6 @@ impl Records {
     }
 }
 
-/// Sorts later times first.
-fn newest_first(time: Timestamp, number: u64) -> Vec<u8> {
-    let seconds = !(time.seconds as u64 ^ 1 << 63);
-    [&seconds.to_be_bytes()[..], &(!time.nanos).to_be_bytes(), &(!number).to_be_bytes()].concat()
-}
-
 fn index_entries(
     at: Address,
     logged: &Logged,
@@ -276,38 +301,41 @@ fn index_entries(
     end: Position,
 ) -> Result<Batch> {
     let Operation { number, time, changes, .. } = &logged.operation;
-    let address = (at.segment, at.offset, crate::objects::ObjectId(previous.0));
-    let mut batch = vec![
-        (POSITION_KEY.into(), Some(encode(&end)?)),
-        (address_key(*number), Some(encode(&address)?)),
-    ];
+    let mut batch = vec![(POSITION_KEY.into(), Some(encode(&end)?))];
+    if number % ADDRESS_SPACING == 1 {
+        let address = (at.segment, at.offset, ObjectId(previous.0));
+        batch.push((address_key(*number), Some(encode(&address)?)));
+    }
     for change in changes {
-        let new = change.new.clone().map(Vec::from);
         if change.table == TRACKED_TABLE {
-            let key = [history_prefix(&change.key), newest_first(*time, *number)].concat();
-            batch.push((key, Some(new.clone().unwrap_or_default())));
+            batch.push((history_key(&change.key, *time), Some(encode(number)?)));
         }
-        batch.push((record_key(&change.table, &change.key), new));
+        batch.push((record_key(&change.table, &change.key), change.new.clone().map(Vec::from)));
     }
     Ok(batch)
 }
 
-impl Lookup for Records {
+/// For what lies below [`Records`], and has only the index.
+impl Lookup for Index {
     fn get_raw(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.index.get(&record_key(table, key))
+        Index::get(self, &record_key(table, key))
     }
 
-    fn page_raw(
-        &self,
-        table: &str,
-        prefix: &[u8],
-        start: &[u8],
-        limit: usize,
-    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    fn page_raw(&self, table: &str, prefix: &[u8], start: &[u8], limit: usize) -> Result<RawPage> {
         let skip = record_key(table, b"").len();
         let found =
-            self.index.list(&record_key(table, prefix), &record_key(table, start), limit)?;
+            Index::list(self, &record_key(table, prefix), &record_key(table, start), limit)?;
         Ok(found.into_iter().map(|(key, value)| (key[skip..].to_vec(), value)).collect())
+    }
+}
+
+impl Lookup for Records {
+    fn get_raw(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.index.get_raw(table, key)
+    }
+
+    fn page_raw(&self, table: &str, prefix: &[u8], start: &[u8], limit: usize) -> Result<RawPage> {
+        self.index.page_raw(table, prefix, start, limit)
     }
 }
 
@@ -361,13 +389,7 @@ impl Lookup for Transaction<'_> {
         }
     }
 
-    fn page_raw(
-        &self,
-        table: &str,
-        prefix: &[u8],
-        start: &[u8],
-        limit: usize,
-    ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    fn page_raw(&self, table: &str, prefix: &[u8], start: &[u8], limit: usize) -> Result<RawPage> {
         let stored =
             self.records.page_raw(table, prefix, start, limit.saturating_add(self.writes.len()))?;
         let mut found: BTreeMap<_, _> = stored.into_iter().collect();

@@ -9,7 +9,7 @@ use crate::error::unless_lost;
 use crate::history::{Held, Role, check_text};
 use crate::host::Owners;
 use crate::objects::{Commit, CommitId, Kind, Timestamp, Tree};
-use crate::storage::{Added, Objects, Transaction, Writer};
+use crate::storage::{Added, Intent, Objects, Transaction, Writer};
 use crate::{Error, Result, Store, Task};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
@@ -213,5 +213,28 @@ impl<'a> Ingest<'a> {
         }
         let id = CommitId(self.writer.put(Kind::Commit, &commit.encode(), None)?);
         Ok(Written { id, added: self.writer.flush()?, epoch: self.epoch })
+    }
+
+    /// Logs `captured` as a commit on no branch, described as `intent` is.
+    pub fn set_aside(
+        &self,
+        intent: Intent,
+        repo: &str,
+        captured: &Captured,
+        parent: Option<CommitId>,
+        role: Role,
+        source: &mut dyn Capture,
+    ) -> Result<CommitId> {
+        let description = Description::of(&intent.description);
+        let written = self.write_commit(captured, parent.into_iter().collect(), description)?;
+        self.store.records().transact(self.writer.task(), intent, |transaction| {
+            parent
+                .into_iter()
+                .try_for_each(|parent| self.store.adopt(transaction, repo, parent))?;
+            written.enrol(transaction, repo, role)?;
+            source.record(transaction, repo, written.id)
+        })?;
+        source.stored(written.id);
+        Ok(written.id)
     }
 }

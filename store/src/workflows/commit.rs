@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::capture::{Description, Ingest};
 use super::undo::push_undo;
-use super::{Capture, Captured, Goal, WorkingCopy};
+use super::{Capture, Goal, WorkingCopy};
 use crate::history::{
     Context, HEADS, Head, RefKind, Role, Workspace, WorkspaceError, check_ref_name,
     check_repo_name, check_text, ref_key,
@@ -14,7 +14,7 @@ use crate::history::{
 use crate::host::Owners;
 use crate::objects::{CommitId, Timestamp};
 use crate::storage::{Added, Lookup, Table, Transaction, key};
-use crate::{Error, ErrorKind, Fault, Result, Store, Task, maintenance, parallel};
+use crate::{Error, ErrorKind, Fault, Result, Store, Task, parallel};
 
 const MAX_REQUEST_ID_BYTES: usize = 1024;
 
@@ -161,42 +161,8 @@ impl Store {
             let ingest = Ingest::new(self, task, false)?;
             let captured =
                 source.capture(&ingest.writer, &ingest.goal(parent, Goal::default())?)?;
-            self.set_aside(
-                &ingest,
-                context.intent("save", message),
-                repo,
-                &captured,
-                parent,
-                role,
-                source,
-            )
+            ingest.set_aside(context.intent("save", message), repo, &captured, parent, role, source)
         })
-    }
-
-    /// Logs `captured` as a commit on no branch, described as `intent` is.
-    #[expect(clippy::too_many_arguments, reason = "each is a different thing, used once")]
-    pub(super) fn set_aside(
-        &self,
-        ingest: &Ingest,
-        intent: crate::storage::Intent,
-        repo: &str,
-        captured: &Captured,
-        parent: Option<CommitId>,
-        role: Role,
-        source: &mut dyn Capture,
-    ) -> Result<CommitId> {
-        let written = ingest.write_commit(
-            captured,
-            parent.into_iter().collect(),
-            Description::of(&intent.description),
-        )?;
-        self.records().transact(ingest.writer.task(), intent, |transaction| {
-            parent.into_iter().try_for_each(|parent| self.adopt(transaction, repo, parent))?;
-            written.enrol(transaction, repo, role)?;
-            source.record(transaction, repo, written.id)
-        })?;
-        source.stored(written.id);
-        Ok(written.id)
     }
 }
 
@@ -273,7 +239,7 @@ impl Committing<'_> {
                     .chain(options.merged)
                     .try_for_each(|parent| store.adopt(transaction, repo, parent))?;
                 written.enrol(transaction, repo, Role::Normal)?;
-                maintenance::charge(store, transaction, repo, written.added)?;
+                store.admit(transaction, repo)?;
             }
             self.log(transaction, &to, &committed)?;
             source.record(transaction, repo, committed.id).map(|()| committed)

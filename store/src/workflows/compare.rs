@@ -231,7 +231,10 @@ impl Describer<'_> {
             (Body::Symlink(target), _) => Some(target.to_vec()),
             (Body::File(content), Some(root)) if content.size() <= MAX_TEXT_BYTES as u64 => {
                 let mut bytes = Vec::new();
-                let file = beneath::open_path(beneath::open_root(root)?.as_fd(), path);
+                let file = beneath::open_path(
+                    beneath::open_reachable(self.view.task, root)?.as_fd(),
+                    path,
+                );
                 file.and_then(|file| file.take(content.size()).read_to_end(&mut bytes))
                     .context("read", root.join(path::as_host(path)))?;
                 Some(bytes)

@@ -1,5 +1,6 @@
 //! New workspaces from a commit: `checkout --to` and `fork`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,8 @@ use crate::history::{
     Context, Head, Held, RefKind, Role, Tie, Workspace, WorkspaceError, check_ref_name,
 };
 use crate::host::Identity;
-use crate::objects::{Body, DirId};
+use crate::objects::{Body, CommitId, DirId};
+use crate::storage::{Intent, key};
 use crate::{Error, IoContext, Result, Store, Task, parallel};
 
 const MAX_FORKS: usize = 10_000;
@@ -158,10 +160,10 @@ impl Store {
         task: &Task,
         workspace: &Workspace,
         copy: &mut dyn WorkingCopy,
-        intent: crate::storage::Intent,
+        intent: Intent,
         role: Role,
         exact: bool,
-    ) -> Result<Option<crate::objects::CommitId>> {
+    ) -> Result<Option<CommitId>> {
         parallel::run(|| {
             let ingest = Ingest::new(self, task, false)?;
             let goal = ingest.goal(workspace.head.commit, Goal { exact, ..Goal::default() })?;
@@ -169,16 +171,9 @@ impl Store {
             if goal.parent.is_some() && goal.unsaved(&ingest.writer, &present.tree)?.is_empty() {
                 return Ok(None);
             }
-            self.set_aside(
-                &ingest,
-                intent,
-                &workspace.tie.repo,
-                &present,
-                workspace.head.commit,
-                role,
-                copy,
-            )
-            .map(Some)
+            ingest
+                .set_aside(intent, &workspace.tie.repo, &present, workspace.head.commit, role, copy)
+                .map(Some)
         })
     }
 
@@ -211,6 +206,17 @@ impl Store {
                 return Err(WorkspaceError::NotEmpty(dir.clone()).into());
             }
         }
+        let above = all.iter().find_map(|new| new.dir.as_ref()?.parent());
+        if let Some((outer, _)) = above.map(|dir| self.workspace_around(dir)).transpose()?.flatten()
+            && task.sees(&outer.tie.repo)
+            && !outer.is_missing()
+        {
+            task.warn(format!(
+                "the new directory is inside the workspace {}, whose commits will hold it and \
+                 whose rollbacks will remove it; choose one outside, or list it in .sbxignore",
+                outer.dir.display()
+            ));
+        }
         Ok(())
     }
 
@@ -224,11 +230,8 @@ impl Store {
         new: &[NewWorkspace],
         workspaces: &[Workspace],
     ) -> Result<()> {
-        let intent = crate::storage::Intent::new(
-            command,
-            Some(repo),
-            format!("{} from {}", new.len(), commit.id.short()),
-        );
+        let intent =
+            Intent::new(command, Some(repo), format!("{} from {}", new.len(), commit.id.short()));
         self.records().transact(task, intent, |transaction| {
             for branch in
                 new.iter().filter(|new| new.is_new_branch).filter_map(|new| new.branch.as_ref())
@@ -247,16 +250,18 @@ impl Store {
         commit: &Held,
         new: &[NewWorkspace],
     ) -> Result<Vec<Workspace>> {
-        self.check_new_workspaces(task, repo, new)?;
         let (mut workspaces, mut guards) = (Vec::new(), Vec::new());
+        // Or two requests could both find a directory empty, and both fill it.
+        for dir in BTreeSet::from_iter(new.iter().filter_map(|new| new.dir.as_ref())) {
+            guards.push(self.locks.take(task, key(&[b"new", dir.as_os_str().as_bytes()]))?);
+        }
+        self.check_new_workspaces(task, repo, new)?;
         for (dir, branch) in new.iter().filter_map(|new| Some((new.dir.as_ref()?, &new.branch))) {
             fs::create_dir_all(dir).context("create", dir)?;
             let head = Head { branch: branch.clone(), commit: Some(commit.id), merging: None };
             let workspace =
                 Workspace { dir: dir.clone(), tie: Tie::new(repo, Some(Identity::of(dir)?)), head };
-            guards.push(
-                self.locks.take(task, crate::storage::key(&[b"workspace", &workspace.key()]))?,
-            );
+            guards.push(self.locks.take(task, workspace.lock_name())?);
             self.mark_interrupted(&workspace)?;
             workspaces.push(workspace);
         }

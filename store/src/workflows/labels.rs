@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::capture::check_metadata;
-use super::undo::{LAST, push_undo};
+use super::undo::{LAST, push_undo, push_undo_always};
 use super::{commit, overlay};
 use crate::history::{
     Context, NOTES, REFS, REPOS, RefKind, SAVED, SETTINGS, WorkspaceError, ref_key,
 };
 use crate::objects::CommitId;
 use crate::storage::{Intent, Lookup, key};
-use crate::{Error, Result, Store, Task, maintenance, remote};
+use crate::{Error, Result, Store, Task};
 
 impl Store {
     /// Makes a branch or a tag at `revision`; with `force`, moves one that exists.
@@ -109,21 +109,22 @@ impl Store {
             self.repo(task, repo)?;
             for workspace in self.workspaces(task, Some(repo))? {
                 if workspace.tie.manager.is_some() || !(force || workspace.is_missing()) {
-                    return Err(WorkspaceError::InUse {
-                        what: format!("repo {repo:?}"),
+                    return Err(WorkspaceError::RepoInUse {
+                        repo: repo.to_owned(),
                         dir: workspace.dir,
                     }
                     .into());
                 }
                 Self::drop_workspace(transaction, &workspace);
             }
-            for table in tables.iter().chain(maintenance::REPO_TABLES).chain(remote::REPO_TABLES) {
+            let of_features = self.features.iter().flat_map(|feature| feature.repo_tables);
+            for table in tables.iter().chain(of_features) {
                 for (key, _) in self.records().page_raw(table, &prefix, &prefix, usize::MAX)? {
                     transaction.set_raw(table, &key, None);
                 }
             }
             transaction.remove(&REPOS, repo.as_bytes());
-            super::undo::push_undo_always(transaction)
+            push_undo_always(transaction)
         })
     }
 }

@@ -14,7 +14,7 @@ const MAX_LISTED_BYTES: usize = 32 << 20;
 
 impl Store {
     /// The entry at a path as a user typed it, from the root. It does not look into disks.
-    pub fn entry_at(&self, commit: &Held, path: &[u8]) -> Result<Entry> {
+    pub(crate) fn entry_at(&self, commit: &Held, path: &[u8]) -> Result<Entry> {
         let found = dir::lookup(self.objects().as_ref(), &commit.tree, &path::normalize(path)?)?;
         found.ok_or_else(|| Error::not_found("path", path))
     }

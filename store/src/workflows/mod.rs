@@ -9,7 +9,6 @@ mod fork;
 mod labels;
 mod listing;
 mod log;
-mod open;
 mod operations;
 mod overlay;
 mod snapshot;

@@ -1,6 +1,6 @@
 //! Reading the operation log.
 
-use crate::history::{HEADS, REFS, SAVED, split_ref_key};
+use crate::history::{HEADS, REFS, SAVED, SETTINGS, split_ref_key};
 use crate::objects::CommitId;
 use crate::storage::{Logged, Operation};
 use crate::{Error, Result, Store, Task};
@@ -51,6 +51,12 @@ impl Operation {
             }
         }
         Ok(updates)
+    }
+
+    /// The names of the settings that it changed.
+    pub fn settings_changed(&self) -> impl Iterator<Item = &[u8]> {
+        let changes = self.changes.iter().filter(|change| change.table == SETTINGS.name);
+        changes.filter_map(|change| change.key.rsplit(|&byte| byte == 0).next())
     }
 
     /// The safety commit that it made.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::capture::Ingest;
-use super::undo::push_undo;
+use super::undo::{push_undo, push_undo_always};
 use super::{Goal, RestoreOptions, WorkingCopy};
 use crate::content::diff::{self, Change};
 use crate::history::{
@@ -63,6 +63,14 @@ pub struct Switched {
 /// Changes records in the operation that ends a switch.
 pub(crate) type Update<'a> = &'a (dyn Fn(&mut Transaction) -> Result<()> + Sync);
 
+/// Where a switch goes, and what is logged once it is there.
+pub(crate) struct Move<'a> {
+    pub target: Held,
+    pub how: Switch,
+    pub intent: Intent,
+    pub update: Option<Update<'a>>,
+}
+
 impl Store {
     /// Switches the context's workspace to `revision`, and follows it if it is a branch.
     pub fn checkout(
@@ -104,9 +112,8 @@ impl Store {
             unsaved: if options.save { Unsaved::Save } else { Unsaved::Refuse },
             ..Switch::default()
         };
-        self.with_copy(&workspace, copy, |copy| {
-            self.switch(task, &workspace, copy, self.hold(resolved.id)?, how, intent, Some(&update))
-        })
+        let to = Move { target: self.hold(resolved.id)?, how, intent, update: Some(&update) };
+        self.with_copy(&workspace, copy, |copy| self.switch(task, &workspace, copy, to))
     }
 
     /// Puts the workspace and its branch at `revision`; with an empty one, the files at `HEAD`.
@@ -144,9 +151,8 @@ impl Store {
         let update: Option<Update> =
             (moved_branch.is_some() || head != workspace.head).then_some(&update);
         let intent = context.intent("rollback", format!("to {}", id.short()));
-        self.with_copy(&workspace, copy, |copy| {
-            self.switch(task, &workspace, copy, self.hold(id)?, options.how, intent, update)
-        })
+        let to = Move { target: self.hold(id)?, how: options.how, intent, update };
+        self.with_copy(&workspace, copy, |copy| self.switch(task, &workspace, copy, to))
     }
 
     fn move_branch(
@@ -192,16 +198,12 @@ impl Store {
     ///
     /// Unsaved work is durable before a file is touched, and refs move only after the last one, so
     /// the same command can be run again after an interruption.
-    #[expect(clippy::too_many_arguments, reason = "each is a different thing, used once")]
     pub(crate) fn switch(
         &self,
         task: &Task,
         workspace: &Workspace,
         copy: &mut dyn WorkingCopy,
-        target: Held,
-        how: Switch,
-        mut intent: Intent,
-        update: Option<Update>,
+        Move { target, how, mut intent, update }: Move,
     ) -> Result<Switched> {
         parallel::run(|| {
             let (head, discard) = (workspace.head.commit, how.unsaved == Unsaved::Discard);
@@ -249,8 +251,7 @@ impl Store {
                     ),
                     ..intent.clone()
                 };
-                switched.saved = Some(self.set_aside(
-                    &ingest,
+                switched.saved = Some(ingest.set_aside(
                     saving,
                     &workspace.tie.repo,
                     &present,
@@ -273,7 +274,7 @@ impl Store {
                         if transaction.intent.command != "undo"
                             && (transaction.has_changes()? || switched.saved.is_some())
                         {
-                            super::undo::push_undo_always(transaction)?;
+                            push_undo_always(transaction)?;
                         }
                         lossy(transaction)
                     })
@@ -350,7 +351,7 @@ impl Store {
     }
 
     /// Whether its files are part-way between two commits.
-    pub fn was_interrupted(&self, workspace: &Workspace) -> bool {
+    pub(crate) fn was_interrupted(&self, workspace: &Workspace) -> bool {
         self.interruption_mark(workspace).exists()
     }
 }

@@ -5,9 +5,11 @@
 
 use bstr::BString;
 
+use super::switch::Move;
 use super::{Switch, WorkingCopy};
+use crate::content::path;
 use crate::history::{
-    Context, HEADS, NOTES, REFS, REPOS, SETTINGS, TIES, Workspace, WorkspaceError,
+    Context, HEADS, NOTES, REFS, REPOS, SETTINGS, TIES, Workspace, WorkspaceError, split_ref_key,
 };
 use crate::objects::CommitId;
 use crate::storage::{Intent, Logged, Lookup, Operation, RecordChange, Table, Transaction, key};
@@ -112,19 +114,10 @@ impl Store {
                 if undone.intent.workspace == Some(workspace.tie.id) =>
             {
                 self.check_reversible(self.records(), undone)?;
-                let target = self.hold(before)?;
-                self.with_copy(workspace, copy, |copy| {
-                    self.switch(
-                        task,
-                        workspace,
-                        copy,
-                        target,
-                        Switch::default(),
-                        intent,
-                        Some(&reverse),
-                    )
-                })?
-                .saved
+                let (target, how) = (self.hold(before)?, Switch::default());
+                let to = Move { target, how, intent, update: Some(&reverse) };
+                self.with_copy(workspace, copy, |copy| self.switch(task, workspace, copy, to))?
+                    .saved
             }
             _ => return Err(UndoError::Elsewhere(undone.number).into()),
         };
@@ -143,8 +136,7 @@ impl Store {
         }
         for change in reversible {
             if records.get_raw(&change.table, &change.key)?.map(BString::from) != change.new {
-                let name = crate::history::split_ref_key(&change.key)
-                    .filter(|_| change.table == REFS.name);
+                let name = split_ref_key(&change.key).filter(|_| change.table == REFS.name);
                 let what = name.map_or(change.table.clone(), |(_, kind, name)| {
                     format!("{} {name:?}", kind.noun())
                 });
@@ -155,7 +147,7 @@ impl Store {
                 && let Some(manager) = TIES.decode(value)?.manager
             {
                 return Err(WorkspaceError::Managed {
-                    dir: crate::content::path::as_host(&change.key).into(),
+                    dir: path::as_host(&change.key).into(),
                     manager,
                 }
                 .into());

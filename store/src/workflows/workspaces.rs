@@ -3,16 +3,18 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::capture::Ingest;
 use super::overlay::merge_lowers;
+use super::undo::LAST;
 use super::{Capture, Captured, DirectorySource, Goal, WorkingCopy};
-use crate::content::{Dialect, dir};
+use crate::content::{Dialect, diff, dir};
 use crate::history::{
     Context, Head, Overlay, REFS, REPOS, RefKind, Role, Tie, Workspace, WorkspaceError,
     check_ref_name, check_repo_name, ref_key,
 };
 use crate::host::{self, ApplyOptions, Identity, Mounted, StatCache};
 use crate::objects::{CommitId, Tree};
-use crate::storage::{Intent, Lookup, Writer};
+use crate::storage::{Intent, Lookup, Writer, key};
 use crate::{Error, IoContext, Result, Store, Task, parallel};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -250,10 +252,7 @@ impl Store {
         let intent = Intent::new("workspace rm", Some(repo), dir.to_string_lossy());
         self.records().transact(task, intent, |transaction| {
             Self::drop_workspace(transaction, &workspace);
-            transaction.remove(
-                &super::undo::LAST,
-                &crate::storage::key(&[repo.as_bytes(), &workspace.key()]),
-            );
+            transaction.remove(&LAST, &key(&[repo.as_bytes(), &workspace.key()]));
             branch.iter().for_each(|branch| {
                 transaction.remove(&REFS, &ref_key(repo, RefKind::Branch, branch))
             });
@@ -271,7 +270,7 @@ impl Store {
         stored: Option<CommitId>,
     ) -> Result<()> {
         parallel::run(|| {
-            let ingest = super::capture::Ingest::new(self, task, true)?;
+            let ingest = Ingest::new(self, task, true)?;
             let goal = Goal {
                 exact: true,
                 discarding: stored.is_none(),
@@ -284,8 +283,7 @@ impl Store {
             files.forget_cache();
             if let Some(stored) = &goal.parent
                 && let Some(change) =
-                    crate::content::diff::trees(&ingest.writer, Some(&stored.tree), &present, &[])?
-                        .pop()
+                    diff::trees(&ingest.writer, Some(&stored.tree), &present, &[])?.pop()
             {
                 return Err(Error::ChangedMeanwhile(change.path));
             }
@@ -326,7 +324,7 @@ impl Store {
         };
         match self.workspaces(task, Some(repo))?.into_iter().find(follows) {
             Some(other) => {
-                Err(WorkspaceError::InUse { what: format!("branch {branch:?}"), dir: other.dir }
+                Err(WorkspaceError::BranchInUse { branch: branch.to_owned(), dir: other.dir }
                     .into())
             }
             None => Ok(()),
