@@ -1,5 +1,6 @@
 """Drives sandboxes through `sbx serve`: commits, forks, compares, and rolls back.
 
+mkdir stubs
 python -m grpc_tools.protoc -Iproto --python_out=stubs --grpc_python_out=stubs proto/sbx/v1/*.proto
 PYTHONPATH=stubs python docs/examples/orchestrator.py unix:$SBX_STORE/sbx.sock /tmp/demo
 
