@@ -12,8 +12,12 @@ use serde::Serialize;
 
 use crate::failure::{Failure, Result};
 use crate::output::Output;
+use crate::parse;
 use crate::progress::Bar;
 use crate::text::Lines;
+
+const FIRST_PAGE: u32 = 1000;
+const LATER_PAGES: u32 = 10_000;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
@@ -25,10 +29,10 @@ pub struct GlobalArgs {
     #[arg(short = 'C', global = true, value_name = "DIR")]
     directory: Option<PathBuf>,
     /// The repo [default: the workspace's, else $SBX_REPO]
-    #[arg(long, global = true, value_name = "NAME", value_parser = crate::parse::non_empty)]
+    #[arg(long, global = true, value_name = "NAME", value_parser = parse::non_empty)]
     repo: Option<String>,
     /// The branch [default: the workspace's, else main]
-    #[arg(long, global = true, value_name = "NAME", value_parser = crate::parse::non_empty)]
+    #[arg(long, global = true, value_name = "NAME", value_parser = parse::non_empty)]
     branch: Option<String>,
     /// Print the reply, or the error, as JSON
     #[arg(long, global = true)]
@@ -108,7 +112,7 @@ impl Context {
     pub fn call<R: Unary>(&self, request: R) -> Result<R::Reply> {
         let reply = self.client.call(request);
         self.hide_progress();
-        let mut reply = reply?;
+        let mut reply = reply.map_err(|error| self.explain(error.into()))?;
         warn(&mut reply);
         Ok(reply)
     }
@@ -125,7 +129,20 @@ impl Context {
             each(reply)
         });
         self.hide_progress();
-        result
+        result.map_err(|failure| self.explain(failure))
+    }
+
+    /// Git takes a path in many places where sbx wants a revision.
+    fn explain(&self, failure: Failure) -> Failure {
+        failure.rehint(|error| {
+            let name = error.detail("name").filter(|_| error.detail("what") == Some("revision"))?;
+            if parse::rev_and_path(name.as_ref()).1.is_some() {
+                return Some("this takes no path; `sbx cat REV:PATH` prints a file");
+            }
+            self.absolute(name).ok()?.symlink_metadata().ok().map(|_| {
+                "that is a path, which goes after `--` or in REV:PATH; `sbx branch` lists revisions"
+            })
+        })
     }
 
     /// Prints a reply: as JSON, or `essential` alone for `-q`, or as `describe` writes it.
@@ -162,23 +179,38 @@ impl Context {
     /// Prints every page of a list: as one JSON value, or each as `describe` writes it.
     pub fn print_pages<R: Unary + PagedRequest>(
         &self,
+        request: R,
+        describe: impl FnMut(&mut Output, &R::Reply) -> io::Result<()>,
+    ) -> Result {
+        self.print_first(None, request, describe)
+    }
+
+    /// The same, stopping after `limit` items.
+    pub fn print_first<R: Unary + PagedRequest>(
+        &self,
+        limit: Option<u32>,
         mut request: R,
         mut describe: impl FnMut(&mut Output, &R::Reply) -> io::Result<()>,
     ) -> Result {
-        let mut whole = R::Reply::default();
-        loop {
+        let (mut whole, mut token) = (R::Reply::default(), String::new());
+        let mut wanted = limit.unwrap_or(u32::MAX);
+        // The first page is small, so that the start of a long list shows at once.
+        let mut page_size = FIRST_PAGE;
+        while wanted > 0 {
+            request.set_page(token, wanted.min(page_size));
             let mut page = self.call(request.clone())?;
-            let next = page.take_next_page();
+            (token, page_size) = (page.take_next_page(), LATER_PAGES);
+            wanted = wanted.saturating_sub(page.listed() as u32);
             if self.json {
                 whole.absorb(&page);
             } else {
                 self.print_with(&page, |out| describe(out, &page))?;
             }
-            if next.is_empty() {
-                return self.print_with(&whole, |_| Ok(()));
+            if token.is_empty() {
+                break;
             }
-            request.set_page(next);
         }
+        self.print_with(&whole, |_| Ok(()))
     }
 
     /// Tells where unsaved work went. With `-q` it goes to stderr, since it must not be missed.

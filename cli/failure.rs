@@ -23,6 +23,17 @@ impl Failure {
         Error::invalid(message).with_hint(hint).into()
     }
 
+    /// Replaces the hint, where the command knows a better one.
+    pub fn rehint(self, better: impl FnOnce(&Error) -> Option<&'static str>) -> Self {
+        match self {
+            Self::Error(error) => match better(&error) {
+                Some(hint) => error.with_hint(hint).into(),
+                None => error.into(),
+            },
+            exit => exit,
+        }
+    }
+
     pub fn report(self, json: bool) -> ExitCode {
         let error = match self {
             Self::Error(error) => error,

@@ -99,13 +99,16 @@ fn conventions(compiler: &protox::Compiler) -> String {
             code += "fn warnings_mut(&mut self) -> Option<&mut Vec<String>> { Some(&mut self.warnings) }";
         }
         if has("next_page_token") {
+            let list = message.fields().find(|field| field.is_list());
+            if let Some(list) = list {
+                code += &format!("fn listed(&self) -> usize {{ self.{}.len() }}", list.name());
+            }
             code += "fn take_next_page(&mut self) -> String { std::mem::take(&mut self.next_page_token) }";
         }
         code += "}\n";
         if has("page_token") {
-            code += &format!(
-                "impl PagedRequest for {name} {{ fn set_page(&mut self, token: String) {{ self.page_token = token; }} }}\n"
-            );
+            code += &format!("impl PagedRequest for {name} {{");
+            code += "fn set_page(&mut self, token: String, size: u32) { (self.page_token, self.page_size) = (token, size); } }\n";
         }
     }
     code

@@ -19,7 +19,7 @@ Examples:
   sbx cat HEAD~1:src/main.py
   sbx cat main:memory --offset 4096 --length 512 | xxd")]
 pub struct Args {
-    /// The commit, and a path from its root
+    /// The commit, and a path from its root or, after ./, from here
     #[arg(value_name = "REV:PATH")]
     target: OsString,
     /// Start at this byte

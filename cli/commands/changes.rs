@@ -8,7 +8,10 @@ use crate::output::{Color, Output};
 use crate::text::{Text, count, size};
 
 /// One line for each change: git's letter, a tab and the path.
-pub fn write_names(out: &mut Output, changes: &[Change]) -> io::Result<()> {
+pub fn write_names<'a>(
+    out: &mut Output,
+    changes: impl IntoIterator<Item = &'a Change>,
+) -> io::Result<()> {
     for change in changes {
         let letter = match change.kind() {
             ChangeKind::Added => out.paint(Color::Green, 'A'),
@@ -38,7 +41,6 @@ pub fn kind_name(kind: EntryKind) -> &'static str {
         EntryKind::Directory => "directory",
         EntryKind::Symlink => "symlink",
         EntryKind::Fifo => "FIFO",
-        EntryKind::Socket => "socket",
         EntryKind::CharDevice => "character device",
         EntryKind::BlockDevice => "block device",
     }

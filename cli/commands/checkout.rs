@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(required_unless_present_any = ["new_branch", "to"], value_parser = parse::revision)]
     rev: Option<String>,
     /// Make a branch at REV and follow it
-    #[arg(short = 'b', value_name = "NAME", value_parser = parse::non_empty)]
+    #[arg(short = 'b', long, value_name = "NAME", value_parser = parse::non_empty)]
     new_branch: Option<String>,
     /// Make a new workspace in DIR, which must be empty or absent
     #[arg(long, value_name = "DIR")]

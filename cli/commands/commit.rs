@@ -31,11 +31,14 @@ Examples:
   sbx commit --repo vm --memory-diff diff --expect main --vmstate state --disk root=root.ext4"
 )]
 pub struct Args {
-    /// Describe the commit
+    /// Describe the commit; each further one is a paragraph
     #[arg(short, long, value_name = "MSG", allow_hyphen_values = true)]
-    message: Option<String>,
+    message: Vec<String>,
+    /// Changes nothing; it is here for those who are used to git
+    #[arg(short = 'a', hide = true)]
+    _all: bool,
     /// Commit to a new branch
-    #[arg(short = 'b', value_name = "NEW", value_parser = parse::non_empty)]
+    #[arg(short = 'b', long, value_name = "NEW", value_parser = parse::non_empty)]
     new_branch: Option<String>,
     /// Attach searchable metadata
     #[arg(long, value_name = "K=V", value_parser = parse::pair)]
@@ -121,7 +124,7 @@ enum DialectArg {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     let source = source(cx, &args)?;
-    let message = args.message.unwrap_or_default();
+    let message = args.message.join("\n\n");
     let reply = cx.call(CommitRequest {
         scope: cx.scope(),
         message: message.clone(),
@@ -203,7 +206,8 @@ fn disk(cx: &Context, argument: &OsString) -> Result<Disk> {
 }
 
 fn machine(cx: &Context, argument: &str) -> Result<String> {
-    const MAX_BYTES: u64 = 1 << 20;
+    // More than the store takes, so that a longer record is refused, and not cut.
+    const MAX_BYTES: u64 = 2 << 20;
     if argument.trim_start().starts_with('{') {
         return Ok(argument.to_owned());
     }

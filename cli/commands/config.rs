@@ -17,7 +17,7 @@ Examples:
   sbx config set --repo agent-7 quota 20GiB")]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
@@ -44,7 +44,7 @@ enum Command {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     let repo = cx.repo_flag();
-    let (key, value) = match args.command {
+    let (key, value) = match args.command.unwrap_or(Command::Get { key: None }) {
         Command::Get { key } => {
             let one = key.is_some();
             let reply = cx.call(GetConfigRequest { repo, key: key.unwrap_or_default() })?;

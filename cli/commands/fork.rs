@@ -2,11 +2,15 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use sbx_proto::ForkRequest;
+use sbx_server::ErrorKind;
 
 use crate::context::Context;
 use crate::failure::Result;
 use crate::parse;
 use crate::text::{Text, count, short};
+
+const TAKEN_HINT: &str = "choose another --to or --prefix, or remove each old fork with \
+    `sbx workspace rm DIR --delete --with-branch`";
 
 /// Make many branches from one commit, each with its own workspace
 ///
@@ -21,7 +25,7 @@ pub struct Args {
     #[arg(value_parser = parse::revision)]
     rev: Option<String>,
     /// How many forks to make
-    #[arg(short = 'n', long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
     count: u32,
     /// Where to put the workspaces
     #[arg(long, value_name = "DIR")]
@@ -41,7 +45,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(ForkRequest {
+    let request = ForkRequest {
         scope: cx.scope(),
         rev: args.rev.unwrap_or_default(),
         count: args.count,
@@ -50,6 +54,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
         lazy: args.lazy,
         allow_other: args.allow_other,
         force: args.force,
+    };
+    let reply = cx.call(request).map_err(|failure| {
+        failure.rehint(|error| (error.kind() == ErrorKind::Exists).then_some(TAKEN_HINT))
     })?;
     cx.print_with(&reply, |out| {
         if cx.quiet {

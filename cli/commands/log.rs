@@ -1,7 +1,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use sbx_proto::{Commit, LogReply, LogRequest, Reply};
+use sbx_proto::{Commit, LogRequest};
 
 use super::graph::Graph;
 use crate::context::{Context, bytes};
@@ -9,8 +9,6 @@ use crate::failure::Result;
 use crate::output::{Color, Output};
 use crate::parse;
 use crate::text::{Text, short, subject, time};
-
-const PAGE: u32 = 1000;
 
 /// List commits, newest first
 #[derive(clap::Args)]
@@ -30,6 +28,9 @@ pub struct Args {
     /// Draw how the commits descend from one another
     #[arg(long, conflicts_with_all = ["filter", "author", "paths", "saved"])]
     graph: bool,
+    /// Changes nothing; it is here for those who are used to git
+    #[arg(long = "oneline", hide = true)]
+    _oneline: bool,
     /// Start from every branch and tag
     #[arg(long)]
     all: bool,
@@ -51,7 +52,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let mut request = LogRequest {
+    let request = LogRequest {
         scope: cx.scope(),
         rev: args.rev.unwrap_or_default(),
         r#where: args.filter.into_iter().collect(),
@@ -63,29 +64,13 @@ pub fn run(cx: &Context, args: Args) -> Result {
         ..LogRequest::default()
     };
     let mut graph = args.graph.then(Graph::default);
-    let mut whole = LogReply::default();
-    let mut wanted = args.max_count.unwrap_or(u32::MAX);
-    while wanted > 0 {
-        request.page_size = wanted.min(PAGE);
-        let mut page = cx.call(request.clone())?;
-        request.page_token = page.take_next_page();
-        wanted = wanted.saturating_sub(page.commits.len() as u32);
-        if cx.json {
-            whole.absorb(&page);
-        } else {
-            cx.print_with(&page, |out| {
-                page.commits.iter().try_for_each(|commit| match &mut graph {
-                    _ if cx.quiet => writeln!(out, "{}", commit.id),
-                    Some(graph) => write_in_graph(out, graph, commit),
-                    None => write_line(out, commit),
-                })
-            })?;
-        }
-        if request.page_token.is_empty() {
-            break;
-        }
-    }
-    cx.print_with(&whole, |_| Ok(()))
+    cx.print_first(args.max_count, request, |out, page| {
+        page.commits.iter().try_for_each(|commit| match &mut graph {
+            _ if cx.quiet => writeln!(out, "{}", commit.id),
+            Some(graph) => write_in_graph(out, graph, commit),
+            None => write_line(out, commit),
+        })
+    })
 }
 
 fn write_in_graph(out: &mut Output, graph: &mut Graph, commit: &Commit) -> io::Result<()> {
@@ -96,7 +81,7 @@ fn write_in_graph(out: &mut Output, graph: &mut Graph, commit: &Commit) -> io::R
     rows.after.iter().try_for_each(|row| writeln!(out, "{row}"))
 }
 
-pub fn write_line(out: &mut Output, commit: &Commit) -> io::Result<()> {
+fn write_line(out: &mut Output, commit: &Commit) -> io::Result<()> {
     let id = out.paint(Color::Yellow, short(&commit.id));
     let mut line = format!("{id} {} {}", time(&commit.time), Text(&commit.author));
     line += &out.paint(Color::Cyan, decoration(commit));

@@ -15,7 +15,7 @@ Examples:
   sbx ls main
   sbx ls -l HEAD~2:src")]
 pub struct Args {
-    /// The commit, and a path from its root [default: HEAD, or the branch]
+    /// The commit, and a path from its root or, after ./, from here [default: HEAD, or the branch]
     #[arg(value_name = "REV[:PATH]")]
     target: Option<OsString>,
     /// Also print mode, owner, size and mtime
@@ -33,7 +33,6 @@ pub fn run(cx: &Context, args: Args) -> Result {
         rev,
         path: path.unwrap_or_default(),
         recursive: args.recursive,
-        page_size: 10_000,
         ..ListFilesRequest::default()
     };
     cx.print_pages(request, |out, page| {
@@ -60,7 +59,6 @@ fn details(entry: &Entry) -> String {
         EntryKind::Directory => ('d', "-".to_owned()),
         EntryKind::Symlink => ('l', entry.link_target.len().to_string()),
         EntryKind::Fifo => ('p', "-".to_owned()),
-        EntryKind::Socket => ('s', "-".to_owned()),
         EntryKind::CharDevice => ('c', format!("{},{}", entry.device_major, entry.device_minor)),
         EntryKind::BlockDevice => ('b', format!("{},{}", entry.device_major, entry.device_minor)),
         EntryKind::File | EntryKind::Image | EntryKind::Unspecified => {

@@ -1,13 +1,11 @@
 use std::io::{self, Write};
 
-use sbx_proto::{ListOperationsReply, ListOperationsRequest, Operation, Reply, WatchRequest};
+use sbx_proto::{ListOperationsRequest, Operation, WatchRequest};
 
 use crate::context::Context;
 use crate::failure::Result;
 use crate::output::{Color, Output};
 use crate::text::{Text, short, time};
-
-const PAGE: u32 = 1000;
 
 /// Read the operation log: who changed what, and when
 #[derive(clap::Args)]
@@ -18,7 +16,7 @@ Examples:
   sbx op log --all --json | jq -r .head    # to check later with `sbx verify --op`")]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
@@ -43,7 +41,7 @@ enum Command {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    match args.command {
+    match args.command.unwrap_or(Command::Log { max_count: None, all: false }) {
         Command::Log { max_count, all } => log(cx, max_count, all),
         Command::Watch { after } => {
             cx.stream(WatchRequest { repo: cx.repo_flag(), after }, |reply| {
@@ -59,36 +57,20 @@ pub fn run(cx: &Context, args: Args) -> Result {
 }
 
 fn log(cx: &Context, max_count: Option<u32>, all: bool) -> Result {
-    let mut request =
+    let request =
         ListOperationsRequest { scope: cx.scope().filter(|_| !all), ..Default::default() };
-    let mut whole = ListOperationsReply::default();
-    let mut wanted = max_count.unwrap_or(u32::MAX);
-    while wanted > 0 {
-        request.page_size = wanted.min(PAGE);
-        let mut page = cx.call(request.clone())?;
-        request.page_token = page.take_next_page();
-        wanted = wanted.saturating_sub(page.operations.len() as u32);
-        if cx.json {
-            whole.absorb(&page);
-        } else {
-            cx.print_with(&page, |out| {
-                page.operations.iter().try_for_each(|operation| match cx.quiet {
-                    true => writeln!(out, "{}", operation.hash),
-                    false => write_operation(out, operation),
-                })
-            })?;
-        }
-        if request.page_token.is_empty() {
-            break;
-        }
-    }
-    cx.print_with(&whole, |_| Ok(()))
+    cx.print_first(max_count, request, |out, page| {
+        page.operations.iter().try_for_each(|operation| match cx.quiet {
+            true => writeln!(out, "{}", operation.hash),
+            false => write_operation(out, operation),
+        })
+    })
 }
 
 /// The command, and what it said of itself.
 pub fn summary(operation: &Operation) -> String {
     let description = operation.description.lines().next().unwrap_or_default();
-    match description.starts_with(&operation.kind) {
+    match format!("{description} ").to_lowercase().starts_with(&format!("{} ", operation.kind)) {
         true => description.to_owned(),
         false => format!("{} {description}", operation.kind).trim_end().to_owned(),
     }

@@ -40,7 +40,7 @@ pub fn run(cx: &Context, kind: RefKind, args: RefArgs) -> Result {
             writeln!(out, "The {noun} {} is at {}", Text(&reply.name), short(&reply.id))
         });
     }
-    let request = ListRefsRequest { scope, kind, page_size: 10_000, ..ListRefsRequest::default() };
+    let request = ListRefsRequest { scope, kind, ..ListRefsRequest::default() };
     cx.print_pages(request, |out, page| {
         if cx.quiet {
             return page.refs.iter().try_for_each(|found| writeln!(out, "{}", Text(&found.name)));

@@ -14,7 +14,7 @@ Examples:
   sbx repo rm agent-7")]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
@@ -33,7 +33,7 @@ enum Command {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    match args.command {
+    match args.command.unwrap_or(Command::List) {
         Command::List => cx.print_pages(ListReposRequest::default(), |out, page| {
             if cx.quiet {
                 return page

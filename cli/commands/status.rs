@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::io::{self, Write};
 
 use sbx_proto::{StatusReply, StatusRequest};
@@ -10,7 +11,7 @@ use crate::text::{Text, count, short};
 
 /// Show what is unsaved in the workspace
 ///
-/// With -q, prints only the changed paths, so nothing at all when the workspace is clean.
+/// With -q, prints only the list of changes, so nothing at all when the workspace is clean.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -28,7 +29,9 @@ pub fn run(cx: &Context, _: Args) -> Result {
             let letter = out.paint(Color::Red, 'U');
             writeln!(out, "{letter}\t{} ({})", Text(&conflict.path), Text(&conflict.kind))?;
         }
-        changes::write_names(out, &reply.changes)?;
+        let open: HashSet<_> = reply.conflicts.iter().map(|conflict| &conflict.path).collect();
+        let settled = reply.changes.iter().filter(|change| !open.contains(&change.path));
+        changes::write_names(out, settled)?;
         if reply.clean && !cx.quiet {
             writeln!(out, "Nothing to commit")?;
         }

@@ -16,7 +16,7 @@ Examples:
   sbx token revoke ci")]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
@@ -39,6 +39,7 @@ enum Command {
     #[command(alias = "ls")]
     List,
     /// Delete a token, and cancel the calls that it has running
+    #[command(alias = "rm")]
     Revoke {
         /// The token's name
         name: String,
@@ -56,7 +57,7 @@ enum AccessArg {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    match args.command {
+    match args.command.unwrap_or(Command::List) {
         Command::Create { name, mut repos, access, dir } => {
             repos.extend(Some(cx.repo_flag()).filter(|repo| !repo.is_empty()));
             if repos.is_empty() {

@@ -17,7 +17,7 @@ Examples:
   sbx workspace rm ../try/2 --delete --with-branch")]
 pub struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
 }
 
 #[derive(clap::Subcommand)]
@@ -54,7 +54,7 @@ enum Command {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    match args.command {
+    match args.command.unwrap_or(Command::List) {
         Command::List => {
             let request = ListWorkspacesRequest { repo: cx.repo_flag(), ..Default::default() };
             cx.print_pages(request, |out, page| match cx.quiet {

@@ -42,6 +42,9 @@ impl Fault for MountError {
 
     fn hint(&self) -> Option<String> {
         let hint = match self {
+            Self::NoDevice(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                "have /dev/fuse opened to this user (its usual mode is 0666), or copy with `sbx checkout --to`"
+            }
             Self::NoDevice(_) => {
                 "load the fuse module, or give the container /dev/fuse; `sbx checkout --to` needs neither"
             }

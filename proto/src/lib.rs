@@ -32,6 +32,11 @@ pub trait Reply: prost::Message + serde::Serialize + Default + 'static {
         None
     }
 
+    /// How many items a page holds: the length of its first list.
+    fn listed(&self) -> usize {
+        0
+    }
+
     /// Takes the `next_page_token` field. Empty on the last page.
     fn take_next_page(&mut self) -> String {
         String::new()
@@ -44,9 +49,9 @@ pub trait Reply: prost::Message + serde::Serialize + Default + 'static {
     }
 }
 
-/// A request with a `page_token` field.
+/// A request with the fields `page_token` and `page_size`.
 pub trait PagedRequest: Clone {
-    fn set_page(&mut self, token: String);
+    fn set_page(&mut self, token: String, size: u32);
 }
 
 include!(concat!(env!("OUT_DIR"), "/conventions.rs"));

@@ -105,62 +105,6 @@ pub(crate) trait Area {
         Ok(None)
     }
 
-    fn remove_repo(
-        &self,
-        service: &Service,
-        call: &Call,
-        request: &proto::RemoveRepoRequest,
-    ) -> Offer<proto::RemoveRepoReply> {
-        Ok(None)
-    }
-
-    fn log(
-        &self,
-        service: &Service,
-        call: &Call,
-        request: &proto::LogRequest,
-    ) -> Offer<proto::LogReply> {
-        Ok(None)
-    }
-
-    fn verify(
-        &self,
-        service: &Service,
-        call: &Call,
-        request: &proto::VerifyRequest,
-    ) -> Offer<proto::VerifyReply> {
-        Ok(None)
-    }
-
-    fn list_files(
-        &self,
-        service: &Service,
-        call: &Call,
-        request: &proto::ListFilesRequest,
-    ) -> Offer<proto::ListFilesReply> {
-        Ok(None)
-    }
-
-    fn read_file(
-        &self,
-        service: &Service,
-        call: &Call,
-        request: &proto::ReadFileRequest,
-        sink: Sink<proto::ReadFileReply>,
-    ) -> Offer<()> {
-        Ok(None)
-    }
-
-    fn read_tar(
-        &self,
-        service: &Service,
-        call: &Call,
-        request: &proto::ReadTarRequest,
-        sink: Sink<proto::ReadTarReply>,
-    ) -> Offer<()> {
-        Ok(None)
-    }
-
     fn diff(
         &self,
         service: &Service,

@@ -52,9 +52,12 @@ impl Call {
         }
         let token = Token { grant, store_dir: store_dir.to_owned() };
         // The store asks this of each directory that it has opened. A lazy workspace's upper lies
-        // among the store's mounts.
-        let (reach, mounts) = (token.clone(), store_dir.join("mounts"));
-        task = task.reaching_only(move |real| reach.may_name(real) || real.starts_with(&mounts));
+        // in the store, and counts as the workspace.
+        let reach = token.clone();
+        task = task.reaching_only(move |real| {
+            let workspace = sbx_fuse::workspace_of_upper(&reach.store_dir, real);
+            reach.may_name(workspace.as_deref().unwrap_or(real))
+        });
         Self { task, token: Some(token) }
     }
 
@@ -143,7 +146,12 @@ pub(crate) fn user_name(uid: Uid) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::symlink;
+
     use sbx_proto::Access;
+    use sbx_store::Store;
+    use sbx_store::history::Context;
+    use sbx_store::workflows::{CommitOptions, DirectorySource};
 
     use super::*;
 
@@ -161,8 +169,36 @@ mod tests {
         call.check_opened(&File::open(&checked).unwrap(), &checked).unwrap();
 
         fs::remove_file(&named).unwrap();
-        std::os::unix::fs::symlink(private, named).unwrap();
+        symlink(private, named).unwrap();
         let refusal = call.check_opened(&File::open(&checked).unwrap(), &checked);
         assert_eq!(refusal.unwrap_err().reason(), "PATH_DENIED");
+    }
+
+    /// The store is called as it would be had the link come after [`Call::host_path`] looked.
+    #[test]
+    fn the_store_reads_no_directory_that_a_link_has_led_it_to() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        let store = Store::try_open(&root.join("store")).unwrap();
+        let (granted, upper) = (root.join("granted"), "store/lazy/0000000000000001/upper");
+        for dir in ["granted/own", "private", "store/mounts/lowers", upper] {
+            fs::create_dir_all(root.join(dir)).unwrap();
+        }
+        symlink(root.join("private"), root.join(upper).with_file_name("dir")).unwrap();
+        let grant = Grant::new("t".into(), Access::Write, &["*".into()], vec![granted.clone()]);
+        let call = Call::with_token(grant.unwrap(), store.path());
+        let commit_through_link = |target: &str| {
+            let link = granted.join("link");
+            let _ = fs::remove_file(&link);
+            symlink(root.join(target), &link).unwrap();
+            let (context, options) = (Context::of_branch("r", "main"), CommitOptions::default());
+            let mut source = DirectorySource::new(&store, &link);
+            store.commit_to_branch(&call.task, &context, &options, &mut source).map(drop)
+        };
+        commit_through_link("granted/own").unwrap();
+        for target in ["private", "store/mounts/lowers", upper] {
+            let refusal = Error::from(commit_through_link(target).unwrap_err());
+            assert_eq!(refusal.reason(), "PATH_DENIED", "{target}: {refusal}");
+        }
     }
 }

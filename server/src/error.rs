@@ -140,6 +140,10 @@ impl Error {
     pub fn hint(&self) -> &str {
         &self.0.hint
     }
+
+    pub fn detail(&self, key: &str) -> Option<&str> {
+        self.0.details.get(key).map(String::as_str)
+    }
 }
 
 /// Drops the middle, since a message ends with its cause.

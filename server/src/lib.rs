@@ -13,7 +13,6 @@ mod area;
 mod audit;
 mod call;
 mod client;
-
 mod error;
 mod grant;
 mod grpc;
@@ -30,7 +29,7 @@ mod vms;
 pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
 pub use grpc::{Address, ServeOptions, Tls, serve};
-pub use rpc::{Rpc, StreamIn, StreamOut, Unary};
+pub use rpc::{Rpc, StreamOut, Unary};
 
 /// A client and a server work together only if this is the same in both.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const VERSION: &str = env!("CARGO_PKG_VERSION");

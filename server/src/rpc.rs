@@ -21,9 +21,6 @@ pub trait Unary: Rpc {}
 /// One request, a stream of replies.
 pub trait StreamOut: Rpc {}
 
-/// A stream of requests, one reply.
-pub trait StreamIn: Rpc {}
-
 /// Where a streaming handler sends its replies. It blocks while the caller is behind.
 pub(crate) type Sink<'a, T> = &'a mut (dyn FnMut(T) -> Result<()> + Send);
 
@@ -74,7 +71,7 @@ macro_rules! rpcs {
     };
     (@mark unary $request:ident) => { impl $crate::Unary for sbx_proto::$request {} };
     (@mark stream_out $request:ident) => { impl $crate::StreamOut for sbx_proto::$request {} };
-    (@mark stream_in $request:ident) => { impl $crate::StreamIn for sbx_proto::$request {} };
+    (@mark stream_in $request:ident) => {};
 }
 
 fn methods() -> impl Iterator<Item = &'static Method> {

@@ -202,3 +202,35 @@ fn without_a_terminal_success_leaves_stderr_empty() {
         assert_eq!(ws.sbx(args).run().expect(0).stderr, "");
     }
 }
+
+#[test]
+fn a_noun_alone_lists() {
+    let env = TestEnv::new();
+    let (ws, _) = history(&env, ["one"]);
+    ws.sbx("token create ci --repos ws").ok();
+    for long in ["repo list", "workspace list", "token list", "config get", "op log", "vm list"] {
+        let (noun, _) = long.split_once(' ').unwrap();
+        assert_eq!(ws.sbx(noun).json(), ws.sbx(long).json(), "{noun}");
+    }
+}
+
+#[test]
+fn habits_from_git_work_or_get_a_hint() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.sh("mkdir sub; echo top > f; echo inner > sub/f; sbx commit -am subject -m body");
+    assert_eq!(ws.messages("-n 1"), ["subject\n\nbody"]);
+    assert_eq!(ws.sbx("log --oneline").ok(), ws.sbx("log").ok());
+    let sub = ws.dir("sub");
+    for (path, content) in [("f", "top"), ("./f", "inner"), ("../f", "top")] {
+        assert_eq!(sub.sbx(&format!("cat HEAD:{path}")).line(), content);
+    }
+    assert_eq!(sub.sbx("ls HEAD:.").line(), "f");
+    for args in ["diff f", "log f", "ls sub", "checkout f"] {
+        assert_contains(&ws.sbx(args).fails(exit::NOT_FOUND), "that is a path");
+    }
+    assert_lacks(&ws.sbx("log absent").fails(exit::NOT_FOUND), "that is a path");
+    assert_contains(&ws.sbx("show HEAD:f").fails(exit::NOT_FOUND), "sbx cat");
+    ws.sbx("fork --to ../try").ok();
+    assert_contains(&ws.sbx("fork --to ../try").fails(exit::REFUSED), "--prefix");
+}

@@ -76,6 +76,35 @@ async fn each_level_allows_only_its_own() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn undoing_takes_the_rights_that_doing_took() {
+    let mut served = Served::start("").await;
+    put(&mut served.owner, "r", "main", b"x").await;
+    let mut writer = served.with_token("writer --repos r --access write").await;
+    let mut admin = served.with_token("admin --repos r --access admin").await;
+    let undo = |operation: &str| UndoRequest { scope: scope("r", ""), operation: operation.into() };
+    let last = || served.env.sbx("op log -n 1").json()["operations"][0]["sequence"].to_string();
+
+    served.env.sbx("config set --repo r quota 1G").ok();
+    refused(admin.undo(undo(&last())).await, Code::PermissionDenied);
+
+    served.env.sbx("config set --repo r keep-last 1").ok();
+    refused(writer.undo(undo(&last())).await, Code::PermissionDenied);
+    admin.undo(undo(&last())).await.unwrap();
+    refused(writer.undo(undo(&last())).await, Code::PermissionDenied);
+
+    served.env.sbx("repo rm r").ok();
+    refused(writer.undo(undo("")).await, Code::PermissionDenied);
+    admin.undo(undo("")).await.unwrap();
+    refused(writer.undo(undo(&last())).await, Code::PermissionDenied);
+    assert_eq!(served.env.sbx("config get --repo r quota").line(), "1G");
+
+    put(&mut writer, "r", "main", b"y").await;
+    writer.undo(undo("")).await.unwrap();
+    writer.undo(undo(&last())).await.unwrap();
+    assert_eq!(read(&mut writer, "r", "main", "f").await.unwrap(), b"y");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_token_learns_nothing_of_other_repos() {
     let mut served = Served::start("").await;
     let shared = noise(1, MIB);

@@ -9,6 +9,7 @@ mod commits;
 mod lifecycle;
 mod lists;
 mod maintenance;
+mod mounts;
 mod other_clients;
 mod streaming;
 mod support;

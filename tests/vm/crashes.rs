@@ -14,6 +14,7 @@ scenarios! {
         newer_disks_are_saved_alone_after_a_kill_of_the_server,
         newer_plain_disks_are_saved_alone_after_a_kill_of_the_server,
         newer_disks_are_saved_alone_after_a_kill_of_firecracker,
+        disks_that_only_a_fork_has_stored_are_saved_after_a_kill,
         sigterm_suspends_the_vms,
     ],
     as_root: [],
@@ -69,6 +70,15 @@ fn newer_disks_are_saved_alone_after_a_kill_of_firecracker(lab: &Lab) {
     assert_disks_survive(lab, "", |guest| {
         kill_process(Pid::from_raw(lab.pid(guest) as i32).unwrap(), Signal::KILL).unwrap();
         wait_until("sbx to notice", || lab.listed(guest)["state"] != "running");
+    });
+}
+
+/// The fork's capture leaves the disk with no dirty block, and yet newer than `HEAD`.
+fn disks_that_only_a_fork_has_stored_are_saved_after_a_kill(lab: &Lab) {
+    assert_disks_survive(lab, "", |guest| {
+        guest.sbx("fork --to ../forks").ok();
+        guest.sbx("vm stop ../forks/1 --discard").ok();
+        kill_server(lab.server_of(guest), lab.pid(guest));
     });
 }
 

@@ -1,10 +1,10 @@
-//! What this host can do for VMs and lazy workspaces, and how to get what it lacks.
+//! What this host can do for VMs, and how to get what it lacks.
 
 use std::fs::{self, File};
 use std::path::Path;
 
 use crate::capture::{copy, staging};
-use crate::firecracker::program::{self, Program};
+use crate::firecracker::program::Program;
 use crate::host::{self, Cpu};
 
 /// One thing that the host has or lacks.
@@ -34,16 +34,6 @@ pub(crate) fn examine(firecracker: &Path, scratch: &Path, tmpfs: &Path) -> Vec<C
             "firecracker",
             firecracker_version(firecracker),
             "install Firecracker 1.12 or later, on PATH or named by SBX_FIRECRACKER",
-        ),
-        check(
-            "fuse",
-            fuse(),
-            "mounts and shared VM memory need FUSE: install fuse3, and give a container /dev/fuse",
-        ),
-        check(
-            "overlay",
-            overlay(),
-            "lazy workspaces need an overlay: run as root, or install fuse-overlayfs",
         ),
         check(
             "userfaultfd",
@@ -78,16 +68,6 @@ fn device(path: &str) -> Result<(), String> {
     opened.map(drop).map_err(|error| format!("{path}: {error}"))
 }
 
-/// Whether `CAP_SYS_ADMIN` lets this process mount.
-fn may_mount() -> bool {
-    let sets = rustix::thread::capabilities(None);
-    sets.is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::SYS_ADMIN))
-}
-
-fn installed(name: &str) -> bool {
-    program::locate(Path::new(name)).is_ok()
-}
-
 fn kvm() -> Finding {
     device("/dev/kvm")?;
     let (cpu, kernel) = (Cpu::of_host(), host::kernel_release());
@@ -104,26 +84,6 @@ fn firecracker_version(path: &Path) -> Finding {
         "{} at {:?}, snapshot format {}{caveat}",
         program.version, program.path, program.snapshot_format
     ))
-}
-
-fn fuse() -> Finding {
-    device("/dev/fuse")?;
-    if may_mount() {
-        Ok("/dev/fuse, mounted directly".into())
-    } else if installed("fusermount3") {
-        Ok("/dev/fuse, mounted through fusermount3".into())
-    } else {
-        Err("fusermount3 is not on PATH".into())
-    }
-}
-
-fn overlay() -> Finding {
-    // Opening a filesystem context loads the module if it has to, and mounts nothing.
-    match rustix::mount::fsopen("overlay", rustix::mount::FsOpenFlags::FSOPEN_CLOEXEC) {
-        Ok(_) => Ok("the kernel's overlayfs".into()),
-        Err(_) if installed("fuse-overlayfs") => Ok("fuse-overlayfs".into()),
-        Err(errno) => Err(format!("overlayfs: {errno}; fuse-overlayfs is not on PATH")),
-    }
 }
 
 pub(crate) fn userfaultfd() -> Finding {

@@ -13,7 +13,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, named by the step that failed.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub(crate) enum Error {
     #[error("cannot {action} {path:?}: {source}")]
     Io { action: &'static str, path: PathBuf, source: io::Error },
     #[error("cannot {action}: {source}")]

@@ -21,7 +21,7 @@ pub trait LazyFiles: Send + Sync {
     /// A writable file that starts as `base`, and keeps what is written under `state_dir`.
     fn disk(&self, commit: &Held, base: Image, state_dir: &Path) -> Result<Box<dyn CowDisk>>;
 
-    /// All that a disk which is no longer open held beyond its base, if anything. Needs no mount.
+    /// What a disk that is no longer open held, if there is one there. Needs no mount.
     fn recover(&self, state_dir: &Path) -> Result<Option<Box<dyn SealedDisk>>>;
 }
 

@@ -17,9 +17,8 @@ mod vms;
 mod working_set;
 
 pub use doctor::Check;
-pub use error::Error;
 pub use firecracker::root::Jailer;
-pub use live::{Boot, MemoryBackend, Settings, Vm, VmProcess, VmState, is_vm};
+pub use live::{Boot, MemoryBackend, Restore, Settings, Vm, VmProcess, VmState, is_vm};
 pub use vms::{VmCommitted, Vms};
 
 /// The unit of dirty tracking, of holes in a Diff and of the store's images.

@@ -11,7 +11,7 @@ mod suspend;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use sbx_proto::Vm;
+use sbx_proto::{Scope, Vm};
 
 use crate::context::{Context, bytes};
 use crate::failure::Result;
@@ -19,40 +19,60 @@ use crate::text::{Text, short};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Run Firecracker VMs
-    ///
-    /// In a VM's workspace, commit, fork, checkout, rollback and undo act on the live VM.
-    #[command(
-        subcommand,
-        after_help = "\
-Examples:
-  sbx vm start --config vm.json --to agent
-  sbx -C agent commit -m 'step 1'
-  sbx -C agent vm suspend"
-    )]
-    Vm(VmCommand),
+    Vm(Args),
     Doctor(doctor::Args),
 }
 
+/// Run Firecracker VMs
+///
+/// In a VM's workspace, commit, fork, checkout, rollback and undo act on the live VM.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sbx vm start --config vm.json --to agent
+  sbx -C agent commit -m 'step 1'
+  sbx vm suspend agent")]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<VmCommand>,
+}
+
 #[derive(clap::Subcommand)]
-pub enum VmCommand {
+enum VmCommand {
     Start(Box<start::Args>),
     Suspend(suspend::Args),
     Resume(resume::Args),
     Stop(stop::Args),
+    #[command(alias = "ls")]
     List(list::Args),
     ServeMemory(serve_memory::Args),
 }
 
 pub fn run(cx: &Context, command: Command) -> Result {
+    let command = match command {
+        Command::Vm(args) => args.command.unwrap_or(VmCommand::List(list::Args {})),
+        Command::Doctor(args) => return doctor::run(cx, args),
+    };
     match command {
-        Command::Vm(VmCommand::Start(args)) => start::run(cx, *args),
-        Command::Vm(VmCommand::Suspend(args)) => suspend::run(cx, args),
-        Command::Vm(VmCommand::Resume(args)) => resume::run(cx, args),
-        Command::Vm(VmCommand::Stop(args)) => stop::run(cx, args),
-        Command::Vm(VmCommand::List(args)) => list::run(cx, args),
-        Command::Vm(VmCommand::ServeMemory(args)) => serve_memory::run(cx, args),
-        Command::Doctor(args) => doctor::run(cx, args),
+        VmCommand::Start(args) => start::run(cx, *args),
+        VmCommand::Suspend(args) => suspend::run(cx, args),
+        VmCommand::Resume(args) => resume::run(cx, args),
+        VmCommand::Stop(args) => stop::run(cx, args),
+        VmCommand::List(args) => list::run(cx, args),
+        VmCommand::ServeMemory(args) => serve_memory::run(cx, args),
+    }
+}
+
+#[derive(clap::Args)]
+struct Target {
+    /// The VM's workspace [default: the one that you are in]
+    dir: Option<PathBuf>,
+}
+
+impl Target {
+    fn scope(self, cx: &Context) -> Result<Option<Scope>> {
+        let Some(dir) = self.dir else { return Ok(cx.scope()) };
+        Ok(Some(Scope { dir: cx.host_path(dir)?, ..cx.scope().unwrap_or_default() }))
     }
 }
 

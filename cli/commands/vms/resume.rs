@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use sbx_proto::ResumeVmRequest;
 
-use super::{announce, find_program};
+use super::{Target, announce, find_program};
 use crate::context::Context;
 use crate::failure::Result;
 
@@ -13,8 +13,10 @@ use crate::failure::Result;
 #[command(after_help = "\
 Examples:
   sbx vm resume
-  sbx -C agent vm resume --firecracker-bin /opt/firecracker-1.16")]
+  sbx vm resume agent --firecracker-bin /opt/firecracker-1.16")]
 pub struct Args {
+    #[command(flatten)]
+    target: Target,
     /// Use this Firecracker from now on [default: the one that the VM was started with]
     #[arg(long, value_name = "PATH")]
     firecracker_bin: Option<PathBuf>,
@@ -26,7 +28,7 @@ pub struct Args {
 pub fn run(cx: &Context, args: Args) -> Result {
     let firecracker = args.firecracker_bin.map(|name| find_program(cx, &name)).transpose()?;
     let reply = cx.call(ResumeVmRequest {
-        scope: cx.scope(),
+        scope: args.target.scope(cx)?,
         firecracker: firecracker.unwrap_or_default(),
         force: args.force,
     })?;

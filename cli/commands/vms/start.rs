@@ -1,6 +1,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
+use clap::ArgGroup;
 use sbx_proto::{StartVmRequest, VmJailer, VmSettings};
 
 use super::{Binary, announce, find_program};
@@ -14,6 +15,7 @@ use crate::parse;
 /// vsock/v.sock. In --net, --netns and --vsock, {n} stands for a number that no other VM of the
 /// store has, so that forks get devices of their own.
 #[derive(clap::Args)]
+#[command(group(ArgGroup::new("source").args(["rev", "config"]).required(true)))]
 #[command(after_help = "\
 Examples:
   sbx vm start --config vm.json --to agent --commit-every 30s
@@ -21,10 +23,10 @@ Examples:
   sbx vm start golden --repo agent --to run --net 'eth0=tap{n}'")]
 pub struct Args {
     /// The commit to restore
-    #[arg(required_unless_present = "config", value_parser = parse::revision)]
+    #[arg(value_parser = parse::revision)]
     rev: Option<String>,
     /// Boot from Firecracker's JSON configuration; its disks are imported, and never written to
-    #[arg(long, value_name = "FILE", conflicts_with = "rev")]
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The VM's workspace: an empty or absent directory
     #[arg(long, value_name = "DIR")]

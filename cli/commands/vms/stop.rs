@@ -1,6 +1,6 @@
 use sbx_proto::StopVmRequest;
 
-use super::announce;
+use super::{Target, announce};
 use crate::context::Context;
 use crate::failure::Result;
 
@@ -11,15 +11,17 @@ use crate::failure::Result;
 #[command(after_help = "\
 Examples:
   sbx vm stop
-  sbx -C try/3 vm stop --discard")]
+  sbx vm stop try/3 --discard")]
 pub struct Args {
+    #[command(flatten)]
+    target: Target,
     /// Make no safety commit: whatever the guest did since its last commit is lost
     #[arg(long)]
     discard: bool,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(StopVmRequest { scope: cx.scope(), discard: args.discard })?;
+    let reply = cx.call(StopVmRequest { scope: args.target.scope(cx)?, discard: args.discard })?;
     cx.note_saved(&reply.saved)?;
     cx.print(&reply, "", |out| announce(out, "Stopped", &reply.vm))
 }

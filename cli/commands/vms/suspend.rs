@@ -1,6 +1,6 @@
 use sbx_proto::SuspendVmRequest;
 
-use super::announce;
+use super::{Target, announce};
 use crate::context::Context;
 use crate::failure::Result;
 
@@ -9,15 +9,19 @@ use crate::failure::Result;
 #[command(after_help = "\
 Examples:
   sbx vm suspend
-  sbx -C agent vm suspend -m 'waiting for review'")]
+  sbx vm suspend agent -m 'waiting for review'")]
 pub struct Args {
+    #[command(flatten)]
+    target: Target,
     /// The commit's message
     #[arg(short, long, value_name = "MSG")]
     message: Option<String>,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply =
-        cx.call(SuspendVmRequest { scope: cx.scope(), message: args.message.unwrap_or_default() })?;
+    let reply = cx.call(SuspendVmRequest {
+        scope: args.target.scope(cx)?,
+        message: args.message.unwrap_or_default(),
+    })?;
     cx.print(&reply, &reply.id, |out| announce(out, "Suspended", &reply.vm))
 }

@@ -128,16 +128,8 @@ impl Disk {
         self.state.lock().stack.clone()
     }
 
-    pub fn base(&self) -> StoredImage {
-        self.state.lock().stack.base.clone()
-    }
-
     pub fn len(&self) -> u64 {
         self.state.lock().stack.len()
-    }
-
-    pub fn is_dirty(&self) -> bool {
-        self.stack().is_dirty()
     }
 
     pub fn dirty_bytes(&self) -> u64 {

@@ -29,16 +29,8 @@ impl Sealed {
         Self { disk, stack, next_layer }
     }
 
-    pub fn base(&self) -> &StoredImage {
+    pub(crate) fn base(&self) -> &StoredImage {
         &self.stack.base
-    }
-
-    pub fn is_empty(&self) -> bool {
-        !self.stack.is_dirty()
-    }
-
-    pub fn dirty_bytes(&self) -> u64 {
-        self.stack.dirty_bytes()
     }
 
     /// Stores the disk, reading only its dirty blocks.

@@ -143,11 +143,11 @@ fn a_commit_frees_the_sealed_blocks_and_trimming_holes_dirties_none() {
     let fixture = Fixture::new();
     let disk = fixture.disk(&[0; 64 * PAGE_BYTES]);
     disk.zero(0..disk.len()).unwrap();
-    assert!(!disk.is_dirty());
+    assert_eq!(disk.dirty_bytes(), 0);
     disk.write(b"before", 10).unwrap();
     let sealed = disk.seal();
     disk.write(b"after", 9 * PAGE).unwrap();
-    assert_eq!((sealed.dirty_bytes(), disk.dirty_bytes()), (PAGE, 2 * PAGE));
+    assert_eq!(disk.dirty_bytes(), 2 * PAGE);
     let stored = fixture.commit(|writer| sealed.store(writer));
     sealed.committed(stored);
     disk.sync().unwrap();

@@ -44,7 +44,7 @@ struct Name {
 }
 
 impl Images {
-    pub fn new(store: Arc<Store>) -> Self {
+    pub(crate) fn new(store: Arc<Store>) -> Self {
         Self { store, mount: Mutex::default(), inodes: RandomState::new() }
     }
 
@@ -69,7 +69,7 @@ impl Images {
     }
 
     /// Unmounts now, or once the last file is dropped.
-    pub fn release(&self) {
+    pub(crate) fn release(&self) {
         self.mount.lock().take();
     }
 
@@ -141,26 +141,14 @@ pub struct CowDisk {
 }
 
 impl CowDisk {
-    /// What a killed server's disk in `state_dir` held, unless that was just its base.
+    /// What a killed server's disk in `state_dir` held, if there is one there.
     pub fn recover(store: &Store, state_dir: &Path) -> Result<Option<Sealed>> {
-        let disk = Disk::open(store, state_dir)?.filter(|disk| disk.is_dirty());
+        let disk = Disk::open(store, state_dir)?;
         Ok(disk.inspect(|disk| disk.close()).map(|disk| disk.seal()))
     }
 
     pub fn path(&self) -> &Path {
         &self.name.path
-    }
-
-    pub fn base(&self) -> StoredImage {
-        self.disk.base()
-    }
-
-    pub fn is_dirty(&self) -> bool {
-        self.disk.is_dirty()
-    }
-
-    pub fn dirty_bytes(&self) -> u64 {
-        self.disk.dirty_bytes()
     }
 
     /// Has the kernel write out what programs have stored through `mmap`, as it does at a `close`.

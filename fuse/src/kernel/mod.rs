@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use sbx_store::{IoContext, Result, Store};
 
-pub use probe::{OverlayDriver, fuse_available, overlay_driver};
+pub use probe::{OverlayDriver, fuse_available};
 pub(crate) use probe::{may_mount, overlay_driver_for};
 pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
 pub(crate) use session::{Access, Session};

@@ -53,7 +53,7 @@ pub fn fuse_available() -> Result<()> {
 }
 
 /// What a new lazy workspace would use, or what is missing.
-pub fn overlay_driver() -> Result<OverlayDriver> {
+fn overlay_driver() -> Result<OverlayDriver> {
     fuse_available()?;
     if is_host_root() && fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC).is_ok() {
         return Ok(OverlayDriver::Kernel);

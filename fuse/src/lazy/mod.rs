@@ -10,7 +10,7 @@ mod vm_files;
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, symlink};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -24,6 +24,8 @@ use crate::kernel;
 use crate::view::{Lower, Lowers};
 
 const MANAGER: &str = "lazy";
+const FOLDERS: &str = "lazy";
+const UPPER: &str = "upper";
 const ALLOW_OTHER: &str = "allow-other";
 const MADE_DIR: &str = "made-dir";
 /// A link to the workspace, for cleaning up when it has no record.
@@ -31,6 +33,12 @@ const DIR: &str = "dir";
 
 pub fn is_lazy(workspace: &Workspace) -> bool {
     workspace.tie.manager.as_deref() == Some(MANAGER)
+}
+
+/// The lazy workspace whose upper is at this canonical path, if there is one.
+pub fn workspace_of_upper(store_dir: &Path, path: &Path) -> Option<PathBuf> {
+    let folder = path.parent().filter(|_| path.ends_with(UPPER))?;
+    (folder.parent()? == store_dir.join(FOLDERS)).then(|| Folder(folder.into()).dir())?
 }
 
 /// What all lazy workspaces of a store share.
@@ -44,7 +52,7 @@ pub(crate) struct Folder(PathBuf);
 
 impl Folder {
     pub fn parent(store: &Store) -> PathBuf {
-        store.path().join("lazy")
+        store.path().join(FOLDERS)
     }
 
     pub fn of(store: &Store, workspace_id: u64) -> Self {
@@ -78,7 +86,7 @@ impl Folder {
     pub fn clear_stale(&self, store: &Store) -> Result<()> {
         let Some(dir) = self.dir() else { return Ok(()) };
         kernel::clear_stale(&dir)?;
-        if self.flag("upper") { Ok(()) } else { vm_files::clear_stale(store, self, &dir) }
+        if self.flag(UPPER) { Ok(()) } else { vm_files::clear_stale(store, self, &dir) }
     }
 
     /// Removes it, and the workspace's directory if that is empty and was made for it.

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
 
-use rustix::fs::{Timespec, Timestamps, XattrFlags};
+use rustix::fs::{StatVfsMountFlags, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use sbx_store::content::Dialect;
@@ -14,7 +14,7 @@ use sbx_store::history::{Held, Overlay};
 use sbx_store::objects::Meta;
 use sbx_store::{IoContext, Result};
 
-use super::{ALLOW_OTHER, Folder};
+use super::{ALLOW_OTHER, Folder, UPPER};
 use crate::error::MountError;
 use crate::kernel::{self, OverlayDriver, SOURCE};
 use crate::view::Lower;
@@ -23,36 +23,47 @@ use crate::view::Lower;
 /// programs rename directories, and `xino` gives all files one device, as on any filesystem.
 const KERNEL_OPTIONS: &str = "index=off,metacopy=off,redirect_dir=on,xino=on";
 
+/// What the filesystem around a workspace forbids, the workspace forbids too, as a copy would.
+const INHERITED: [(StatVfsMountFlags, MountFlags, &str); 3] = [
+    (StatVfsMountFlags::NOSUID, MountFlags::NOSUID, ",nosuid"),
+    (StatVfsMountFlags::NODEV, MountFlags::NODEV, ",nodev"),
+    (StatVfsMountFlags::NOEXEC, MountFlags::NOEXEC, ",noexec"),
+];
+
 pub(super) fn plan(folder: &Folder, base: &Held) -> Result<Overlay> {
     let dialect = match kernel::overlay_driver_for(&folder.0)? {
         OverlayDriver::Kernel => Dialect::Kernel,
         OverlayDriver::FuseOverlayfs => Dialect::FuseOverlayfs,
     };
-    let upper = folder.0.join("upper").as_os_str().as_bytes().into();
+    let upper = folder.0.join(UPPER).as_os_str().as_bytes().into();
     Ok(Overlay { upper, base: base.id, dialect, lowers: Vec::new() })
 }
 
 pub(super) fn mount(folder: &Folder, lower: &Lower, dialect: Dialect, dir: &Path) -> Result<()> {
-    let (upper, work) = (folder.0.join("upper"), folder.0.join("work"));
+    let (upper, work) = (folder.0.join(UPPER), folder.0.join("work"));
     if !upper.exists() {
         fs::create_dir(&upper).context("create", &upper)?;
         dress_root(&upper, &lower.commit.tree.meta)?;
     }
     fs::create_dir_all(&work).context("create", &work)?;
+    let around = rustix::fs::statvfs(dir).context("inspect", dir)?.f_flag;
+    let inherited = INHERITED.into_iter().filter(|(found, ..)| around.contains(*found));
     if dialect == Dialect::Kernel {
-        return mount_in_kernel([&lower.dir, &upper, &work], dir);
+        let flags = inherited.fold(MountFlags::NOATIME, |all, (_, flag, _)| all | flag);
+        return mount_in_kernel([&lower.dir, &upper, &work], flags, dir);
     }
     // Relative paths, since it has no way to escape a colon in the store's.
     let store = folder.0.ancestors().nth(2).unwrap_or(&folder.0);
     let lower = Path::new("../..").join(lower.dir.strip_prefix(store).unwrap_or(&lower.dir));
-    let others = if folder.flag(ALLOW_OTHER) { ",allow_other" } else { "" };
-    let options = format!("lowerdir={},upperdir=upper,workdir=work{others}", lower.display());
+    let mut options = format!("lowerdir={},upperdir={UPPER},workdir=work", lower.display());
+    options.extend(folder.flag(ALLOW_OTHER).then_some(",allow_other"));
+    options.extend(inherited.map(|(.., option)| option));
     kernel::run("fuse-overlayfs", |command| {
         command.current_dir(&folder.0).arg("-o").arg(options).arg(dir)
     })
 }
 
-fn mount_in_kernel(layers: [&Path; 3], dir: &Path) -> Result<()> {
+fn mount_in_kernel(layers: [&Path; 3], flags: MountFlags, dir: &Path) -> Result<()> {
     let mut options = KERNEL_OPTIONS.as_bytes().to_vec();
     for (name, layer) in [",lowerdir=", ",upperdir=", ",workdir="].into_iter().zip(layers) {
         options.extend(name.as_bytes());
@@ -62,7 +73,7 @@ fn mount_in_kernel(layers: [&Path; 3], dir: &Path) -> Result<()> {
         }
     }
     let options = CString::new(options).context("mount", dir)?;
-    match rustix::mount::mount(SOURCE, dir, "overlay", MountFlags::NOATIME, options.as_c_str()) {
+    match rustix::mount::mount(SOURCE, dir, "overlay", flags, options.as_c_str()) {
         Err(Errno::INVAL) => Err(MountError::UpperRefused(layers[1].into()).into()),
         mounted => mounted.context("mount an overlay at", dir),
     }

@@ -14,7 +14,7 @@ use sbx_store::{Result, Store, Task};
 use self::claims::Claims;
 pub use self::views::View;
 use crate::images::Images;
-use crate::kernel::{self, Session};
+use crate::kernel::{self, OverlayDriver, Session};
 use crate::lazy::{self, Folder, Host, Mounted};
 use crate::view::Lowers;
 
@@ -46,6 +46,11 @@ impl Mounts {
 
     pub fn images(&self) -> &Images {
         &self.host.images
+    }
+
+    /// What a new lazy workspace would use, or what is missing.
+    pub fn overlay_driver(&self) -> Result<OverlayDriver> {
+        kernel::overlay_driver_for(&Folder::parent(self.store()))
     }
 
     /// Whether [`resume`](Self::resume) has anything to do. It is cheap.

@@ -45,9 +45,6 @@ pub(super) fn remove_repo(
     request: RemoveRepoRequest,
 ) -> Result<RemoveRepoReply> {
     call.check_repo(&request.repo)?;
-    if let Some(reply) = service.offer(|area| area.remove_repo(service, call, &request))? {
-        return Ok(reply);
-    }
     service.store.remove_repo(&call.task, &request.repo, request.force)?;
     Ok(RemoveRepoReply { repo: request.repo })
 }
@@ -67,12 +64,14 @@ pub(super) fn set_config(
     request: SetConfigRequest,
 ) -> Result<SetConfigReply> {
     let repo = place::optional_repo(call, &request.repo)?;
-    // A quota that its own tenant could lift would bound nothing.
-    if repo.is_none() || request.key.to_lowercase().contains("quota") {
-        call.require(Need::Store)?;
-    }
+    call.require(need_to_set(repo, &request.key))?;
     service.store.set_config(&call.task, repo, &request.key, &request.value)?;
     Ok(SetConfigReply { key: request.key, value: request.value.trim().to_owned() })
+}
+
+/// A quota that its own tenant could lift would bound nothing.
+pub(super) fn need_to_set(repo: Option<&str>, key: &str) -> Need {
+    if repo.is_none() || key.to_lowercase().contains("quota") { Need::Store } else { Need::Admin }
 }
 
 pub(super) fn verify(
@@ -80,9 +79,6 @@ pub(super) fn verify(
     call: &Call,
     request: VerifyRequest,
 ) -> Result<VerifyReply> {
-    if let Some(reply) = service.offer(|area| area.verify(service, call, &request))? {
-        return Ok(reply);
-    }
     let report = service.store.verify(&call.task, given(request.operation_hash.trim()))?;
     Ok(VerifyReply {
         ok: report.damage.is_empty(),

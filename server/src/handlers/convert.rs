@@ -10,6 +10,7 @@ use sbx_store::content::walk::Link;
 use sbx_store::history::Workspace;
 use sbx_store::objects::{Body, CommitId, Content, Entry, Timestamp};
 use sbx_store::storage::{Added, Logged};
+use sbx_store::workflows::{RemoveOptions, Removed};
 
 use crate::Result;
 use crate::call::Call;
@@ -170,4 +171,17 @@ pub(crate) fn operation(store: &Store, logged: &Logged) -> Result<proto::Operati
         updates: updates.collect(),
         saved: id(operation.saved()),
     })
+}
+
+pub(crate) fn remove_options(request: &proto::RemoveWorkspaceRequest) -> RemoveOptions {
+    let proto::RemoveWorkspaceRequest { delete, with_branch, discard, .. } = *request;
+    RemoveOptions { delete, with_branch, discard }
+}
+
+pub(crate) fn removed(removed: &Removed) -> proto::RemoveWorkspaceReply {
+    proto::RemoveWorkspaceReply {
+        workspace: Some(workspace(&removed.workspace)),
+        saved: id(removed.saved),
+        warnings: Vec::new(),
+    }
 }

@@ -61,7 +61,7 @@ pub(crate) fn plain(
     batches.flush()
 }
 
-pub(crate) fn options(context: &Context, request: &DiffRequest) -> Result<DiffOptions> {
+fn options(context: &Context, request: &DiffRequest) -> Result<DiffOptions> {
     Ok(DiffOptions {
         paths: request
             .paths
@@ -77,7 +77,7 @@ pub(crate) fn options(context: &Context, request: &DiffRequest) -> Result<DiffOp
     })
 }
 
-pub(crate) fn change(described: Described) -> proto::Change {
+fn change(described: Described) -> proto::Change {
     let (changed_pages, total_pages) = described.pages.unwrap_or_default();
     let mut change = proto::Change {
         patch: described.patch.text,
@@ -98,7 +98,7 @@ pub(crate) fn change(described: Described) -> proto::Change {
 }
 
 /// Packs changes into messages of a good size.
-pub(crate) struct Batches<'a> {
+struct Batches<'a> {
     sink: Sink<'a, DiffReply>,
     with_patches: bool,
     changes: Vec<proto::Change>,
@@ -106,7 +106,7 @@ pub(crate) struct Batches<'a> {
 }
 
 impl<'a> Batches<'a> {
-    pub fn new(request: &DiffRequest, sink: Sink<'a, DiffReply>) -> Self {
+    fn new(request: &DiffRequest, sink: Sink<'a, DiffReply>) -> Self {
         Self {
             sink,
             with_patches: request.detail() == DiffDetail::Patch,
@@ -115,7 +115,7 @@ impl<'a> Batches<'a> {
         }
     }
 
-    pub fn push(&mut self, mut change: proto::Change) -> Result<()> {
+    fn push(&mut self, mut change: proto::Change) -> Result<()> {
         if !self.with_patches {
             change.patch = Vec::new();
         } else if change.patch.len() > PIECE_BYTES {
@@ -130,7 +130,7 @@ impl<'a> Batches<'a> {
     }
 
     /// Must be called at the end. It sends even an empty message, which carries the warnings.
-    pub fn flush(&mut self) -> Result<()> {
+    fn flush(&mut self) -> Result<()> {
         self.bytes = 0;
         (self.sink)(DiffReply { changes: mem::take(&mut self.changes), ..DiffReply::default() })
     }

@@ -20,22 +20,11 @@ use crate::paging::{PIECE_BYTES, Page, bad_token};
 use crate::rpc::Sink;
 use crate::service::Service;
 
+/// A token is the commit's id, since a branch may move between pages, and the last path listed.
 pub(super) fn list(
     service: &Service,
     call: &Call,
     request: ListFilesRequest,
-) -> Result<ListFilesReply> {
-    match service.offer(|area| area.list_files(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain_list(service, call, &request),
-    }
-}
-
-/// A token is the commit's id, since a branch may move between pages, and the last path listed.
-pub(crate) fn plain_list(
-    service: &Service,
-    call: &Call,
-    request: &ListFilesRequest,
 ) -> Result<ListFilesReply> {
     let context = place::context(service, call, &request.scope)?;
     let mut page = Page::new(request.page_size, &request.page_token)?;
@@ -48,7 +37,7 @@ pub(crate) fn plain_list(
     let mut key = Vec::new();
     for (path, entry) in service.store.view(&call.task).list(
         &commit.tree,
-        &request.path,
+        &place::path(&context, request.path)?,
         request.recursive,
         after,
         page.wanted(),
@@ -72,22 +61,10 @@ pub(super) fn read(
     request: ReadFileRequest,
     sink: Sink<ReadFileReply>,
 ) -> Result<()> {
-    match service.offer(|area| area.read_file(service, call, &request, sink))? {
-        Some(()) => Ok(()),
-        None => plain_read(service, call, &request, sink),
-    }
-}
-
-pub(crate) fn plain_read(
-    service: &Service,
-    call: &Call,
-    request: &ReadFileRequest,
-    sink: Sink<ReadFileReply>,
-) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
     let objects = &service.store.view(&call.task);
-    let content = objects.content(&commit.tree, &request.path)?;
+    let content = objects.content(&commit.tree, &place::path(&context, request.path)?)?;
     let size = content.size();
     let end = size.min(request.offset.saturating_add(request.length.unwrap_or(u64::MAX)));
     let mut offset = request.offset.min(end);
@@ -136,24 +113,12 @@ pub(super) fn read_tar(
     request: ReadTarRequest,
     sink: Sink<ReadTarReply>,
 ) -> Result<()> {
-    match service.offer(|area| area.read_tar(service, call, &request, sink))? {
-        Some(()) => Ok(()),
-        None => plain_read_tar(service, call, &request, sink),
-    }
-}
-
-pub(crate) fn plain_read_tar(
-    service: &Service,
-    call: &Call,
-    request: &ReadTarRequest,
-    sink: Sink<ReadTarReply>,
-) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
-    let view = service.store.view(&call.task);
-    let (tree, path) = match view.is_inside_disk(&commit.tree, &request.path)? {
-        true => (view.extract(&commit.tree, &request.path)?, &[][..]),
-        false => (commit.tree.clone(), &request.path[..]),
+    let (view, path) = (service.store.view(&call.task), place::path(&context, request.path)?);
+    let (tree, path) = match view.is_inside_disk(&commit.tree, &path)? {
+        true => (view.extract(&commit.tree, &path)?, &[][..]),
+        false => (commit.tree.clone(), &path[..]),
     };
     let mut out = BufWriter::with_capacity(PIECE_BYTES, TarSink { sink, relay: Relay::default() });
     let written = write_tar(&view, &call.task, &tree, path, &mut out)

@@ -20,15 +20,8 @@ use crate::paging::Page;
 use crate::service::Service;
 
 pub(super) fn log(service: &Service, call: &Call, request: LogRequest) -> Result<LogReply> {
-    match service.offer(|area| area.log(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain_log(service, call, &request),
-    }
-}
-
-pub(crate) fn plain_log(service: &Service, call: &Call, request: &LogRequest) -> Result<LogReply> {
     let context = place::context(service, call, &request.scope)?;
-    let mut query = query(&context, request)?;
+    let mut query = query(&context, &request)?;
     loop {
         let found = service.store.log(&call.task, &context, &query)?;
         let describer = Describer::new(&service.store, &found.repo)?;
@@ -50,7 +43,7 @@ pub(crate) fn plain_log(service: &Service, call: &Call, request: &LogRequest) ->
     }
 }
 
-pub(crate) fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
+fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
     Ok(LogQuery {
         revision: request.rev.clone(),
         all: request.all,

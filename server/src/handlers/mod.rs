@@ -7,7 +7,7 @@ pub(crate) mod admin;
 pub(crate) mod commit;
 pub(crate) mod convert;
 pub(crate) mod diff;
-pub(crate) mod files;
+mod files;
 pub(crate) mod history;
 mod info;
 mod operations;

@@ -50,3 +50,12 @@ pub(crate) fn context(
 pub(crate) fn hold(service: &Service, call: &Call, context: &Context, rev: &str) -> Result<Held> {
     Ok(service.store.hold(service.store.resolve(&call.task, context, rev)?.id)?)
 }
+
+/// The path of a `REV:PATH`. As in git, only one that starts with `.` or `..` is from where the
+/// caller stands.
+pub(crate) fn path(context: &Context, typed: Vec<u8>) -> Result<Vec<u8>> {
+    match typed.split(|&byte| byte == b'/').next() {
+        Some(b"." | b"..") if !context.subdir.is_empty() => Ok(context.tree_path(&typed)?.into()),
+        _ => Ok(typed),
+    }
+}

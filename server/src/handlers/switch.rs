@@ -4,10 +4,12 @@ use sbx_proto::{
     CheckoutReply, CheckoutRequest, RestoreStats, RollbackReply, RollbackRequest, UndoReply,
     UndoRequest,
 };
+use sbx_store::Store;
+use sbx_store::history::Context;
 use sbx_store::workflows::{CheckoutOptions, RollbackOptions, Switch, Unsaved, WorkingCopy};
 
-use super::convert;
 use super::place::{self, given};
+use super::{admin, convert};
 use crate::call::Call;
 use crate::grant::Need;
 use crate::service::Service;
@@ -118,15 +120,7 @@ pub(crate) fn plain_undo(
     copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<UndoReply> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
-    if let Some(name) = given(&request.operation) {
-        // Undoing a change of settings is a change of settings.
-        let intent = store.find_operation(&call.task, name)?.operation.intent;
-        match intent.command.as_str() {
-            _ if intent.repo.is_none() => call.require(Need::Store)?,
-            "config" | "repo rm" => call.require(Need::Admin)?,
-            _ => {}
-        }
-    }
+    call.require(need_to_undo(store, call, &context, given(&request.operation))?)?;
     let undone = store.undo(&call.task, &context, given(&request.operation), copy)?;
     Ok(UndoReply {
         undone: Some(convert::operation(store, &undone.operation)?),
@@ -134,4 +128,22 @@ pub(crate) fn plain_undo(
         saved: convert::id(undone.saved),
         ..UndoReply::default()
     })
+}
+
+/// Undoing takes the rights that doing took. That goes by what was changed and not by the command,
+/// since the operation may itself be an undo.
+fn need_to_undo(store: &Store, call: &Call, context: &Context, name: Option<&str>) -> Result<Need> {
+    let Some(name) = name else {
+        // Of what an undo finds by itself, only a repo's removal takes more than write access.
+        let is_gone = store.repo(&call.task, context.repo()?).is_err();
+        return Ok(if is_gone { Need::Admin } else { Need::Write });
+    };
+    let operation = store.find_operation(&call.task, name)?.operation;
+    if operation.intent.command == "repo rm" {
+        return Ok(Need::Admin);
+    }
+    let repo = operation.intent.repo.as_deref();
+    let to_set = |key| admin::need_to_set(repo, &String::from_utf8_lossy(key));
+    let least = if repo.is_some() { Need::Write } else { Need::Store };
+    Ok(operation.settings_changed().map(to_set).fold(least, Need::max))
 }

@@ -9,7 +9,7 @@ use sbx_proto::{
 };
 use sbx_store::Store;
 use sbx_store::history::RefKind;
-use sbx_store::workflows::{NewWorkspace, RemoveOptions, WorkingCopy};
+use sbx_store::workflows::{NewWorkspace, WorkingCopy};
 
 use super::convert;
 use super::place::{self, given};
@@ -154,29 +154,11 @@ pub(super) fn remove(
     call: &Call,
     request: RemoveWorkspaceRequest,
 ) -> Result<RemoveWorkspaceReply> {
-    call.host_path(&request.dir)?;
-    match service.offer(|area| area.remove_workspace(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain_remove(service, call, &request, None),
+    let dir = call.host_path(&request.dir)?;
+    if let Some(reply) = service.offer(|area| area.remove_workspace(service, call, &request))? {
+        return Ok(reply);
     }
-}
-
-pub(crate) fn plain_remove(
-    service: &Service,
-    call: &Call,
-    request: &RemoveWorkspaceRequest,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<RemoveWorkspaceReply> {
-    let workspace = service.store.workspace_at(&call.task, &call.host_path(&request.dir)?)?;
-    let options = RemoveOptions {
-        delete: request.delete,
-        with_branch: request.with_branch,
-        discard: request.discard,
-    };
-    let removed = service.store.remove_workspace(&call.task, workspace, options, copy)?;
-    Ok(RemoveWorkspaceReply {
-        workspace: Some(convert::workspace(&removed.workspace)),
-        saved: convert::id(removed.saved),
-        ..RemoveWorkspaceReply::default()
-    })
+    let workspace = service.store.workspace_at(&call.task, &dir)?;
+    let options = convert::remove_options(&request);
+    Ok(convert::removed(&service.store.remove_workspace(&call.task, workspace, options, None)?))
 }

@@ -5,7 +5,7 @@ use sbx_proto::{
     RemoveWorkspaceRequest, Scope,
 };
 use sbx_store::history::Workspace;
-use sbx_store::workflows::{NewWorkspace, RemoveOptions, WorkingCopy};
+use sbx_store::workflows::{NewWorkspace, WorkingCopy};
 
 use crate::Result;
 use crate::area::Offer;
@@ -62,12 +62,6 @@ pub(super) fn remove(
     let Some(workspace) = found.filter(is_ours) else {
         return Ok(None);
     };
-    let RemoveWorkspaceRequest { delete, with_branch, discard, .. } = *request;
-    let options = RemoveOptions { delete, with_branch, discard };
-    let removed = service.mounts.mounts.remove(&call.task, workspace, options)?;
-    Ok(Some(RemoveWorkspaceReply {
-        workspace: Some(convert::workspace(&removed.workspace)),
-        saved: convert::id(removed.saved),
-        ..Default::default()
-    }))
+    let options = convert::remove_options(request);
+    Ok(Some(convert::removed(&service.mounts.mounts.remove(&call.task, workspace, options)?)))
 }

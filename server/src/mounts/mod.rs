@@ -8,8 +8,8 @@ use std::sync::Arc;
 use sbx_fuse::{Images, Mounts};
 use sbx_proto::{
     CheckoutReply, CheckoutRequest, CommitReply, CommitRequest, DiffReply, DiffRequest, ForkReply,
-    ForkRequest, RemoveWorkspaceReply, RemoveWorkspaceRequest, RollbackReply, RollbackRequest,
-    StatusReply, StatusRequest, UndoReply, UndoRequest,
+    ForkRequest, HostCheck, RemoveWorkspaceReply, RemoveWorkspaceRequest, RollbackReply,
+    RollbackRequest, StatusReply, StatusRequest, UndoReply, UndoRequest,
 };
 use sbx_store::Store;
 
@@ -38,6 +38,19 @@ impl State {
 
     pub fn images(&self) -> &Images {
         self.mounts.images()
+    }
+
+    /// For `Doctor`: whether views and lazy workspaces can be mounted.
+    pub fn checks(&self) -> [HostCheck; 2] {
+        let fuse = sbx_fuse::fuse_available().map(|()| "/dev/fuse can be mounted".to_owned());
+        let overlay = self.mounts.overlay_driver().map(|driver| driver.to_string());
+        [("fuse", fuse), ("overlay", overlay)].map(|(name, found)| {
+            let (ok, detail, fix) = match found {
+                Ok(detail) => (true, detail, String::new()),
+                Err(lack) => (false, lack.to_string(), lack.hint().unwrap_or_default()),
+            };
+            HostCheck { name: name.into(), ok, detail, fix }
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sbx_proto as proto;
 use sbx_store::history::Workspace;
-use sbx_vmm::{Boot, Jailer, Settings, Vm};
+use sbx_vmm::{Boot, Jailer, Restore, Settings, Vm};
 
 use crate::call::Call;
 use crate::grant::Need;
@@ -48,7 +48,9 @@ pub(super) fn start(
         }
         None => {
             let context = place::context(service, call, &request.scope)?;
-            vms.start(task, &context, &request.rev, new_branch, &to, &settings, request.force)?
+            let restore =
+                Restore { revision: &request.rev, new_branch, to: &to, force: request.force };
+            vms.restore(task, &context, &restore, &settings)?
         }
     };
     Ok(proto::StartVmReply { vm: Some(describe(call, vm)), ..Default::default() })
@@ -145,7 +147,7 @@ pub(super) fn doctor(
         detail: check.detail,
         fix: check.fix.unwrap_or_default().into(),
     });
-    Ok(proto::DoctorReply { checks: checks.collect() })
+    Ok(proto::DoctorReply { checks: service.mounts.checks().into_iter().chain(checks).collect() })
 }
 
 fn workspace(service: &Service, call: &Call, scope: &Option<proto::Scope>) -> Result<Workspace> {

@@ -9,7 +9,6 @@ use sbx_proto::{
     StatusReply, StatusRequest, UndoReply, UndoRequest,
 };
 use sbx_store::history::Workspace;
-use sbx_store::workflows::RemoveOptions;
 use sbx_vmm::{VmState, is_vm};
 
 use super::State;
@@ -164,16 +163,7 @@ impl Area for State {
         if !is_vm(&workspace) {
             return Ok(None);
         }
-        let options = RemoveOptions {
-            delete: request.delete,
-            with_branch: request.with_branch,
-            discard: request.discard,
-        };
-        let removed = self.vms.remove(&call.task, &workspace, options)?;
-        Ok(Some(RemoveWorkspaceReply {
-            workspace: Some(convert::workspace(&removed.workspace)),
-            saved: convert::id(removed.saved),
-            ..RemoveWorkspaceReply::default()
-        }))
+        let removed = self.vms.remove(&call.task, &workspace, convert::remove_options(request))?;
+        Ok(Some(convert::removed(&removed)))
     }
 }

@@ -7,7 +7,7 @@
 //! namespace that ends with the process.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{PermissionsExt, chown, symlink};
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -107,7 +107,7 @@ impl Root {
     pub fn hand_over(&self, path: &Path) -> Result<()> {
         match &self.isolation {
             Isolation::Jailed { jailer, .. } => {
-                chown(path, Some(jailer.uid), Some(jailer.gid)).at("give the jail", path)
+                lchown(path, Some(jailer.uid), Some(jailer.gid)).at("give the jail", path)
             }
             _ => Ok(()),
         }

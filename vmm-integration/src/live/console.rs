@@ -1,6 +1,7 @@
 //! The files in a VM's workspace through which people talk to it.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,7 @@ use super::boot_config::{VSOCK_DIR, VSOCK_NAME};
 use crate::error::{Context, Error, Result};
 use crate::files;
 
-pub(super) const INPUT: &str = "console.in";
+const INPUT: &str = "console.in";
 pub(super) const OUTPUT: &str = "console.log";
 pub(super) const FIRECRACKER_LOG: &str = "firecracker.log";
 const OLDER_OUTPUT: &str = "console.log.1";
@@ -40,7 +41,7 @@ pub(super) fn open_input(workspace: &Path) -> Result<File> {
 
 pub(super) fn open_log(path: &Path) -> Result<File> {
     let mut options = File::options();
-    options.append(true).create(true).custom_flags(libc::O_NOFOLLOW);
+    options.read(true).append(true).create(true).custom_flags(libc::O_NOFOLLOW);
     options.open(path).at("open", path)
 }
 
@@ -97,8 +98,11 @@ pub(super) fn rotate_long_log(workspace: &Path) -> Result<()> {
     if fs::symlink_metadata(&path).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
         // Firecracker holds the file open, so it is emptied where it is.
         files::discard(&older);
-        fs::copy(&path, &older).at("copy", &path)?;
-        open_log(&path)?.set_len(0).at("truncate", &path)?;
+        // Others may write in the workspace, so neither name is followed if it has become a link.
+        let mut log = open_log(&path)?;
+        let mut copy = File::create_new(&older).at("create", &older)?;
+        io::copy(&mut log, &mut copy).at("copy", &path)?;
+        log.set_len(0).at("truncate", &path)?;
     }
     Ok(())
 }

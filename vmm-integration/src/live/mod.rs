@@ -16,4 +16,4 @@ mod working_copy;
 pub use record::{Vm, VmProcess, VmState, is_vm};
 pub(crate) use run::Run;
 pub use settings::{MemoryBackend, Settings};
-pub use start::Boot;
+pub use start::{Boot, Restore};

@@ -31,7 +31,7 @@ use crate::uffd::PageServer;
 use crate::working_set::PageSet;
 
 /// In a run's directory while its disks may hold unsaved writes. It names their first commit.
-pub(super) const UNSAVED_MARK: &str = "unsaved";
+const UNSAVED_MARK: &str = "unsaved";
 /// A link, in a run's directory, to its staging directory in RAM.
 pub(super) const TMPFS_LINK: &str = "tmpfs";
 

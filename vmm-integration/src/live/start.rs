@@ -39,6 +39,24 @@ pub struct Boot<'a> {
     pub is_new_branch: bool,
 }
 
+/// A commit to restore in a new workspace.
+pub struct Restore<'a> {
+    pub revision: &'a str,
+    pub new_branch: Option<&'a str>,
+    /// Canonical.
+    pub to: &'a Path,
+    /// Even if the snapshot does not fit this host.
+    pub force: bool,
+}
+
+/// VMs that start from one commit, and are logged as one operation.
+struct Batch<'a> {
+    command: &'a str,
+    repo: &'a str,
+    commit: &'a Held,
+    new: &'a [NewWorkspace],
+}
+
 /// A workspace and its VM, until both are on record. Dropping it before then takes it all back.
 struct Newborn<'a> {
     vms: &'a Vms,
@@ -96,18 +114,14 @@ impl Vms {
         self.describe(&started[0])
     }
 
-    /// Restores `revision` in a new workspace at the canonical path `to`.
-    #[expect(clippy::too_many_arguments, reason = "each is a different thing, used once")]
-    pub fn start(
+    pub fn restore(
         self: &Arc<Self>,
         task: &Task,
         context: &Context,
-        revision: &str,
-        new_branch: Option<&str>,
-        to: &Path,
+        restore: &Restore,
         settings: &Settings,
-        force: bool,
     ) -> Result<Vm> {
+        let Restore { revision, new_branch, to, force } = *restore;
         settings.check()?;
         let resolved = self.store.resolve(task, context, revision)?;
         let repo = context.repo.as_ref().unwrap_or(&resolved.repo);
@@ -115,15 +129,9 @@ impl Vms {
         let new =
             [NewWorkspace { dir: Some(to.into()), branch, is_new_branch: new_branch.is_some() }];
         self.check_new(task, repo, &new)?;
-        let started = self.restore_all(
-            task,
-            "vm start",
-            repo,
-            &self.store.hold(resolved.id)?,
-            &new,
-            settings,
-            force,
-        )?;
+        let commit = &self.store.hold(resolved.id)?;
+        let batch = Batch { command: "vm start", repo, commit, new: &new };
+        let started = self.restore_all(task, batch, settings, force)?;
         self.describe(&started[0])
     }
 
@@ -145,7 +153,8 @@ impl Vms {
             vm.stored(commit.id);
             Ok((commit, vm.record.settings.clone()))
         })?;
-        let workspaces = self.restore_all(task, "fork", repo, &commit, &forks, &settings, force)?;
+        let batch = Batch { command: "fork", repo, commit: &commit, new: &forks };
+        let workspaces = self.restore_all(task, batch, &settings, force)?;
         Ok(Forked { commit, forks, workspaces })
     }
 
@@ -164,14 +173,10 @@ impl Vms {
     }
 
     /// Either every VM starts, or none does and nothing is left.
-    #[expect(clippy::too_many_arguments, reason = "each is a different thing, used once")]
     fn restore_all(
         self: &Arc<Self>,
         task: &Task,
-        command: &str,
-        repo: &str,
-        commit: &Held,
-        new: &[NewWorkspace],
+        Batch { command, repo, commit, new }: Batch,
         settings: &Settings,
         force: bool,
     ) -> Result<Vec<Workspace>> {
