@@ -49,5 +49,6 @@ mod grpc;
 mod guards;
 mod jail;
 mod memory;
+mod remote;
 mod rounds;
 mod workflows;

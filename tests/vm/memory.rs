@@ -19,10 +19,10 @@ scenarios! {
     ],
 }
 
-const DATA_PAGES: u64 = 2048;
+pub const DATA_PAGES: u64 = 2048;
 
 /// A commit of a guest with 8 MiB of noise after its own pages.
-fn filled(lab: &Lab) -> Saved {
+pub fn filled(lab: &Lab) -> Saved {
     let guest = lab.boot("");
     let mut saved = guest.commit();
     guest.sbx("vm stop --discard").ok();

@@ -64,9 +64,15 @@ impl PageSet {
     pub fn load(path: &Path, memory_bytes: u64) -> Self {
         let json = fs::read(path).unwrap_or_default();
         let ranges: Vec<(u64, u64)> = serde_json::from_slice(&json).unwrap_or_default();
-        let mut set = Self::default();
+        let (mut set, mut total) = (Self::default(), 0);
         for (start, end) in ranges {
-            set.insert(start..end.min(memory_bytes));
+            let end = end.min(memory_bytes);
+            // A hint may come from a remote, and must not cost more than it could save.
+            total = end.saturating_sub(start).saturating_add(total);
+            if total > MAX_PREFETCH_BYTES {
+                return Self::default();
+            }
+            set.insert(start..end);
         }
         set
     }
@@ -142,7 +148,8 @@ mod tests {
     #[test]
     fn a_garbled_hint_is_no_hint() {
         let dir = tempfile::tempdir().unwrap();
-        for garbage in ["[[0, 40", "[[18446744073709551615, 3]]"] {
+        let endless = serde_json::json!(vec![(0, 1 << 20); 1000]).to_string();
+        for garbage in ["[[0, 40", "[[18446744073709551615, 3]]", &endless] {
             fs::write(dir.path().join("hint"), garbage).unwrap();
             assert_eq!(PageSet::load(&dir.path().join("hint"), 1 << 20).bytes(), 0);
         }
