@@ -76,3 +76,31 @@ fn a_commit_past_the_quota_is_refused_each_time_until_there_is_room() {
     ws.commit("there is room again");
     assert_eq!(number(&env.sbx("du --repo ws").json()["repos"][0]["unique_bytes"]), 2 * MIB);
 }
+
+#[test]
+fn packs_that_are_full_of_small_objects_are_written_once_and_then_left_alone() {
+    let env = TestEnv::direct();
+    // Pages that compress to almost nothing, of which the second commit keeps two in three.
+    let image = |is_kept: fn(u64) -> bool| {
+        let mut image = vec![0; 15_000 * 4096];
+        for (number, page) in (1..).zip(image.chunks_mut(4096)).filter(|(at, _)| is_kept(*at)) {
+            page[..8].copy_from_slice(&number.to_le_bytes());
+        }
+        image
+    };
+    let images = [image(|_| true), image(|number| number % 3 > 0)];
+    env.write("vmstate", "state");
+    for image in &images {
+        env.write("memory", image);
+        env.sbx("commit --repo vm --branch main --memory memory --vmstate vmstate").ok();
+    }
+    env.sbx("prune --repo vm --keep-last 1").ok();
+    assert!(number(&env.sbx("gc --now").json()["written_packs"]) > 1);
+    // This one merges what the first left over with the second commit's own small pack.
+    env.sbx("gc --now").ok();
+    assert_eq!(number(&env.sbx("gc --now").json()["removed_packs"]), 0);
+    let usage = env.sbx("du").json();
+    assert_eq!(number(&usage["repos"][0]["unique_bytes"]), 10_000 * 4096 + 5);
+    assert_eq!(number(&usage["totals"]["garbage_bytes"]), 0);
+    assert!(env.sbx("cat --repo vm main:memory").bytes() == images[1]);
+}

@@ -36,11 +36,11 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     /// The repo's [`born`](super::Repo::born).
-    pub repo: u64,
+    pub(crate) repo: u64,
     pub role: Role,
-    pub since: Timestamp,
+    pub(crate) since: Timestamp,
     /// The store's epoch when all of its contents were last known to be there.
-    pub epoch: u64,
+    pub(crate) epoch: u64,
     pub added: Added,
 }
 

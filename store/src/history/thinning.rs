@@ -14,7 +14,7 @@ const THINNED: Table<Thinning> = Table::new("thinned");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Cause {
+pub(crate) enum Cause {
     Pruned,
     /// Nothing led to it any more, so even its description is gone.
     Collected,
@@ -52,8 +52,8 @@ impl Remains {
     Cause::Pruned | Cause::Purged => "prune dropped its contents",
 })]
 pub struct Thinned {
-    pub id: CommitId,
-    pub cause: Cause,
+    pub(super) id: CommitId,
+    pub(super) cause: Cause,
 }
 
 impl Fault for Thinned {

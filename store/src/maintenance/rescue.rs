@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::repair::unless_damaged;
 use crate::history::{HEADS, REFS, RefKind, Role, split_ref_key};
 use crate::objects::{CommitId, Kind};
-use crate::storage::{Added, Intent, Lookup, Transaction};
+use crate::storage::{Added, Intent, Lookup, Transaction, key};
 use crate::{Result, Store, Task};
 
 /// Names the branches of recovered commits, and their repo when nothing tells their own.
@@ -121,8 +121,7 @@ impl Store {
             |transaction| {
                 self.advance_epoch(transaction)?;
                 for repo in &repos {
-                    let refs =
-                        transaction.list(&REFS, &crate::storage::key(&[repo.as_bytes(), b""]))?;
+                    let refs = transaction.list(&REFS, &key(&[repo.as_bytes(), b""]))?;
                     for step in self.ancestry(task, refs.into_iter().map(|(_, id)| id).collect())? {
                         enrol(transaction, repo, step.id)?;
                     }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{OPERATION_ITEMS, prune, quota};
 use crate::history::{
-    COMMITS, Cause, HEADS, Head, NOTES, REFS, SAVED, TIES, Thinning, split_member_key,
+    COMMITS, Cause, HEADS, Head, NOTES, REFS, SAVED, TIES, Thinned, Thinning, split_member_key,
 };
 use crate::objects::{CommitId, Timestamp};
 use crate::storage::{Intent, Lookup, Operation, Transaction, key};
@@ -79,7 +79,7 @@ impl Reach<'_> {
                 self.task.advance(0, 1)?;
                 match self.store.read_commit(id) {
                     Ok(commit) => next.extend(commit.parents),
-                    Err(error) if error.fault::<crate::history::Thinned>().is_some() => {}
+                    Err(error) if error.fault::<Thinned>().is_some() => {}
                     Err(_) if self.store.is_lost(id.0)? => self.is_cut = true,
                     Err(error) => return Err(error),
                 }

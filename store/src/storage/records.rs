@@ -33,7 +33,7 @@ const ADDRESS_SPACING: u64 = 32;
 
 /// A named map from byte keys to `V`, which is stored as MessagePack with field names.
 pub struct Table<V> {
-    pub name: &'static str,
+    pub(crate) name: &'static str,
     value: PhantomData<fn() -> V>,
 }
 
@@ -42,13 +42,13 @@ impl<V: DeserializeOwned> Table<V> {
         Self { name, value: PhantomData }
     }
 
-    pub fn decode(&self, bytes: &[u8]) -> Result<V> {
+    pub(crate) fn decode(&self, bytes: &[u8]) -> Result<V> {
         decode(self.name, bytes)
     }
 }
 
 /// Joins the parts of a compound key. With an empty last part it is a prefix for listing.
-pub fn key(parts: &[&[u8]]) -> Vec<u8> {
+pub(crate) fn key(parts: &[&[u8]]) -> Vec<u8> {
     parts.join(&0)
 }
 
@@ -289,7 +289,7 @@ impl Records {
     }
 
     /// Makes sure that every record that can be read is durable.
-    pub fn sync(&self) -> Result<()> {
+    pub(crate) fn sync(&self) -> Result<()> {
         self.appender.lock().sync()
     }
 }
@@ -343,9 +343,9 @@ impl Lookup for Records {
 pub struct Transaction<'a> {
     records: &'a Records,
     writes: BTreeMap<(String, Vec<u8>), Option<Vec<u8>>>,
-    pub intent: Intent,
+    pub(crate) intent: Intent,
     /// The number that the operation gets.
-    pub number: u64,
+    pub(crate) number: u64,
     pub time: Timestamp,
 }
 
