@@ -28,6 +28,11 @@ fn age(place: &Place, reader: &Host, days: i64) {
     let json = lease.to_string();
     let hash = blake3::hash(json.as_bytes()).to_hex();
     fs::write(file, format!("sbx lease 1 {}\n{json}", &hash[..32])).unwrap();
+    age_marks(reader, days);
+}
+
+/// The store renews a lease once its own copy is a day old.
+fn age_marks(reader: &Host, days: i64) {
     let store = reader.env.store().display();
     reader.sh(&format!("touch -cd '{days} days ago' {store}/remotes/*/lease"));
 }
@@ -93,4 +98,17 @@ fn what_was_taken_from_a_dropped_commit_is_fetched_before_its_lease_ends() {
     reader.sbx("pull origin main --lazy").ok();
     assert!(!survives_gc(&place, &writer));
     assert!(reader.sbx("cat main:file").bytes() == noise(2, MIB));
+}
+
+/// A full pull found nothing left to fetch there, and ended the use of the remote.
+#[test]
+fn a_remote_that_looks_empty_for_a_while_is_still_relied_on() {
+    let place = Place::directory();
+    let ((_, reader), away) = (lent(&place), place.path().with_file_name("away"));
+    fs::rename(place.path(), &away).unwrap();
+    age_marks(&reader, 2);
+    reader.sbx("pull --all").ok();
+    assert!(!place.path().exists());
+    fs::rename(&away, place.path()).unwrap();
+    assert!(reader.sbx("cat side:file").bytes() == noise(2, MIB));
 }

@@ -180,9 +180,19 @@ impl Store {
             covered
                 .extend((self.thinning(id)?.as_ref() == view.catalog.thinning(id)).then_some(id));
         }
-        if let Err(error) = self.fetch_leftovers(task, peer, &view.catalog, covered) {
-            task.warn(format!("some data is still only on {}: {error}", peer.address.url));
-            return task.check();
+        let lacking = match self.fetch_leftovers(task, peer, &view.catalog, covered) {
+            Ok(lacking) => lacking,
+            Err(error) => {
+                task.warn(format!("some data is still only on {}: {error}", peer.address.url));
+                return task.check();
+            }
+        };
+        // The remote may have lost it only for now, as a directory that is not mounted has.
+        for id in lacking {
+            if Self::repos_with(self.records(), id)?.iter().any(|repo| source.repos.contains(repo))
+            {
+                return Ok(());
+            }
         }
         self.records().transact(
             task,
@@ -204,6 +214,9 @@ impl Store {
         let lender = self.extension::<Lender>();
         if given.has_keys() && task.sees_everything() {
             lender.remember(&peer.address, given);
+        }
+        if view.manifest.number == 0 {
+            return;
         }
         lender.refresh(&peer.address, &view.catalog);
         let source = self.records().get(&SOURCES, peer.address.key().as_bytes());

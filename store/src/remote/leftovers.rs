@@ -17,19 +17,19 @@ use crate::{Result, Store, Task, parallel};
 
 impl Store {
     /// Stores every object of `catalog` that a commit needs, unless that commit is `covered` or
-    /// shares the object with a parent.
+    /// shares the object with a parent. Returns the commits that need more than `catalog` has.
     pub(super) fn fetch_leftovers(
         &self,
         task: &Task,
         peer: &Peer,
         catalog: &Catalog,
         mut covered: HashSet<CommitId>,
-    ) -> Result<()> {
+    ) -> Result<HashSet<CommitId>> {
         let (objects, reader) = (self.objects().as_ref(), &peer.reader(catalog));
         let _holds_off_gc = Writer::new(objects, task);
         let reading = Reading { reader, task, local: Some(objects) };
         parallel::run(|| {
-            let mut wanted = Wanted::default();
+            let (mut wanted, mut lacking) = (Wanted::default(), HashSet::new());
             self.for_each_member(|id, _, _| {
                 let commit = if covered.insert(id) { self.contents(id)? } else { None };
                 let Some(commit) = commit else { return Ok(()) };
@@ -40,14 +40,18 @@ impl Store {
                     known: Some((&reading, self.roots_of(commit.parents)?)),
                 };
                 levels.walk(Link::roots(&commit.tree).collect(), |link| {
-                    let id = link.object().0;
-                    if objects.contains(id)? {
-                        return Ok(true);
+                    let object = link.object().0;
+                    if !objects.contains(object)? {
+                        let Some(at) = catalog.frame_of(object) else {
+                            lacking.insert(id);
+                            return Ok(false);
+                        };
+                        wanted.add(object, at);
                     }
-                    Ok(catalog.frame_of(id).map(|at| wanted.add(id, at)).is_some())
+                    Ok(true)
                 })
             })?;
-            Installer::new(objects, task, reader, true).install(wanted).map(drop)
+            Installer::new(objects, task, reader, true).install(wanted).map(|_| lacking)
         })
     }
 }
