@@ -56,10 +56,10 @@ fn of_two_changes_to_one_key_the_last_pushed_wins_with_a_warning() {
 }
 
 #[test]
-fn neither_undo_nor_a_remote_gc_passes_for_a_removal() {
+fn neither_undo_nor_gc_passes_for_a_removal() {
     let place = Place::directory();
     let ((a, _), b) = (pair(&place), place.host());
-    b.sh("sbx pull; sbx undo; sbx pull; sbx push");
+    b.sh("sbx pull; sbx undo; sbx pull; sbx push; sbx undo; sbx gc --now; sbx pull; sbx push");
     let wanted = json!({ "reward": "1", "verdict": "pass" });
     assert_eq!(notes(&place.cloned(), "main"), wanted);
     assert_eq!(notes(&b, "main"), wanted);

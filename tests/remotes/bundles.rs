@@ -75,3 +75,15 @@ fn a_damaged_bundle_imports_nothing_even_where_the_store_has_its_data() {
     }
     assert_eq!(env.sbx("repo list -q").ok(), "ws\n");
 }
+
+/// The mark that gc left on the commit refused its branch, and kept its tag away.
+#[test]
+fn a_commit_that_gc_has_taken_can_come_back() {
+    let (a, b) = (Place::directory().host(), Place::directory().host());
+    let id = a.commit_noise("file", 1, 10);
+    a.sbx("tag golden").ok();
+    a.sbx("export -o").arg(b.env.join("x.bundle")).ok();
+    b.sh("sbx import ../x.bundle; sbx undo; sbx gc --now; sbx import ../x.bundle");
+    assert_eq!([b.tip("main"), b.tip("golden")], [id.clone(), id]);
+    b.sbx("verify").ok();
+}

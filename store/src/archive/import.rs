@@ -12,11 +12,10 @@ use super::{ArchiveError, Format, TarSource};
 use crate::history::{Context, Held, RefKind, Role, check_ref_name, check_repo_name, ref_key};
 use crate::objects::CommitId;
 use crate::remote::bundle;
-use crate::storage::Added;
 use crate::workflows::CommitOptions;
 use crate::workflows::capture::{Description, Ingest};
 use crate::workflows::undo::push_undo;
-use crate::{Error, Result, Store, Task, maintenance, parallel};
+use crate::{Error, Result, Store, Task, parallel};
 
 #[derive(Default)]
 pub struct ImportOptions {
@@ -149,14 +148,10 @@ impl Store {
         self.records().transact(task, context.intent("import", "image"), |transaction| {
             Self::expect_tip(transaction, repo, branch, tip)?;
             start.iter().try_for_each(|start| self.adopt(transaction, repo, start.id))?;
-            let mut added = Added::default();
             for (commit, _) in &written {
                 commit.enrol(transaction, repo, Role::Normal)?;
-                added.objects += commit.added.objects;
-                added.bytes += commit.added.bytes;
-                added.stored_bytes += commit.added.stored_bytes;
             }
-            maintenance::charge(self, transaction, repo, added)?;
+            self.admit(transaction, repo)?;
             self.set_ref(transaction, repo, RefKind::Branch, branch, id)?;
             push_undo(transaction)
         })?;

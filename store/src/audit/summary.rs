@@ -97,17 +97,20 @@ impl Store {
         // Keyed, so that it fails for a file of another commit or another layout.
         let digest = |bytes: &[u8]| {
             let mut hasher = blake3::Hasher::new_keyed(head.as_bytes());
-            hasher.update(b"summaries 1").update(bytes).finalize()
+            hasher.update(b"summaries 2").update(bytes).finalize()
         };
         let file = fs::read(&path).unwrap_or_default();
         if let Some((stated, bytes)) = file.split_first_chunk()
             && digest(bytes) == *stated
-            && let Ok(batch) = rmp_serde::from_slice(bytes)
+            && let Ok(plain) = zstd::decode_all(bytes)
+            && let Ok(batch) = rmp_serde::from_slice(&plain)
         {
             return Ok(batch);
         }
         let batch = self.summarize(task, head, generation.saturating_sub(SPAN))?;
-        if let Ok(bytes) = rmp_serde::to_vec(&batch) {
+        if let Ok(plain) = rmp_serde::to_vec(&batch)
+            && let Ok(bytes) = zstd::bulk::compress(&plain, 0)
+        {
             // On a full disk the search is only slower next time.
             let temporary = self.layout().temporary();
             let written = fs::write(&temporary, [digest(&bytes).as_bytes(), &bytes[..]].concat());

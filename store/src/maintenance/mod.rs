@@ -43,15 +43,6 @@ pub(crate) const FEATURE: Feature = Feature {
     admit: quota::charge,
 };
 
-pub(crate) fn charge(
-    store: &Store,
-    transaction: &mut crate::storage::Transaction,
-    repo: &str,
-    _: crate::storage::Added,
-) -> Result<()> {
-    store.admit(transaction, repo)
-}
-
 /// Commits or objects in one operation, which keeps each small enough for a nearly full disk.
 const OPERATION_ITEMS: usize = 2000;
 

@@ -7,7 +7,7 @@ use crate::storage::{Intent, Objects, Transaction, Writer};
 use crate::workflows::capture::{Description, Ingest};
 use crate::workflows::switch::Move;
 use crate::workflows::{Capture, Captured, Goal, RestoreOptions, Switch, Switched, WorkingCopy};
-use crate::{Error, Result, Store, Task, maintenance, parallel};
+use crate::{Error, Result, Store, Task, parallel};
 
 /// From what is there to what should be.
 pub(super) type Edit<'a> = &'a (dyn Fn(&Writer, &Captured) -> Result<Captured> + Sync);
@@ -86,7 +86,7 @@ impl Store {
             let written = ingest.write_commit(&edited, Vec::from_iter(head), description)?;
             let update = |transaction: &mut Transaction| {
                 written.enrol(transaction, repo, Role::Normal)?;
-                maintenance::charge(self, transaction, repo, written.added)
+                self.admit(transaction, repo)
             };
             rehearse(self, task, &update)?;
             // It has just been read, and need not be read again.

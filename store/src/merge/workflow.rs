@@ -19,7 +19,7 @@ use crate::workflows::capture::{Description, Ingest, Written};
 use crate::workflows::switch::Move;
 use crate::workflows::undo::push_undo;
 use crate::workflows::{Switch, Unsaved, WorkingCopy};
-use crate::{Error, Result, Store, Task, maintenance, parallel};
+use crate::{Error, Result, Store, Task, parallel};
 
 #[derive(Clone, Debug, Default)]
 pub struct MergeOptions {
@@ -350,7 +350,7 @@ impl Job<'_> {
                     .iter()
                     .try_for_each(|parent| store.adopt(transaction, repo, *parent))?;
                 written.enrol(transaction, repo, Role::Normal)?;
-                maintenance::charge(store, transaction, repo, written.added)?;
+                store.admit(transaction, repo)?;
             }
             Store::expect_tip(transaction, repo, branch, self.tip)?;
             let mut head =

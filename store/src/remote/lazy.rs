@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Catalog, FrameAt};
@@ -86,7 +85,8 @@ impl Lender {
         let open = |(_, source)| {
             Arc::new(OpenSource { source, catalog: Mutex::default(), reader: Mutex::default() })
         };
-        let found = records(objects, &SOURCES, b"")?.into_iter().map(open).collect();
+        let found =
+            Lookup::list(&*objects.packs.index, &SOURCES, b"")?.into_iter().map(open).collect();
         Ok(Arc::clone(sources.insert(Arc::new(found))))
     }
 
@@ -110,7 +110,7 @@ impl Lender {
         if unloaded.len() > 1 {
             let mut repos = BTreeSet::new();
             for commit in held() {
-                let members = records(objects, &COMMITS, commit.as_bytes())?;
+                let members = Lookup::list(&*objects.packs.index, &COMMITS, commit.as_bytes())?;
                 repos.extend(members.iter().filter_map(|(key, _)| Some(split_member_key(key)?.1)));
             }
             unloaded.sort_by_key(|open| open.source.repos.is_disjoint(&repos));
@@ -172,20 +172,6 @@ impl Lender {
             result => result,
         }
     }
-}
-
-/// Records straight from the index, which is all that a [`Fetch`] is given.
-fn records<V: DeserializeOwned>(
-    objects: &ObjectStore,
-    table: &Table<V>,
-    prefix: &[u8],
-) -> Result<Vec<(Vec<u8>, V)>> {
-    let start = [b"r", table.name.as_bytes(), b"\0"].concat();
-    let found = objects.packs.index.list(&[&start, prefix].concat(), b"", usize::MAX)?;
-    found
-        .into_iter()
-        .map(|(key, value)| Ok((key[start.len()..].to_vec(), table.decode(&value)?)))
-        .collect()
 }
 
 /// The store's second place to look.

@@ -187,7 +187,8 @@ impl Store {
         let mut made = Vec::new();
         for (name, id) in tags {
             let has_contents = Self::member(transaction, repo, id)?.is_some()
-                && self.thinning(id)?.is_none_or(|thinning| thinning.remains.is_some());
+                && Self::thinning_in(transaction, id)?
+                    .is_none_or(|thinning| thinning.remains.is_some());
             match transaction.get(&REFS, &ref_key(repo, RefKind::Tag, name))? {
                 Some(ours) if ours != id => {
                     task.warn(format!("tag {name:?} names another commit here, and stays"))

@@ -14,7 +14,7 @@ use crate::history::{Cause, Held, Role, Thinning};
 use crate::objects::{Commit, CommitId, ObjectId};
 use crate::storage::{Added, Local, Transaction, Writer};
 use crate::workflows::capture::Description;
-use crate::{Error, Result, Store, Task, maintenance};
+use crate::{Error, Result, Store, Task};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Depth {
@@ -205,10 +205,6 @@ impl Received<'_> {
             )?;
             Store::set_thinning(transaction, *id, thinning.as_ref())?;
         }
-        if self.new.is_empty() {
-            Ok(())
-        } else {
-            maintenance::charge(store, transaction, repo, self.added)
-        }
+        if self.new.is_empty() { Ok(()) } else { store.admit(transaction, repo) }
     }
 }
