@@ -25,6 +25,8 @@ use crate::{Error, Result, Task};
 const RUN_BYTES: u64 = 4 << 20;
 /// Unwanted bytes that are cheaper to fetch than a second request is.
 const GAP_BYTES: u64 = 64 << 10;
+/// How far a read may skip and still count as in order: the threads of a commit interleave their frames.
+const STRIDE_BYTES: u64 = 1 << 20;
 const FIRST_WINDOW_BYTES: u64 = 64 << 10;
 const MAX_WINDOW_BYTES: u64 = 8 << 20;
 const STREAMS: usize = 32;
@@ -270,7 +272,7 @@ impl Reader {
         let Some(_) = self.mirror else { return vec![first] };
         let mut streams = self.streams.lock();
         let continued = streams.iter().position(|(pack, range)| {
-            *pack == first.pack && (range.end..=range.end + GAP_BYTES).contains(&first.offset)
+            *pack == first.pack && (range.end..=range.end + STRIDE_BYTES).contains(&first.offset)
         });
         let before =
             continued.and_then(|at| streams.remove(at)).map(|(_, range)| range.end - range.start);
