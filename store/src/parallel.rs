@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::LazyLock;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
 use crate::{IoContext, Result};
 
 /// Address space only; enough to recurse to the deepest directory allowed.
@@ -23,6 +25,24 @@ pub fn run<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     if rayon::current_thread_index().is_some() {
         return work();
     }
-    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads()).stack_size(STACK_BYTES);
+    let home = sched_getcpu();
+    let builder = rayon::ThreadPoolBuilder::new()
+        .num_threads(threads())
+        .stack_size(STACK_BYTES)
+        .start_handler(move |worker| move_to_own_core(home, worker));
     builder.build().map_err(io::Error::other).context("start", "worker threads")?.install(work)
+}
+
+/// A kernel may start every new thread on its maker's core, and take longer to spread them than a
+/// small commit lasts. The thread is free again afterwards, as are any that it starts.
+fn move_to_own_core(home: usize, worker: usize) {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    // The first worker to run goes furthest, and the last stays at home.
+    let cores = (1..=CpuSet::MAX_CPU).map(|step| (home + step) % CpuSet::MAX_CPU);
+    let Some(core) = cores.filter(|core| allowed.is_set(*core)).nth(worker) else { return };
+    let mut own = CpuSet::new();
+    own.set(core);
+    if sched_setaffinity(None, &own).is_ok() {
+        let _ = sched_setaffinity(None, &allowed);
+    }
 }

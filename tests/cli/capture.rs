@@ -41,6 +41,17 @@ fn files_that_swap_names_are_noticed() {
 }
 
 #[test]
+fn new_names_are_noticed_in_a_directory_whose_mtime_was_put_back() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.sh("mkdir d; echo 1 >d/a; echo 2 >d/b; touch -d 2020-01-01 d");
+    let_timestamps_age();
+    ws.commit("before");
+    ws.sh("rm d/a; echo 3 >d/c; touch -d 2020-01-01 d");
+    assert_eq!(ws.changes("status"), ["deleted d/a", "added d/c"]);
+}
+
+#[test]
 fn writes_through_an_already_dirty_mapping_are_noticed() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");

@@ -36,16 +36,38 @@ fn assert_whole(env: &TestEnv) {
     assert!(env.sbx("cat --repo vm main:memory").bytes() == memory);
     assert_eq!(env.sbx("show --repo vm main~1").json()["commit"]["machine"], r#"{"vcpus":1}"#);
 
+    assert!(env.sbx("cat --repo long main:code").bytes() == b"\xe8\x10\0\0\0".repeat(30_000));
+    assert_contains(&env.sbx("show --repo long main --json").ok(), &format!("{:060000}", 20));
+    assert_pruned(env);
+}
+
+fn assert_pruned(env: &TestEnv) {
     assert_eq!(env.sbx("cat --repo pruned main:step").bytes(), b"40\n");
     assert_eq!(env.sbx("log --repo pruned -n 2").json()["commits"][1]["thinned"], true);
+}
+
+fn version_1() -> TestEnv {
+    let env = TestEnv::direct();
+    let archive = zstd::decode_all(&include_bytes!("stores/v1.tar.zst")[..]).unwrap();
+    tar::Archive::new(archive.as_slice()).unpack(env.store()).unwrap();
+    env
+}
+
+#[test]
+fn a_remote_and_a_bundle_of_version_1_are_taken_in() {
+    let (old, pulled, imported) = (version_1(), TestEnv::direct(), TestEnv::direct());
+    let url = format!("file://{}", old.store().join("remote").display());
+    pulled.sbx("remote add --repo pruned origin").arg(url).ok();
+    pulled.sbx("pull --repo pruned").ok();
+    assert_pruned(&pulled);
+    imported.sbx("import --repo pruned").arg(old.store().join("pruned.bundle")).ok();
+    assert_pruned(&imported);
 }
 
 #[test]
 fn version_1_opens_whole_with_its_index_and_without() {
     for with_index in [true, false] {
-        let env = TestEnv::direct();
-        let archive = zstd::decode_all(&include_bytes!("stores/v1.tar.zst")[..]).unwrap();
-        tar::Archive::new(archive.as_slice()).unpack(env.store()).unwrap();
+        let env = version_1();
         if !with_index {
             std::fs::remove_dir_all(env.store().join("index")).unwrap();
         }

@@ -4,7 +4,7 @@ use std::fs;
 
 use fastrand::Rng;
 
-use crate::ask::{Ask, each, number};
+use crate::ask::{Ask, each, let_timestamps_age, number};
 use crate::common::{
     Call, Dir, GIB, MIB, PAGE, TestEnv, assert_contains, assert_same_bytes, disk_usage, exit,
     noise, seeds, write_at,
@@ -107,6 +107,29 @@ fn a_page_in_memory_and_on_disk_is_stored_once() {
     }
     let stats = &vm.commit("--memory mem").json()["stats"];
     assert!((4 * MIB..5 * MIB).contains(&number(&stats["stored_bytes"])), "{stats}");
+}
+
+#[test]
+fn an_untouched_disk_is_not_read_again_but_any_write_is_noticed() {
+    let env = TestEnv::new();
+    let vm = Vm::new(&env, 1, MIB);
+    let read_bytes = || number(&vm.commit("--memory mem").json()["stats"]["read_bytes"]);
+    let_timestamps_age();
+    assert_eq!(read_bytes() / MIB, 3);
+    assert_eq!(read_bytes() / MIB, 1);
+
+    let disk = fs::File::options().write(true).open(vm.0.join("root.img")).unwrap();
+    let mtime = disk.metadata().unwrap().modified().unwrap();
+    write_at(&vm.0.join("root.img"), 2 * MIB, b"same size, same mtime");
+    disk.set_modified(mtime).unwrap();
+    let_timestamps_age();
+    assert_eq!(read_bytes() / MIB, 2);
+    vm.assert_is("main");
+
+    // The parent's disk is now another than the one that the file was last seen to hold.
+    vm.0.sbx("rollback main~1 --repo vm --branch main").ok();
+    assert_eq!(read_bytes() / MIB, 2);
+    vm.assert_is("main");
 }
 
 #[test]

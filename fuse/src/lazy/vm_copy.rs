@@ -7,9 +7,9 @@ use bstr::BString;
 use parking_lot::Mutex;
 use sbx_store::content::{TreeEditor, dir};
 use sbx_store::history::Held;
-use sbx_store::objects::{Body, CommitId, Content, Image, Meta, Timestamp, Tree};
+use sbx_store::objects::{Body, CommitId, Content, Image, MEMORY, Meta, Timestamp, Tree};
 use sbx_store::storage::{Objects, Writer};
-use sbx_store::workflows::{Capture, Captured, Goal, MEMORY, RestoreOptions, WorkingCopy};
+use sbx_store::workflows::{Capture, Captured, Goal, RestoreOptions, WorkingCopy};
 use sbx_store::{Error, Result, Task};
 
 use super::vm_files::{VmFiles, disk_image, is_vm, parts};

@@ -14,9 +14,9 @@ use std::sync::Arc;
 use bstr::BString;
 use sbx_store::content::{dir, path};
 use sbx_store::history::{Held, Workspace, WorkspaceError};
-use sbx_store::objects::{Body, Content, Entry, Image, Tree};
+use sbx_store::objects::{Body, Content, DISKS, Entry, Image, Tree};
 use sbx_store::storage::Objects;
-use sbx_store::workflows::{DISKS, VmParts};
+use sbx_store::workflows::VmParts;
 use sbx_store::{IoContext, Result, Store};
 
 use super::{ALLOW_OTHER, Folder, Host};

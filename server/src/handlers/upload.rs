@@ -8,10 +8,9 @@ use sbx_proto::upload_request::Part;
 use sbx_proto::{CommitReply, Extent, UploadFile, UploadHeader, UploadRequest};
 use sbx_store::archive::TarSource;
 use sbx_store::content::PAGE_BYTES;
+use sbx_store::objects::{DISKS, MEMORY, VMSTATE};
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{
-    Capture, Captured, DISKS, Goal, ImageInput, MEMORY, SnapshotSource, VMSTATE,
-};
+use sbx_store::workflows::{Capture, Captured, Goal, ImageInput, SnapshotSource};
 use sbx_store::{IoContext, Store};
 
 use super::commit::{self, MAX_DISKS};

@@ -125,13 +125,24 @@ pub fn for_each_part(
     range: Range<u64>,
     mut each: impl FnMut(u64, &[u8]) -> Result<()>,
 ) -> Result<()> {
+    for_each_loaded(objects, content, range, |_, from, bytes| each(from, &bytes))
+}
+
+/// The same, with the piece that each part was cut from.
+pub(crate) fn for_each_loaded(
+    objects: &dyn Objects,
+    content: Content,
+    range: Range<u64>,
+    mut each: impl FnMut(Piece, u64, Bytes) -> Result<()>,
+) -> Result<()> {
     let end = range.end.min(content.size());
     let mut deliver = |batch: &mut Vec<Piece>| {
         let ids: Vec<_> = batch.iter().map(|piece| piece.id.0).collect();
         batch.drain(..).zip(objects.get_chunks(&ids)?).try_for_each(|(piece, bytes)| {
             let (from, to) = (piece.offset.max(range.start), end.min(piece.offset + piece.len));
             let bytes = piece.check_len(bytes)?;
-            each(from, &bytes[(from - piece.offset) as usize..(to - piece.offset) as usize])
+            let part = (from - piece.offset) as usize..(to - piece.offset) as usize;
+            each(piece, from, bytes.slice(part))
         })
     };
     let mut batch = Vec::new();

@@ -7,8 +7,7 @@ use super::{DiskError, View};
 use crate::Result;
 use crate::content::diff::{self, Change};
 use crate::content::path;
-use crate::objects::Tree;
-use crate::workflows::MEMORY;
+use crate::objects::{MEMORY, Tree};
 
 /// Which changed disks a comparison looks into.
 #[derive(Clone, Copy, PartialEq, Eq)]

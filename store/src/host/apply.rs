@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use bstr::BString;
 use parking_lot::Mutex;
@@ -15,8 +15,10 @@ use rustix::io::Errno;
 use super::attributes::{DEFAULT_ACL, Handle, Present, is_beyond_us};
 use super::beneath;
 use super::fill::Filler;
-use super::stat::{Stamp, Stat, file_clock};
+use super::listing::Listing;
+use super::stat::{Settling, Stamp, Stat};
 use super::stat_cache::{Seen, StatCache, path_key};
+use super::written_pages::WrittenPages;
 use crate::content::{dir, links, path};
 use crate::objects::{Body, Content, DirId, Entry, Meta, Timestamp, Tree};
 use crate::storage::Objects;
@@ -30,7 +32,14 @@ pub(crate) struct ApplyOptions {
     pub discard: bool,
 }
 
-/// Returns whether everything could be restored. `cache` goes from describing `from` to `to`.
+pub(crate) struct Applied {
+    /// Whether every owner, device and xattr could be restored.
+    pub is_complete: bool,
+    /// Drop it before the files are handed to their user, and no sooner than need be.
+    pub settling: Settling,
+}
+
+/// `cache` goes from describing `from` to `to`.
 pub(crate) fn apply(
     objects: &dyn Objects,
     task: &Task,
@@ -39,14 +48,14 @@ pub(crate) fn apply(
     to: &Tree,
     cache: &mut StatCache,
     options: ApplyOptions,
-) -> Result<bool> {
+) -> Result<Applied> {
     let root_dir = beneath::open_reachable(task, root)?;
     if from == Some(to) {
-        return Ok(true);
+        return Ok(Applied { is_complete: true, settling: Settling(Timestamp::default()) });
     }
     let groups = links::load(objects, to)?;
     let applier = Applier {
-        objects,
+        objects: &WrittenPages::new(objects),
         task,
         root,
         root_dir: root_dir.as_fd(),
@@ -69,16 +78,12 @@ pub(crate) fn apply(
         applier.finish_dir(root_dir.as_fd(), b"", &to.meta)?;
         applier.make_late_links()
     })?;
-    // Once the clock has passed our own writes, any other program's will show in a ctime.
-    let newest = *applier.newest_ctime.lock();
-    for _ in (0..100).take_while(|_| file_clock() <= newest) {
-        std::thread::sleep(Duration::from_micros(250));
-    }
-    Ok(!applier.incomplete.into_inner())
+    let settling = Settling(*applier.newest_ctime.lock());
+    Ok(Applied { is_complete: !applier.incomplete.load(Relaxed), settling })
 }
 
 struct Applier<'a> {
-    objects: &'a dyn Objects,
+    objects: &'a WrittenPages<'a>,
     task: &'a Task,
     root: &'a Path,
     root_dir: BorrowedFd<'a>,
@@ -133,20 +138,28 @@ impl Applier<'_> {
         let owner = (stat.mode & 0o2000 == 0).then_some(self.creator);
         let fresh = Present { owner, may_have_xattrs: inherits_acl };
 
-        let mut old_stamps = seen.into_iter().flat_map(|seen| seen.stamps);
-        let pairs: Vec<_> = dir::pair(&old, &new)
+        let mut old_stamps = seen.iter().flat_map(|seen| seen.stamps.iter().copied());
+        let mut pairs: Vec<_> = dir::pair(&old, &new)
             .map(|(old, new)| (old, new, old.and_then(|_| old_stamps.next())))
             .collect();
-        let stamps = pairs.into_par_iter().filter_map(|(old, new, stamp)| {
-            let name = &old.or(new)?.name;
-            if old == new && self.relinked.is_empty() {
-                return Some(Ok(stamp.unwrap_or(Stamp::UNTRUSTED)));
-            }
+        let is_image = |entry: &Entry| matches!(entry.body, Body::File(Content::Image(_)));
+        let (images, others): (Vec<_>, Vec<_>) = pairs
+            .iter_mut()
+            .filter(|(old, new, _)| old != new || !self.relinked.is_empty())
+            .partition(|(_, new, _)| new.is_some_and(is_image));
+        let update = |(old, new, stamp): &mut (Option<&Entry>, Option<&Entry>, Option<Stamp>)| {
+            let Some(Entry { name, .. }) = old.or(*new) else { return Ok(()) };
             let spot = Spot { dir, name, path: &path::join(path, name), fresh };
-            self.entry(spot, old, new, stamp.unwrap_or(Stamp::UNTRUSTED), depth).transpose()
-        });
-        let stamps = stamps.collect::<Result<_>>()?;
-        self.cache.lock().0.extend(to.map(|dir| (key, Seen { dir, stamps })));
+            let updated = self.entry(spot, *old, *new, stamp.unwrap_or(Stamp::UNTRUSTED), depth);
+            updated.map(|updated| *stamp = updated)
+        };
+        others.into_par_iter().try_for_each(update)?;
+        // Last and in turn, so that a guest's memory finds the pages of its disks written.
+        images.into_iter().try_for_each(update)?;
+        let stamps = pairs.iter().filter(|(_, new, _)| new.is_some());
+        let stamps = stamps.map(|(_, _, stamp)| stamp.unwrap_or(Stamp::UNTRUSTED)).collect();
+        let seen = to.map(|dir| Arc::new(Seen { dir, stamps, listing: Listing::UNKNOWN }));
+        self.cache.lock().0.extend(seen.map(|seen| (key, seen)));
         Ok(())
     }
 
@@ -269,7 +282,7 @@ impl Applier<'_> {
         let mut file = None;
         match &new.body {
             Body::File(content) => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+                let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
                 let file = file
                     .insert(self.create(spot, || beneath::open_file(spot.dir, spot.name, flags))?);
                 let filled = Filler {

@@ -49,22 +49,3 @@ pub(crate) fn open_path(root: BorrowedFd, path: &[u8]) -> io::Result<File> {
     let (dir, name) = open_parent(root, path)?;
     Ok(open_file(dir.as_fd(), name, OFlags::RDONLY)?)
 }
-
-/// The names in `dir`, sorted.
-pub(super) fn list(dir: BorrowedFd) -> rustix::io::Result<Vec<Vec<u8>>> {
-    let mut buffer = Vec::with_capacity(32 << 10);
-    let mut entries = rustix::fs::RawDir::new(dir, buffer.spare_capacity_mut());
-    let mut names = Vec::new();
-    while let Some(entry) = entries.next() {
-        match entry {
-            Ok(entry) if matches!(entry.file_name().to_bytes(), b"." | b"..") => {}
-            Ok(entry) => names.push(entry.file_name().to_bytes().to_vec()),
-            // It was removed while it was open.
-            Err(rustix::io::Errno::NOENT) => break,
-            Err(error) => return Err(error),
-        }
-    }
-    names.sort_unstable();
-    names.dedup();
-    Ok(names)
-}

@@ -1,24 +1,26 @@
 //! Writing stored content into a file, leaving its zeros as holes.
 
 use std::fs::File;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use bytes::Bytes;
 use rayon::prelude::*;
 use rustix::fs::FallocateFlags;
 
+use super::written_pages::{FileNumber, WrittenPages};
 use crate::content::{image, read};
 use crate::objects::{Content, Image};
-use crate::storage::Objects;
 use crate::{IoContext, Result, Task};
 
 /// The part of a large file that one thread writes at a time.
 const STRIPE_BYTES: u64 = 8 << 20;
-const WRITE_BYTES: usize = 256 << 10;
+const WRITE_BYTES: u64 = 256 << 10;
 
 pub(super) struct Filler<'a> {
-    pub objects: &'a dyn Objects,
+    pub objects: &'a WrittenPages<'a>,
     pub task: &'a Task,
     pub file: &'a File,
     pub path: &'a Path,
@@ -29,7 +31,7 @@ impl Filler<'_> {
     pub fn fill(&self, content: Content) -> Result<()> {
         let size = content.size();
         if size <= STRIPE_BYTES {
-            let end = self.write(content, 0..size)?;
+            let end = self.write(content, 0..size, None)?;
             return if end == size {
                 Ok(())
             } else {
@@ -43,10 +45,12 @@ impl Filler<'_> {
             offset = size.min(start + STRIPE_BYTES);
             stripes.push(start..offset);
         }
+        let is_image = matches!(content, Content::Image(_));
+        let number = is_image.then(|| self.objects.add_file(self.file)).flatten();
         stripes
             .into_par_iter()
             .with_max_len(1)
-            .try_for_each(|stripe| self.write(content, stripe).map(drop))
+            .try_for_each(|stripe| self.write(content, stripe, number).map(drop))
     }
 
     /// Rewrites only the pages in which the file, which holds `old`, differs from `new`.
@@ -66,7 +70,7 @@ impl Filler<'_> {
                 self.punch(hole)
             })?;
             self.punch(done..stripe.end)?;
-            self.write(Content::Image(new), stripe).map(drop)
+            self.write(Content::Image(new), stripe, None).map(drop)
         })
     }
 
@@ -81,30 +85,53 @@ impl Filler<'_> {
             hole.start,
             len,
         ) {
-            Err(rustix::io::Errno::OPNOTSUPP) => self.put(&vec![0; len as usize], hole.start),
+            Err(rustix::io::Errno::OPNOTSUPP) => self
+                .file
+                .write_all_at(&vec![0; len as usize], hole.start)
+                .context("write", self.path),
             result => result.context("write", self.path),
         }
     }
 
     /// Writes the data within `range`, and returns where the last of it ends.
-    fn write(&self, content: Content, range: Range<u64>) -> Result<u64> {
-        let mut run =
-            Vec::with_capacity((range.end - range.start).min(2 * WRITE_BYTES as u64) as usize);
-        let mut start = range.start;
-        read::for_each_part(self.objects, content, range, |from, bytes| {
-            if from != start + run.len() as u64 || run.len() >= WRITE_BYTES {
-                self.put(&run, start)?;
-                run.clear();
-                start = from;
+    fn write(
+        &self,
+        content: Content,
+        range: Range<u64>,
+        number: Option<FileNumber>,
+    ) -> Result<u64> {
+        let (mut run, mut parts, mut pages) = (range.start..range.start, Vec::new(), Vec::new());
+        read::for_each_loaded(self.objects, content, range, |piece, from, bytes| {
+            // Ending on a multiple lets the page cache use large folios.
+            if from != run.end || from / WRITE_BYTES != run.start / WRITE_BYTES {
+                self.put(&mut parts, run.start)?;
+                run.start = from;
             }
-            run.extend_from_slice(bytes);
+            run.end = from + bytes.len() as u64;
+            parts.push(bytes);
+            pages.extend(number.map(|_| piece));
             Ok(())
         })?;
-        self.put(&run, start).map(|()| start + run.len() as u64)
+        self.put(&mut parts, run.start)?;
+        number.into_iter().for_each(|number| self.objects.add_pages(number, &pages));
+        Ok(run.end)
     }
 
-    fn put(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        self.file.write_all_at(bytes, offset).context("write", self.path)?;
-        self.task.advance(bytes.len() as u64, 0)
+    /// Writes `parts` one after another, and empties the list.
+    fn put(&self, parts: &mut Vec<Bytes>, start: u64) -> Result<()> {
+        let mut slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+        let (mut rest, mut offset) = (slices.as_mut_slice(), start);
+        while !rest.is_empty() {
+            let written =
+                rustix::io::retry_on_intr(|| rustix::io::pwritev(self.file, rest, offset));
+            let len = written.context("write", self.path)?;
+            if len == 0 {
+                return Err(io::Error::from(io::ErrorKind::WriteZero)).context("write", self.path);
+            }
+            IoSlice::advance_slices(&mut rest, len);
+            offset += len as u64;
+        }
+        parts.clear();
+        self.task.advance(offset - start, 0)
     }
 }

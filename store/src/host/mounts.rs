@@ -12,8 +12,20 @@ use super::read_file::MappedWrites;
 use crate::content::Dialect;
 use crate::{ErrorKind, Fault, Result};
 
+/// How far a filesystem's timestamps can be trusted.
+#[derive(Clone, Copy)]
+pub(super) struct Filesystem {
+    pub mapped: MappedWrites,
+    /// This kernel keeps its times, and moves a directory's whenever a name comes or goes.
+    pub is_local: bool,
+}
+
+impl Filesystem {
+    pub const UNTRUSTED: Self = Self { mapped: MappedWrites::Unseen, is_local: false };
+}
+
 /// `None` for a filesystem that shows the kernel's state and holds no files.
-pub(super) fn mapped_writes(dir: BorrowedFd) -> Option<MappedWrites> {
+pub(super) fn filesystem(dir: BorrowedFd) -> Option<Filesystem> {
     const RAMFS: u32 = 0x8584_58f6;
     let is = |kinds: &[libc::c_long], found: u32| kinds.iter().any(|kind| *kind as u32 == found);
     let kind = rustix::fs::fstatfs(dir).map_or(RAMFS, |stat| stat.f_type as u32);
@@ -24,14 +36,17 @@ pub(super) fn mapped_writes(dir: BorrowedFd) -> Option<MappedWrites> {
         libc::CGROUP_SUPER_MAGIC,
         libc::CGROUP2_SUPER_MAGIC,
     ];
-    match kind {
-        _ if is(&kernel, kind) => None,
+    let local =
+        [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC, libc::TMPFS_MAGIC];
+    let mapped = match kind {
+        _ if is(&kernel, kind) => return None,
         _ if kind == RAMFS || is(&[libc::TMPFS_MAGIC, libc::HUGETLBFS_MAGIC], kind) => {
-            Some(MappedWrites::Unseen)
+            MappedWrites::Unseen
         }
-        _ if is(&[libc::OVERLAYFS_SUPER_MAGIC], kind) => Some(MappedWrites::SeenAfterSync),
-        _ => Some(MappedWrites::SeenAfterWriteback),
-    }
+        _ if is(&[libc::OVERLAYFS_SUPER_MAGIC], kind) => MappedWrites::SeenAfterSync,
+        _ => MappedWrites::SeenAfterWriteback,
+    };
+    Some(Filesystem { mapped, is_local: is(&local, kind) })
 }
 
 #[derive(Debug, thiserror::Error)]

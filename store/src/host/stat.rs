@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, StatxTimestamp, statx};
 use rustix::time::{ClockId, clock_gettime};
@@ -46,6 +47,18 @@ pub(super) fn file_clock() -> Timestamp {
     Timestamp { seconds: now.tv_sec, nanos: now.tv_nsec as u32 }
 }
 
+/// The ctime of our own last write. Dropping it waits for the clock to pass that, so that any
+/// other program's later write shows in a ctime.
+pub(crate) struct Settling(pub(super) Timestamp);
+
+impl Drop for Settling {
+    fn drop(&mut self) {
+        for _ in (0..250).take_while(|_| file_clock() <= self.0) {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
 impl Stat {
     /// Of `name` in `dir`, or with an empty name of `dir` itself.
     pub fn at(dir: BorrowedFd, name: &[u8]) -> rustix::io::Result<Self> {
@@ -83,12 +96,9 @@ impl Stat {
             self.ctime.seconds as u64,
             pair(self.mtime.nanos, self.ctime.nanos),
         ];
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(fields.map(u64::to_le_bytes).as_flattened());
-        if let Some(dir) = contents {
-            hasher.update(&dir.0.0);
-        }
-        let hash = *hasher.update(name).finalize().as_bytes();
+        let fields = fields.map(u64::to_le_bytes);
+        let parts = [fields.as_flattened(), contents.as_ref().map_or(&[], |dir| &dir.0.0), name];
+        let hash = *blake3::hash(&parts.concat()).as_bytes();
         Stamp(u64::from_le_bytes(std::array::from_fn(|at| hash[at])) | 2)
     }
 

@@ -4,14 +4,17 @@
 use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
+use bytes::Bytes;
+
+use super::listing::Listing;
 use super::stat::Stamp;
 use crate::objects::DirId;
 use crate::objects::codec::{Decoded, Decoder, Encode, ensure};
 
 /// Checkouts are not synced, so after a power cut a file's status proves nothing about its data.
-static BOOT: LazyLock<Vec<u8>> =
+pub(super) static BOOT: LazyLock<Vec<u8>> =
     LazyLock::new(|| fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
 
 /// A directory as it was stored, with a stamp for each of its entries, in order.
@@ -19,6 +22,7 @@ static BOOT: LazyLock<Vec<u8>> =
 pub(super) struct Seen {
     pub dir: DirId,
     pub stamps: Vec<Stamp>,
+    pub listing: Listing,
 }
 
 pub(super) type PathKey = [u8; 16];
@@ -38,12 +42,12 @@ pub struct Validity {
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct StatCache(pub(super) HashMap<PathKey, Seen>);
+pub(crate) struct StatCache(pub(super) HashMap<PathKey, Arc<Seen>>);
 
 impl StatCache {
     /// Empty unless its ids are sure to be in the store, as all under `alive` are.
     pub fn load(file: &Path, now: Validity, alive: Option<DirId>) -> Self {
-        let decoded = fs::read(file).ok().and_then(|bytes| Self::decode(&bytes).ok());
+        let decoded = fs::read(file).ok().and_then(|bytes| Self::decode(&bytes.into()).ok());
         let usable = |(cache, then): &(Self, Validity)| {
             then.epoch == now.epoch
                 && (then.sweep == now.sweep || cache.root().is_some_and(|root| Some(root) == alive))
@@ -53,7 +57,8 @@ impl StatCache {
 
     /// Call it only once everything that the cache names is in the store.
     pub fn save(&self, file: &Path, temporary: &Path, validity: Validity) {
-        let mut out = Vec::new();
+        let size = |seen: &Arc<Seen>| 64 + 8 * seen.stamps.len() + seen.listing.packed.len();
+        let mut out = Vec::with_capacity(128 + self.0.values().map(size).sum::<usize>());
         out.put_bytes(&BOOT);
         out.put_number(validity.epoch);
         out.put_number(validity.sweep);
@@ -63,6 +68,8 @@ impl StatCache {
             out.put_id(seen.dir.0);
             out.put_number(seen.stamps.len() as u64);
             seen.stamps.iter().for_each(|stamp| out.extend_from_slice(&stamp.0.to_le_bytes()));
+            out.extend_from_slice(&seen.listing.stamp.0.to_le_bytes());
+            out.put_bytes(&seen.listing.packed);
         }
         out.extend(crc32c::crc32c(&out).to_le_bytes());
         // Removing first spares the flush that ext4 starts when a rename replaces a file.
@@ -76,7 +83,7 @@ impl StatCache {
         self.0.get(&path_key(b"")).map(|seen| seen.dir)
     }
 
-    fn decode(bytes: &[u8]) -> Decoded<(Self, Validity)> {
+    fn decode(bytes: &Bytes) -> Decoded<(Self, Validity)> {
         let (body, checksum) = bytes.split_at(bytes.len().saturating_sub(4));
         ensure(crc32c::crc32c(body).to_le_bytes() == checksum, "it fails its checksum")?;
         let mut input = Decoder(body);
@@ -86,13 +93,10 @@ impl StatCache {
             let (key, dir) = (input.array()?, DirId(input.id()?));
             let count: u32 = input.number()?;
             let stamps = input.take(count as usize * 8)?.as_chunks().0;
-            Ok((
-                key,
-                Seen {
-                    dir,
-                    stamps: stamps.iter().map(|stamp| Stamp(u64::from_le_bytes(*stamp))).collect(),
-                },
-            ))
+            let stamps = stamps.iter().map(|stamp| Stamp(u64::from_le_bytes(*stamp))).collect();
+            let stamp = Stamp(u64::from_le_bytes(input.array()?));
+            let listing = Listing { stamp, packed: bytes.slice_ref(input.bytes()?) };
+            Ok((key, Arc::new(Seen { dir, stamps, listing })))
         })?;
         Ok((Self(dirs.into_iter().collect()), validity))
     }

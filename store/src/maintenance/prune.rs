@@ -7,9 +7,8 @@ use super::policy::Tally;
 use super::{OPERATION_ITEMS, Policy, roots};
 use crate::content::{TreeEditor, dir};
 use crate::history::{Cause, RefKind, Remains, Thinning};
-use crate::objects::{CommitId, Content, Timestamp};
+use crate::objects::{CommitId, Content, MEMORY, Timestamp, VMSTATE};
 use crate::storage::{Intent, Lookup, Table, Writer, key};
-use crate::workflows::{MEMORY, VMSTATE};
 use crate::{Error, ErrorKind, Fault, Result, Store, Task};
 
 /// By repo and commit: the repo would have pruned it, but another has it too. `true` for its

@@ -9,9 +9,6 @@ use crate::storage::packs::{Draft, Listing, PackId, Packs};
 use crate::storage::{Intent, Lookup, Shelf};
 use crate::{IoContext, Result, Store, Task};
 
-const PACK_BYTES: u64 = 64 << 20;
-const PACK_OBJECTS: usize = 1 << 13;
-
 /// The shelf that the chunks of a frame came from.
 pub(super) fn chunk_shelf(slots: &[Slot]) -> Shelf {
     let is_page = |slot: &Slot| slot.base.is_some() || slot.span.len() == PAGE_BYTES;
@@ -58,7 +55,7 @@ impl<'a> Repacker<'a> {
     pub fn append(&mut self, frame: &[u8], slots: Vec<Slot>) -> Result<()> {
         let mut draft = self.draft.take().map_or_else(|| Draft::create(&self.packs.layout), Ok)?;
         draft.append(frame, slots)?;
-        let is_full = draft.len >= PACK_BYTES || draft.objects >= PACK_OBJECTS;
+        let is_full = draft.is_full();
         self.draft = Some(draft);
         if is_full { self.publish_draft() } else { Ok(()) }
     }

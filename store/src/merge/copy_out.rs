@@ -83,15 +83,8 @@ impl Store {
         };
         let tree = Tree { meta, root, links };
         task.begin("writing", 0);
-        if !host::apply(
-            objects,
-            task,
-            dir,
-            None,
-            &tree,
-            &mut StatCache::default(),
-            ApplyOptions::default(),
-        )? {
+        let (cache, options) = (&mut StatCache::default(), ApplyOptions::default());
+        if !host::apply(objects, task, dir, None, &tree, cache, options)?.is_complete {
             task.warn("some owners, devices or xattrs could not be restored by this user");
         }
         Ok(Restored { changes: diff::trees(objects, None, &tree, &[])?, ..Restored::default() })

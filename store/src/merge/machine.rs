@@ -6,9 +6,9 @@ use super::graft::Grafter;
 use super::tree::Merger;
 use super::{Conflict, ConflictKind, Resolution, Three, Version, agreed, try_each};
 use crate::content::{dir, path};
-use crate::objects::{Body, Content, Tree};
+use crate::objects::{Body, Content, DISKS, MEMORY, Tree, VMSTATE};
 use crate::storage::Objects;
-use crate::workflows::{Captured, DISKS, MEMORY, VMSTATE};
+use crate::workflows::Captured;
 use crate::{Error, Result};
 
 pub(super) const PARTS: [&str; 3] = [MEMORY, VMSTATE, DISKS];

@@ -6,6 +6,7 @@ mod entry;
 mod id;
 mod pages;
 mod time;
+mod vm_parts;
 
 pub use commit::{Commit, Tree};
 pub use entry::{Blob, Body, Content, Data, Device, Entry, Image, Meta, check_name};
@@ -13,3 +14,4 @@ pub use id::{ChunkId, CommitId, DirId, Kind, NodeId, ObjectId};
 pub use pages::PAGE_BYTES;
 pub(crate) use pages::page_ids;
 pub use time::Timestamp;
+pub use vm_parts::{DISKS, FILES, MEMORY, VMSTATE};

@@ -5,13 +5,18 @@ use std::io::{self, Read};
 use std::ops::Range;
 
 use bytes::Bytes;
+use zstd::zstd_safe::CParameter;
 
+use super::calls;
 use crate::objects::codec::{Decoded, Decoder, Encode, Malformed, ensure};
 use crate::objects::{Kind, ObjectId};
 
 const MAGIC: [u8; 4] = *b"sbxF";
 const DELTA_FLAG: u8 = 0x80;
-const COMPRESSION_LEVEL: i32 = 3;
+/// In the table's length: the payload went through [`calls::to_positions`].
+const CALLS_FLAG: u32 = 1 << 31;
+/// Only frames of files are larger. Those of pages are read too often to be rewritten each time.
+const SMALL_FRAME_BYTES: usize = 128 << 10;
 pub(crate) const PREFIX_LEN: usize = 20;
 pub(crate) const MAX_OBJECTS: usize = 256;
 pub(crate) const MAX_OBJECT_BYTES: usize = 64 << 20;
@@ -42,6 +47,7 @@ pub(crate) struct Prefix {
     payload_len: usize,
     payload_crc: u32,
     head_crc: u32,
+    has_calls: bool,
 }
 
 impl Prefix {
@@ -49,9 +55,11 @@ impl Prefix {
         let mut input = Decoder(bytes);
         ensure(input.array()? == MAGIC, "no frame starts here")?;
         let mut field = || input.array().map(u32::from_le_bytes);
+        let (head_crc, table_len) = (field()?, field()?);
         let prefix = Self {
-            head_crc: field()?,
-            table_len: field()? as usize,
+            head_crc,
+            table_len: (table_len & !CALLS_FLAG) as usize,
+            has_calls: table_len & CALLS_FLAG != 0,
             payload_len: field()? as usize,
             payload_crc: field()?,
         };
@@ -121,6 +129,9 @@ impl Frame {
         let done =
             CONTEXT.with_borrow_mut(|zstd| zstd.decompress_to_buffer(compressed, &mut payload));
         ensure(done.is_ok_and(|done| done == len), "a frame does not decompress")?;
+        if Prefix::parse(frame)?.has_calls {
+            calls::to_distances(&mut payload);
+        }
         Ok(Self { slots, payload: payload.into() })
     }
 
@@ -134,6 +145,9 @@ impl Frame {
             zstd::Decoder::with_buffer(compressed).ok()?.take(slots.last()?.span.end as u64);
         // The blocks before the one that fails are good.
         let _ = blocks.read_to_end(&mut payload);
+        if prefix.has_calls {
+            calls::to_distances(&mut payload);
+        }
         let is_intact = crc32c::crc32c(compressed) == prefix.payload_crc;
         slots.retain_mut(|slot| match payload.get(slot.span.clone()) {
             Some(bytes) if slot.base.is_none() => {
@@ -148,6 +162,29 @@ impl Frame {
     /// The stored bytes: the object, or its delta.
     pub fn stored(&self, slot: &Slot) -> Bytes {
         self.payload.slice(slot.span.clone())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effort {
+    Normal,
+    /// About 1.5 times as fast, and 4% larger.
+    Hurried,
+}
+
+impl Effort {
+    /// Zero leaves a parameter to the level.
+    fn parameters(self, is_large: bool) -> [CParameter; 3] {
+        let (level, hash_log, min_match) = match self {
+            Self::Normal => (3, 0, 0),
+            Self::Hurried if is_large => (1, 15, 5),
+            Self::Hurried => (1, 0, 0),
+        };
+        [
+            CParameter::CompressionLevel(level),
+            CParameter::HashLog(hash_log),
+            CParameter::MinMatch(min_match),
+        ]
     }
 }
 
@@ -174,11 +211,17 @@ impl FrameBuilder {
 
     /// The encoded frame and its table. The builder is empty afterwards.
     pub fn seal(&mut self) -> io::Result<(Vec<u8>, Vec<Slot>)> {
+        self.seal_with(Effort::Normal)
+    }
+
+    pub fn seal_with(&mut self, effort: Effort) -> io::Result<(Vec<u8>, Vec<Slot>)> {
         thread_local! {
             static CONTEXT: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
         }
+        let is_large = self.payload.len() > SMALL_FRAME_BYTES;
+        let has_calls = is_large && calls::to_positions(&mut self.payload);
         let compressed = CONTEXT.with_borrow_mut(|zstd| {
-            zstd.set_compression_level(COMPRESSION_LEVEL)?;
+            effort.parameters(is_large).into_iter().try_for_each(|one| zstd.set_parameter(one))?;
             zstd.compress(&self.payload)
         })?;
         let mut table = Vec::new();
@@ -188,7 +231,8 @@ impl FrameBuilder {
             table.put_number(slot.span.len() as u64);
             table.extend(slot.base.iter().flatten());
         }
-        let fields = [table.len() as u32, compressed.len() as u32, crc32c::crc32c(&compressed)];
+        let table_len = table.len() as u32 | if has_calls { CALLS_FLAG } else { 0 };
+        let fields = [table_len, compressed.len() as u32, crc32c::crc32c(&compressed)];
         let fields = fields.map(u32::to_le_bytes).concat();
         let head_crc = crc32c::crc32c_append(crc32c::crc32c(&fields), &table).to_le_bytes();
         self.payload.clear();

@@ -102,6 +102,9 @@ fn options() -> rocksdb::Options {
     options.create_if_missing(true);
     options.set_compression_type(rocksdb::DBCompressionType::None);
     options.set_write_buffer_size(16 << 20);
+    // Nearly every look-up during a commit is a miss, which this answers without a search.
+    options.set_memtable_prefix_bloom_ratio(0.02);
+    options.set_memtable_whole_key_filtering(true);
     options.set_level_zero_file_num_compaction_trigger(6);
     options.set_max_bytes_for_level_base(64 << 20);
     options.set_max_file_opening_threads(1);

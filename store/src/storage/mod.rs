@@ -1,5 +1,6 @@
 //! Packs and the operation log, which are the truth, and the index that is derived from them.
 
+mod calls;
 pub(crate) mod delta;
 mod disk;
 pub(crate) mod frame;

@@ -251,9 +251,8 @@ impl Packs {
     }
 
     /// Makes `draft` durable, then visible.
-    pub fn publish(&self, mut draft: Draft) -> Result<Listing> {
-        let disk = &self.layout.disk;
-        disk.sync(&draft.file, &draft.path).context("sync", &draft.path)?;
+    pub fn publish(&self, draft: Draft) -> Result<Listing> {
+        let (disk, mut draft) = (&self.layout.disk, draft.sync()?);
         let mut newest = self.newest.lock();
         let pack = PackId(newest.0 + 1);
         let mut listing = std::mem::take(&mut draft.listing);
@@ -306,6 +305,7 @@ pub(crate) struct Draft {
     file: File,
     listing: Listing,
     published: bool,
+    synced_len: Option<u64>,
     pub len: u64,
     pub objects: usize,
 }
@@ -314,11 +314,37 @@ impl Draft {
     /// Bytes between nudges to the disk, which leave the final sync little to wait for.
     const WRITEBACK_STEP: u64 = 4 << 20;
 
+    const FULL_BYTES: u64 = 64 << 20;
+    /// Other commits wait while a pack is indexed, so this bounds their delay.
+    const FULL_OBJECTS: usize = 1 << 13;
+
     pub fn create(layout: &Arc<Layout>) -> Result<Self> {
         let path = layout.temporary();
         let file = layout.disk.open(&path).context("create", &path)?;
         let layout = Arc::clone(layout);
-        Ok(Self { layout, path, file, listing: Vec::new(), published: false, len: 0, objects: 0 })
+        Ok(Self {
+            layout,
+            path,
+            file,
+            listing: Vec::new(),
+            published: false,
+            synced_len: None,
+            len: 0,
+            objects: 0,
+        })
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len >= Self::FULL_BYTES || self.objects >= Self::FULL_OBJECTS
+    }
+
+    /// Makes it durable, though not yet visible.
+    pub fn sync(mut self) -> Result<Self> {
+        if self.synced_len != Some(self.len) {
+            self.layout.disk.sync(&self.file, &self.path).context("sync", &self.path)?;
+            self.synced_len = Some(self.len);
+        }
+        Ok(self)
     }
 
     pub fn append(&mut self, frame: &[u8], slots: Vec<Slot>) -> Result<()> {

@@ -3,20 +3,24 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
 use parking_lot::{Condvar, Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::frame::{self, FrameBuilder, ShortId, Slot};
+use super::frame::{self, Effort, FrameBuilder, ShortId, Slot};
 use super::packs::{Draft, PackId};
 use super::{ObjectStore, Objects, delta};
 use crate::objects::{Kind, ObjectId};
 use crate::{Error, ErrorKind, IoContext, Result, Task, parallel};
 
-const PACK_BYTES: u64 = 64 << 20;
-/// Other commits wait while a pack is indexed, so this bounds their delay.
-const PACK_OBJECTS: usize = 1 << 13;
+/// Up to here, compressing is too quick to be worth hurrying.
+const UNHURRIED_BYTES: u64 = 8 << 20;
+/// Image nodes do not compress, and are read one here and one there.
+const NODE_FRAME_BYTES: usize = 8 << 10;
+/// A frame of this many stored bytes is always worth decoding for a delta's base.
+const CHEAP_FRAME_BYTES: usize = 64 << 10;
 /// Below this, naming a base costs about what a delta could save.
 const MIN_DELTA_BYTES: usize = 128;
 /// After this many useless deltas in a row, only one in this many is tried.
@@ -90,6 +94,9 @@ pub struct Writer<'a> {
     /// Objects taken but not yet published, with the bytes of those that may be read back.
     pending: Mutex<HashMap<ObjectId, Option<Bytes>>>,
     draft: Mutex<Option<Draft>>,
+    /// The last full pack, which a thread of its own syncs while the next is filled.
+    syncing: Mutex<Option<JoinHandle<Result<Draft>>>>,
+    hurried: AtomicBool,
     /// Set once an object that was taken is lost, so that nothing can be built on it.
     failed: AtomicBool,
     added: [AtomicU64; 3],
@@ -109,6 +116,8 @@ impl<'a> Writer<'a> {
             lanes: (0..parallel::threads()).map(|_| Mutex::default()).collect(),
             pending: Mutex::default(),
             draft: Mutex::default(),
+            syncing: Mutex::default(),
+            hurried: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             added: Default::default(),
         }
@@ -127,6 +136,11 @@ impl<'a> Writer<'a> {
 
     pub fn is_dry(&self) -> bool {
         self.dry
+    }
+
+    /// Trades a little size for speed, if there turns out to be much to store.
+    pub(crate) fn hurry(&self) {
+        self.hurried.store(true, Relaxed);
     }
 
     /// Adds an object that can be read back at once. `like` names an earlier version of it.
@@ -182,7 +196,8 @@ impl<'a> Writer<'a> {
             Some((base, delta)) => builder.push(id, kind, Some(*base), delta),
             None => builder.push(id, kind, None, bytes),
         }
-        if builder.is_full(shelf.frame_bytes()) {
+        let limit = if kind == Kind::ImageNode { NODE_FRAME_BYTES } else { shelf.frame_bytes() };
+        if builder.is_full(limit) {
             self.seal(builder).inspect_err(|_| self.failed.store(true, Relaxed))?;
         }
         Ok(())
@@ -198,6 +213,7 @@ impl<'a> Writer<'a> {
                     .filter(|open| !open.is_empty())
                     .try_for_each(|open| self.seal(open))?;
             }
+            self.publish_synced(None)?;
             let draft = self.draft.lock().take();
             draft.map_or(Ok(()), |draft| self.publish(draft))
         };
@@ -249,6 +265,13 @@ impl<'a> Writer<'a> {
                 return None;
             }
         }
+        // A small file's first edit is stored whole, and is then a cheap base for the later ones.
+        if shelf == Shelf::Files {
+            let frame = self.store.packs.locate(frame::short(like)).ok()??.frame;
+            if frame.len > CHEAP_FRAME_BYTES.max(4 * bytes.len()) {
+                return None;
+            }
+        }
         let (base, base_bytes) = self.store.whole_near(like).ok()??;
         // Zeros cost nothing once compressed, so a delta has to beat the other bytes.
         let budget = bytes.iter().filter(|byte| **byte != 0).count() / 2;
@@ -264,17 +287,29 @@ impl<'a> Writer<'a> {
 
     fn seal(&self, builder: &mut FrameBuilder) -> Result<()> {
         let layout = &self.store.packs.layout;
-        let (frame, slots) = builder.seal().context("compress for", &layout.root)?;
+        let is_hurried =
+            self.hurried.load(Relaxed) && self.added[1].load(Relaxed) > UNHURRIED_BYTES;
+        let effort = if is_hurried { Effort::Hurried } else { Effort::Normal };
+        let (frame, slots) = builder.seal_with(effort).context("compress for", &layout.root)?;
         self.added[2].fetch_add(frame.len() as u64, Relaxed);
         let mut current = self.draft.lock();
         let mut draft = current.take().map_or_else(|| Draft::create(layout), Ok)?;
         draft.append(&frame, slots)?;
-        if draft.len < PACK_BYTES && draft.objects < PACK_OBJECTS {
+        if !draft.is_full() {
             *current = Some(draft);
             return Ok(());
         }
         drop(current);
-        self.publish(draft)
+        let syncing = thread::Builder::new().spawn(move || draft.sync());
+        self.publish_synced(Some(syncing.context("start a thread for", &layout.root)?))
+    }
+
+    /// Publishes the pack that was being synced, and lets `next` take its place.
+    fn publish_synced(&self, next: Option<JoinHandle<Result<Draft>>>) -> Result<()> {
+        let Some(syncing) = std::mem::replace(&mut *self.syncing.lock(), next) else {
+            return Ok(());
+        };
+        self.publish(syncing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
     }
 
     fn publish(&self, draft: Draft) -> Result<()> {
@@ -314,6 +349,8 @@ impl Objects for Writer<'_> {
 
 impl Drop for Writer<'_> {
     fn drop(&mut self) {
+        // Its draft has to be gone before another process can have the store.
+        drop(self.syncing.get_mut().take().map(JoinHandle::join));
         self.store.writers.tickets.lock().1.remove(&self.ticket);
         self.store.writers.finished.notify_all();
     }

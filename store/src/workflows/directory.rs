@@ -4,13 +4,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::{Capture, Captured, Goal, RestoreOptions, WorkingCopy};
-use crate::content::{Dialect, apply_layer, path};
+use crate::content::{Dialect, apply_layer, dir, path};
 use crate::error::unless_lost;
 use crate::history::{Held, Overlay, Workspace, WorkspaceError};
 use crate::host::{
-    self, ApplyOptions, Identity, Mounted, Owners, ScanOptions, StatCache, Validity,
+    self, Applied, ApplyOptions, Identity, Mounted, Owners, ScanOptions, Settling, StatCache,
+    Validity,
 };
-use crate::objects::{CommitId, Tree};
+use crate::objects::{CommitId, Tree, VMSTATE};
 use crate::storage::{Objects, Writer};
 use crate::{Error, IoContext, Result, Store, Task};
 
@@ -55,6 +56,9 @@ impl<'a> DirectorySource<'a> {
             owners: &goal.owners,
             store: self.store.path(),
         };
+        if goal.parent.is_none() {
+            writer.hurry();
+        }
         writer.task().begin("reading", 0);
         let scanned = host::scan(writer, &self.dir, &cached.contents, options)?;
         cached.is_saved = cached.contents == scanned.cache;
@@ -129,6 +133,8 @@ pub struct HostCopy<'a> {
     /// The directory itself, or the overlay's upper.
     source: DirectorySource<'a>,
     overlay: Option<(Held, Dialect)>,
+    /// Kept to the end, so that logging the operation fills most of the wait.
+    settling: Option<Settling>,
 }
 
 impl Store {
@@ -153,7 +159,7 @@ impl Store {
                 )
             }
         };
-        Ok(HostCopy { dir: dir.clone(), source, overlay })
+        Ok(HostCopy { dir: dir.clone(), source, overlay, settling: None })
     }
 
     /// Runs `work` on `copy`, or if there is none on the workspace's own files.
@@ -199,7 +205,7 @@ impl Capture for HostCopy<'_> {
             let captured = self.source.capture(writer, goal)?;
             // A VM checked out as files stays that VM while its device state does.
             let vmstate = |tree: &Tree| {
-                crate::content::dir::find(writer, tree.root, super::VMSTATE.as_bytes())
+                dir::find(writer, tree.root, VMSTATE.as_bytes())
                     .map(|entry| entry.map(|entry| entry.body))
             };
             let machine = match goal.parent.as_ref().filter(|parent| parent.machine.is_some()) {
@@ -238,15 +244,9 @@ impl WorkingCopy for HostCopy<'_> {
             if device(&self.dir)? == device(&self.dir.join(".."))? {
                 return Err(WorkspaceError::NotMounted(self.dir.clone()).into());
             }
-            return host::apply(
-                objects,
-                task,
-                &self.dir,
-                from,
-                &to.tree,
-                &mut StatCache::default(),
-                options,
-            );
+            let cache = &mut StatCache::default();
+            let applied = host::apply(objects, task, &self.dir, from, &to.tree, cache, options)?;
+            return Ok(applied.is_complete);
         }
         let mut cached = self
             .source
@@ -256,13 +256,14 @@ impl WorkingCopy for HostCopy<'_> {
         if from.is_none() {
             cached.contents = StatCache::default();
         }
-        let complete =
+        let Applied { is_complete, settling } =
             host::apply(objects, task, &self.dir, from, &to.tree, &mut cached.contents, options)?;
+        self.settling = Some(settling);
         cached.is_saved &= from == Some(&to.tree);
         self.source.cache = Some(cached);
         if self.source.store.is_reusable(to)? {
             self.source.save_cache();
         }
-        Ok(complete)
+        Ok(is_complete)
     }
 }

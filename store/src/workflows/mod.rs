@@ -24,7 +24,7 @@ pub use fork::{Forked, NewWorkspace};
 pub use log::{LogPage, LogQuery};
 pub use operations::RefUpdate;
 pub use overlay::{Below, OverlaySource};
-pub use snapshot::{DISKS, FILES, ImageInput, MEMORY, SnapshotSource, VMSTATE, VmParts};
+pub use snapshot::{ImageInput, SnapshotSource, VmParts};
 pub use switch::{CheckoutOptions, RollbackOptions, Switch, Switched, Unsaved};
 pub use undo::Undone;
 pub use workspaces::{RemoveOptions, Removed};

@@ -10,16 +10,14 @@ use super::{Capture, Captured, DirectorySource, Goal};
 use crate::content::{FileSource, blob, dir, image, links, path};
 use crate::error::unless_lost;
 use crate::history::check_text;
+use crate::host::ImageCache;
 use crate::objects::{
-    Blob, Body, CommitId, Content, Entry, Image, Meta, Timestamp, Tree, check_name,
+    Blob, Body, CommitId, Content, DISKS, Entry, FILES, Image, MEMORY, Meta, Timestamp, Tree,
+    VMSTATE, check_name,
 };
 use crate::storage::{Objects, Writer};
 use crate::{Error, ErrorKind, Fault, IoContext, Result, Store};
 
-pub const MEMORY: &str = "memory";
-pub const VMSTATE: &str = "vmstate";
-pub const DISKS: &str = "disks";
-pub const FILES: &str = "files";
 const MAX_MACHINE_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -226,6 +224,22 @@ impl SnapshotSource<'_> {
             .map_or(Ok(()), |name| Err(SnapshotError::DiskLeftOut(name.clone()).into()))
     }
 
+    fn store_disk(
+        &self,
+        writer: &Writer,
+        disk: &ImageInput,
+        old: Option<Image>,
+        goal: &Goal,
+    ) -> Result<Image> {
+        let folder = self.store.path().join("cache");
+        let cache = (!disk.is_diff).then(|| ImageCache::watch(&disk.file, &folder)).flatten();
+        let Some(cache) = cache else { return disk.store(writer, old, goal) };
+        match old.filter(|old| goal.reusable && cache.holds(*old)) {
+            Some(old) => Ok(old),
+            None => disk.store(writer, old, goal).inspect(|image| cache.remember(*image)),
+        }
+    }
+
     fn inputs(&self) -> impl Iterator<Item = &ImageInput> {
         self.disks.iter().map(|(_, disk)| disk).chain([&self.memory, &self.vmstate])
     }
@@ -253,13 +267,15 @@ impl Capture for SnapshotSource<'_> {
             .filter_map(|input| input.file.metadata().ok())
             .map(|meta| meta.len().min(meta.blocks() * 512));
         writer.task().begin("reading", allocated.sum());
+        if goal.parent.is_none() {
+            writer.hurry();
+        }
 
         // Disks go first: their files lie in order, and the guest's cached copies then refer to them.
         let mut parts = VmParts::default();
         for (name, disk) in &self.disks {
-            parts
-                .disks
-                .insert(name.clone(), disk.store(writer, old.disks.get(name).copied(), goal)?);
+            let image = self.store_disk(writer, disk, old.disks.get(name).copied(), goal)?;
+            parts.disks.insert(name.clone(), image);
         }
         parts.memory = Some(self.memory.store(writer, old.memory, goal)?);
         parts.vmstate = Some(Content::Blob(blob::write(

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Run as root in an empty directory, this fills $SBX_STORE with every kind of object and entry.
+# Run as root in an empty directory, this fills $SBX_STORE with every kind of object and entry,
+# and leaves a bundle and a remote in it.
 # Each released format's result is kept beside it, and is never made again.
 set -euo pipefail
 
@@ -32,9 +33,21 @@ sbx "${vm[@]}" --machine '{"vcpus":1}'
 printf changed | dd of=memory bs=1 seek=5000 conv=notrunc status=none
 sbx "${vm[@]}"
 
+# Machine code is filtered before it is compressed, and a full log segment is sealed.
+mkdir long
+for _ in $(seq 30000); do printf '\xe8\x10\0\0\0'; done >long/code
+sbx commit -q --repo long --author agent --dir long
+for note in $(seq 20); do sbx annotate main --repo long "note$note=$(printf '%060000d' "$note")"; done
+sbx gc
+
 mkdir pruned
 for step in $(seq 40); do
     echo "$step" >pruned/step
     sbx commit -q --repo pruned --author agent --dir pruned
 done
 sbx prune --repo pruned --keep-last 1
+
+sbx export main --repo pruned -o "$SBX_STORE/pruned.bundle"
+sbx remote add origin "file://$SBX_STORE/remote" --repo pruned
+sbx push --repo pruned
+sbx remote rm origin --repo pruned

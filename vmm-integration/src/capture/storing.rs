@@ -9,9 +9,9 @@ use std::path::Path;
 
 use sbx_store::content::{FileSource, Source, blob, image};
 use sbx_store::history::Held;
-use sbx_store::objects::{Content, Image};
+use sbx_store::objects::{Content, Image, MEMORY};
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{Captured, Goal, MEMORY, VmParts};
+use sbx_store::workflows::{Captured, Goal, VmParts};
 use sbx_store::{IoContext, Result};
 
 use super::Snapshot;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode};
 use rustix::io::Errno;
-use sbx_store::workflows::DISKS;
+use sbx_store::objects::DISKS;
 
 use super::boot_config::{VSOCK_DIR, VSOCK_NAME};
 use crate::error::{Context, Error, Result};

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sbx_store::history::{Held, Workspace};
+use sbx_store::objects::DISKS;
 use sbx_store::objects::{Content, Image};
-use sbx_store::workflows::{DISKS, VmParts};
+use sbx_store::workflows::VmParts;
 use sbx_store::{IoContext, Result, Task};
 use serde_json::{Value, json};
 
