@@ -37,7 +37,7 @@ sbx "${vm[@]}"
 mkdir long
 for _ in $(seq 30000); do printf '\xe8\x10\0\0\0'; done >long/code
 sbx commit -q --repo long --author agent --dir long
-for note in $(seq 20); do sbx annotate main --repo long "note$note=$(printf '%060000d' "$note")"; done
+for note in $(seq 20); do sbx annotate main --repo long "note=$(printf '%060000d' "$note")"; done
 sbx gc
 
 mkdir pruned
