@@ -47,7 +47,8 @@ for step in $(seq 40); do
 done
 sbx prune --repo pruned --keep-last 1
 
-sbx export main --repo pruned -o "$SBX_STORE/pruned.bundle"
-sbx remote add origin "file://$SBX_STORE/remote" --repo pruned
+sbx export main --repo pruned -o pruned.bundle
+sbx remote add origin "file://$PWD/remote" --repo pruned
 sbx push --repo pruned
 sbx remote rm origin --repo pruned
+mv pruned.bundle remote "$SBX_STORE"
