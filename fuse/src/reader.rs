@@ -1,7 +1,8 @@
 //! Reading stored files for every mount of a store, and reading ahead of sequential readers.
 //!
 //! The kernel's own read-ahead keeps only one or two requests in flight, which leaves decoding and
-//! hashing on one core.
+//! hashing on one core. Nothing is fetched from a remote for this: fetches have a read-ahead of
+//! their own, which would take these guesses for demand and double them.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, SyncSender};
@@ -10,7 +11,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use sbx_store::content::read;
 use sbx_store::objects::Content;
-use sbx_store::storage::ObjectStore;
+use sbx_store::storage::{Local, ObjectStore};
 use sbx_store::{Result, Store};
 
 const BLOCK: u64 = 256 << 10;
@@ -51,7 +52,7 @@ struct Stream {
 struct Block {
     content: Content,
     number: u64,
-    /// `None` after a failure, which the read that needs those very bytes then reports.
+    /// `None` when the packs lack some. The read that needs those very bytes fetches them, or fails.
     bytes: OnceLock<Option<Vec<u8>>>,
 }
 
@@ -60,7 +61,7 @@ impl Block {
     fn load(&self, objects: &ObjectStore) -> Option<&[u8]> {
         let load = || {
             let mut bytes = vec![0; BLOCK as usize];
-            read::read_at(objects, self.content, self.number * BLOCK, &mut bytes).ok()?;
+            read::read_at(&Local(objects), self.content, self.number * BLOCK, &mut bytes).ok()?;
             Some(bytes)
         };
         self.bytes.get_or_init(load).as_deref()

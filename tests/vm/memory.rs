@@ -1,6 +1,7 @@
 //! Where a restored guest's memory comes from.
 
 use std::fs;
+use std::ops::Range;
 
 use serde_json::{Value, json};
 
@@ -34,6 +35,25 @@ pub fn filled(lab: &Lab) -> Saved {
     })
 }
 
+/// Restores a guest that touches `pages`. Only its first two seconds count, so on a busy machine
+/// this takes several restores, each of which starts from what the last one recorded.
+pub fn record_working_set(lab: &Lab, saved: &Saved, pages: Range<u64>) {
+    let is_recorded = || {
+        let files = fs::read_dir(lab.store().join("cache")).unwrap().flatten();
+        let hints = files.filter(|file| file.path().extension() == Some("working-set".as_ref()));
+        let parse = |hint: fs::DirEntry| serde_json::from_slice(&fs::read(hint.path()).ok()?).ok();
+        let covers = |(start, end)| start <= pages.start * PAGE && pages.end * PAGE <= end;
+        hints.filter_map(parse).any(|ranges: Vec<(u64, u64)>| ranges.into_iter().any(covers))
+    };
+    let is_done = (0..20).any(|attempt| {
+        let guest = lab.restore(saved, &format!("touching-{attempt}"), "--memory uffd");
+        guest.ask(&format!("t {:x} {:x}", pages.start, pages.end - pages.start));
+        guest.sbx("vm stop --discard").ok();
+        is_recorded()
+    });
+    assert!(is_done, "the pages never got into the working set");
+}
+
 /// A figure, in KiB, of the 64 MiB mapping that is the guest's memory.
 fn guest_kib(pid: u64, field: &str) -> u64 {
     let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
@@ -59,8 +79,8 @@ fn touched_pages_are_prefetched_next_time(lab: &Lab) {
     let saved = filled(lab);
     let first = lab.restore(&saved, "first", "--memory uffd");
     assert!(guest_kib(lab.pid(&first), "Rss:") < DATA_PAGES * 4);
-    first.ask(&format!("t {FREE_PAGE:x} {DATA_PAGES:x}"));
     first.sbx("vm stop --discard").ok();
+    record_working_set(lab, &saved, FREE_PAGE..FREE_PAGE + DATA_PAGES);
 
     // This guest is not asked to touch them.
     let second = lab.restore(&saved, "second", "--memory uffd");

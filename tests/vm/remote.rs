@@ -5,7 +5,7 @@ use std::fs;
 use crate::common::{MIB, disk_usage, wait_until};
 use crate::guest::{FREE_PAGE, PAGE};
 use crate::lab::Lab;
-use crate::memory::{DATA_PAGES, filled};
+use crate::memory::{DATA_PAGES, filled, record_working_set};
 
 scenarios! {
     anywhere: [],
@@ -25,27 +25,31 @@ fn arrived_bytes(lab: &Lab) -> u64 {
 
 fn a_lazy_pull_resumes_with_its_working_set_and_is_pushed_back(lab: &Lab) {
     let saved = filled(lab);
-    let first = lab.restore(&saved, "first", "--memory uffd");
-    first.ask(&format!("t {:x} {:x}", TOUCHED.start, TOUCHED.end - TOUCHED.start));
-    first.sbx("vm stop --discard").ok();
-
-    for backend in ["fuse", "uffd"] {
-        let other = Lab::with(lab.firecracker.clone());
+    record_working_set(lab, &saved, TOUCHED);
+    // Both before any other restore, which would record a working set of its own.
+    let remotes = ["fuse", "uffd"].map(|backend| {
         let url = format!("file://{}", lab.join(format!("remote-{backend}")).display());
-        for host in [lab, &other] {
-            host.sbx(&format!("remote add {backend} {url} --repo vm")).ok();
-        }
+        lab.sbx(&format!("remote add {backend} {url} --repo vm")).ok();
         lab.sbx(&format!("push {backend} filled --repo vm")).ok();
+        (backend, url)
+    });
+
+    for (backend, url) in remotes {
+        let other = Lab::with(lab.firecracker.clone());
+        other.sbx(&format!("remote add {backend} {url} --repo vm")).ok();
         other.sbx(&format!("pull {backend} filled --repo vm --lazy")).ok();
         assert!(arrived_bytes(&other) < MIB / 8);
 
         other.sbx(&format!("branch {backend} filled --repo vm")).ok();
         other.sbx(&format!("vm start {backend} --repo vm --to moved --memory {backend}")).ok();
         let mut guest = other.guest("moved", &saved.model);
-        guest.assert_intact();
         // This guest is not asked to touch them.
         let touched_bytes = (TOUCHED.end - TOUCHED.start) * PAGE;
         wait_until("the working set", || arrived_bytes(&other) >= touched_bytes);
+        guest.assert_intact();
+        guest.assert_memory(TOUCHED);
+        let arrived = arrived_bytes(&other);
+        assert!(arrived < 2 * touched_bytes, "{arrived} bytes early on with {backend}");
         guest.assert_memory(FREE_PAGE + DATA_PAGES - 8..FREE_PAGE + DATA_PAGES + 8);
         guest.work(1);
         let moved = guest.commit();

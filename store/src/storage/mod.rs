@@ -20,8 +20,7 @@ pub(crate) mod segment;
 mod writer;
 
 pub use disk::{Disk, HostDisk};
-pub(crate) use object_store::Local;
-pub use object_store::{Fetch, ObjectStore, Objects};
+pub use object_store::{Fetch, Local, ObjectStore, Objects};
 pub(crate) use operation::RecordChange;
 pub use operation::{Intent, Logged, Operation, OperationHash};
 pub(crate) use records::key;

@@ -153,6 +153,27 @@ impl ObjectStore {
         }
     }
 
+    /// What is not whole in the packs is left to `plain`, which may fetch it or say what is wrong.
+    fn chunks_or_from(&self, plain: &dyn Objects, ids: &[ObjectId]) -> Result<Vec<Bytes>> {
+        let unchecked = |id: &ObjectId| {
+            let (slot, stored) = self.find(frame::short(*id), false).ok()??;
+            self.undelta(&slot, stored).ok()
+        };
+        let found: Vec<_> = ids.iter().map(unchecked).collect();
+        let pages: Vec<_> =
+            found.iter().flatten().filter_map(|bytes| bytes[..].try_into().ok()).collect();
+        let mut page_ids = page_ids(&pages).into_iter();
+        let checked = ids.iter().zip(found).map(|(id, bytes)| {
+            let hash = |bytes: &Bytes| match bytes.len() {
+                PAGE_BYTES => page_ids.next(),
+                _ => Some(Kind::Chunk.id_of(bytes)),
+            };
+            let is_whole = bytes.as_ref().and_then(hash) == Some(*id);
+            bytes.filter(|_| is_whole).map_or_else(|| plain.get(*id, Kind::Chunk), Ok)
+        });
+        checked.collect()
+    }
+
     fn find(&self, id: ShortId, whole_only: bool) -> Result<Option<(Slot, Bytes)>> {
         let pick = |frame: &Frame| {
             let wanted = |slot: &&Slot| {
@@ -195,24 +216,7 @@ impl ObjectStore {
 
 impl Objects for ObjectStore {
     fn get_chunks(&self, ids: &[ObjectId]) -> Result<Vec<Bytes>> {
-        let unchecked = |id: &ObjectId| {
-            let (slot, stored) = self.find(frame::short(*id), false).ok()??;
-            self.undelta(&slot, stored).ok()
-        };
-        let found: Vec<_> = ids.iter().map(unchecked).collect();
-        let pages: Vec<_> =
-            found.iter().flatten().filter_map(|bytes| bytes[..].try_into().ok()).collect();
-        let mut page_ids = page_ids(&pages).into_iter();
-        let checked = ids.iter().zip(found).map(|(id, bytes)| {
-            let hash = |bytes: &Bytes| match bytes.len() {
-                PAGE_BYTES => page_ids.next(),
-                _ => Some(Kind::Chunk.id_of(bytes)),
-            };
-            // The plain way knows the fallback, and how to say what is wrong.
-            let is_whole = bytes.as_ref().and_then(hash) == Some(*id);
-            bytes.filter(|_| is_whole).map_or_else(|| self.get(*id, Kind::Chunk), Ok)
-        });
-        checked.collect()
+        self.chunks_or_from(self, ids)
     }
 
     fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
@@ -233,10 +237,14 @@ impl Objects for ObjectStore {
 }
 
 /// The packs alone, for work that must fetch nothing.
-pub(crate) struct Local<'a>(pub &'a ObjectStore);
+pub struct Local<'a>(pub &'a ObjectStore);
 
 impl Objects for Local<'_> {
     fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
         self.0.get_local(id, kind)
+    }
+
+    fn get_chunks(&self, ids: &[ObjectId]) -> Result<Vec<Bytes>> {
+        self.0.chunks_or_from(self, ids)
     }
 }
