@@ -36,6 +36,22 @@ async fn sigterm_lets_running_calls_finish_and_commands_wait() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_command_that_is_slow_to_follow_its_greeting_is_told_to_try_again() {
+    let mut served = Served::start("").await;
+    let step = |step: &str| {
+        let mut request = tonic::Request::new(InfoRequest {});
+        request.metadata_mut().insert("sbx-command", step.parse().unwrap());
+        request
+    };
+    served.owner.info(step("greets")).await.unwrap();
+    terminate(&served);
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    let refusal = refused(served.owner.info(step("calls")).await, Code::Unavailable);
+    assert_eq!(refusal.reason, "SHUTTING_DOWN");
+    served.server.stop().expect(0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_call_that_outlasts_the_drain_is_cancelled() {
     let served = Served::start("--drain-timeout 0").await;
     let mut upload = OpenUpload::start(&served.owner, commit_to("r", "main"), |_| {}).await;

@@ -14,7 +14,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
 
 use super::{Observer, QUIET_PERIOD};
-use crate::grpc::{CALL_ID_HEADER, RawCodec};
+use crate::grpc::{CALL_ID_HEADER, CALLS, GREETS, RawCodec};
 use crate::rpc::{self, Sink};
 use crate::{Error, ErrorKind, Result, Rpc, VERSION, socket};
 
@@ -61,8 +61,9 @@ impl Connection {
         observer: Option<&Observer>,
         sink: Sink<Bytes>,
     ) -> Result<()> {
-        static CALLS: AtomicU64 = AtomicU64::new(0);
-        let id = format!("{}-{}", std::process::id(), CALLS.fetch_add(1, Relaxed));
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let id = format!("{}-{}", std::process::id(), MADE.fetch_add(1, Relaxed));
+        let headers = [CALLS, (CALL_ID_HEADER, id.as_str())];
         let follow = async {
             if let Some(observer) = observer {
                 tokio::time::sleep(QUIET_PERIOD).await;
@@ -71,13 +72,13 @@ impl Connection {
                     &mut |bytes| rpc::decode(bytes).map(|progress| observer(&progress));
                 // The call itself reports whatever goes wrong.
                 let _ =
-                    exchange(&self.channel, WatchProgressRequest::PATH, "", request, sink).await;
+                    exchange(&self.channel, WatchProgressRequest::PATH, &[], request, sink).await;
             }
             std::future::pending().await
         };
         self.runtime.block_on(async {
             tokio::select! {
-                result = exchange(&self.channel, path, &id, request, sink) => result,
+                result = exchange(&self.channel, path, &headers, request, sink) => result,
                 never = follow => never,
             }
         })
@@ -96,22 +97,24 @@ async fn greet(stream: std::os::unix::net::UnixStream) -> Result<(Channel, InfoR
     let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector);
     let mut info = InfoReply::default();
     let sink: Sink<Bytes> = &mut |bytes| rpc::decode(bytes).map(|reply| info = reply);
-    exchange(&channel, InfoRequest::PATH, "", Bytes::new(), sink).await?;
+    exchange(&channel, InfoRequest::PATH, &[GREETS], Bytes::new(), sink).await?;
     Ok((channel, info))
 }
 
 async fn exchange(
     channel: &Channel,
     path: &'static str,
-    id: &str,
+    headers: &[(&'static str, &str)],
     request: Bytes,
     sink: Sink<'_, Bytes>,
 ) -> Result<()> {
     let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX);
     grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
     let mut request = Request::new(request);
-    if let Ok(id) = id.parse() {
-        request.metadata_mut().insert(CALL_ID_HEADER, id);
+    for (name, value) in headers {
+        if let Ok(value) = value.parse() {
+            request.metadata_mut().insert(*name, value);
+        }
     }
     let path = PathAndQuery::from_static(path);
     let mut replies = grpc.server_streaming(request, path, RawCodec).await?.into_inner();

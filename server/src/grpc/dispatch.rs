@@ -22,6 +22,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
 
+use super::greetings::Greetings;
 use super::metrics::Metrics;
 use super::{CALL_ID_HEADER, POLL, RawCodec, ServeOptions, auth};
 use crate::call::Call;
@@ -40,6 +41,7 @@ type Replies = BoxStream<'static, Result<Bytes, Status>>;
 pub(super) struct Front {
     pub service: Arc<Service>,
     pub metrics: Metrics,
+    pub greetings: Greetings,
     /// Health and reflection.
     standard: Routes,
     stall_timeout: Duration,
@@ -79,6 +81,7 @@ impl Front {
         let front = Self {
             service,
             metrics: Metrics::default(),
+            greetings: Greetings::default(),
             standard,
             stall_timeout: options.stall_timeout,
             max_upload_bytes: options.max_upload_bytes,
@@ -99,7 +102,9 @@ impl Front {
             return response;
         };
         let started = Instant::now();
-        let (call, admission) = match self.admit(method, &request) {
+        let admitted = self.admit(method, &request);
+        self.greetings.note(request.headers(), admitted.is_ok());
+        let (call, admission) = match admitted {
             Ok(admitted) => admitted,
             Err(error) => {
                 self.record(method, "", started, Some(&error));

@@ -3,6 +3,7 @@
 mod auth;
 mod codec;
 mod dispatch;
+mod greetings;
 mod listen;
 mod metrics;
 mod watched;
@@ -20,6 +21,7 @@ use tokio::time::{sleep, timeout};
 
 pub(crate) use self::codec::RawCodec;
 use self::dispatch::Front;
+pub(crate) use self::greetings::{CALLS, GREETS};
 use self::listen::Listeners;
 pub use self::listen::{Address, Tls};
 use crate::service::{Host, MAX_CALLS, Service};
@@ -31,8 +33,10 @@ pub(crate) const CALL_ID_HEADER: &str = "sbx-call-id";
 const POLL: Duration = Duration::from_millis(100);
 /// How long a server started on demand stays with nothing to do.
 const LINGER: Duration = Duration::from_secs(1);
-/// Lets a command that has just greeted the server be told to try again, rather than be cut off.
+/// Lets calls that are on their way be told to try again, rather than be cut off.
 const PARTING_GRACE: Duration = Duration::from_millis(50);
+/// How long a command gets between its greeting and its call.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the last replies get to reach their callers, and cancelled calls to notice.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -145,19 +149,20 @@ async fn run(
     drop(socket_files);
     sleep(PARTING_GRACE).await;
     tokio::select! {
-        _ = timeout(drain_timeout, until_no_calls(service)) => {}
+        _ = timeout(drain_timeout, until(|| service.activity().0 == 0)) => {}
         () = signals.next() => {}
     }
     for call in service.calls(|_| true) {
         call.task.cancel();
     }
+    let _ = timeout(GREETING_TIMEOUT, until(|| !front.greetings.are_open())).await;
     stop.send_replace(true);
     let _ = timeout(FLUSH_TIMEOUT, servers.join_all()).await;
     Ok(())
 }
 
-async fn until_no_calls(service: &Service) {
-    while service.activity().0 > 0 {
+async fn until(done: impl Fn() -> bool) {
+    while !done() {
         sleep(POLL / 10).await;
     }
 }
