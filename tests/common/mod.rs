@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 pub use call::{Call, Outcome, Running};
 pub use data::{GIB, MIB, PAGE, assert_same_bytes, disk_usage, noise, read_at, seeds, write_at};
 pub use env::{TestEnv, tool};
-pub use mount::{Mount, mounts_under};
+pub use mount::{Mount, mounts_under, umount};
 pub use server::Server;
 pub use snapshot::{Entry, Kind, Snapshot};
 pub use user::is_root;

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rustix::mount::{UnmountFlags, unmount};
 
-use super::Dir;
+use super::{Dir, wait_until};
 
 /// Derefs to the mount point. Dropping it unmounts.
 pub struct Mount(Dir);
@@ -67,6 +67,13 @@ impl Drop for Mount {
     fn drop(&mut self) {
         detach(self.path());
     }
+}
+
+/// A plain `umount`. The mount is busy while another test's child, between its fork and its exec,
+/// has a file that this one had open there.
+#[track_caller]
+pub fn umount(parent: &Dir, name: &str) {
+    wait_until("the mount to be free", || parent.call("umount").arg(name).run().status.success());
 }
 
 /// The mount points at or below `dir`, oldest first.

@@ -135,14 +135,13 @@ fn slow_commit(served: &Served) -> CommitRequest {
 async fn a_deadline_stops_the_work_and_moves_no_ref() {
     let mut served = Served::start("").await;
     let mut request = tonic::Request::new(slow_commit(&served));
-    request.set_timeout(Duration::from_millis(100));
+    request.set_timeout(Duration::from_millis(500));
     assert!(served.owner.commit(request).await.is_err());
+    // The client gives up by itself, perhaps before the server has taken the call up.
+    let counted = r#"sbx_calls_total{method="sbx.v1.Sbx/Commit",code="#;
+    crate::common::wait_until("the call to end", || served.metrics().contains(counted));
+    crate::common::assert_contains(&served.metrics(), &format!(r#"{counted}"Cancelled"}} 1"#));
     served.wait_for_running_calls(0);
-    assert!(
-        served
-            .metrics()
-            .contains(r#"sbx_calls_total{method="sbx.v1.Sbx/Commit",code="Cancelled"} 1"#)
-    );
     assert_eq!(served.tip("r", "main"), None);
 }
 

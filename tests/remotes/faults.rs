@@ -5,6 +5,8 @@ mod s3 {
     use std::sync::{Mutex, mpsc};
     use std::time::Duration;
 
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
     use crate::common::{
         MIB, Server, TestEnv, assert_contains, assert_lacks, exit, noise, wait_until,
     };
@@ -172,6 +174,16 @@ mod s3 {
         place.cloned().snapshot().assert_eq(&a.snapshot());
     }
 
+    /// Several threads would store a small image's parts in whatever order they got to them.
+    fn on_one_core<T>(work: impl FnOnce() -> T) -> T {
+        let (allowed, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+        one.set(sched_getcpu());
+        sched_setaffinity(None, &one).unwrap();
+        let result = work();
+        sched_setaffinity(None, &allowed).unwrap();
+        result
+    }
+
     #[test]
     #[ignore = "needs SeaweedFS"]
     fn a_lazy_checkout_takes_few_requests() {
@@ -180,7 +192,7 @@ mod s3 {
         (0..600)
             .for_each(|at| a.write(format!("d{}/e{}/f{at}", at % 7, at % 11), noise(at, 10_000)));
         a.commit("many");
-        let memory = a.commit_vm(0);
+        let memory = on_one_core(|| a.commit_vm(0));
         a.keyed("push --all").ok();
         b.keyed("pull --all --lazy").ok();
         place.proxy().take_log();

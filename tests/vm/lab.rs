@@ -186,11 +186,14 @@ impl Deref for Lab {
 /// The stand-in, claiming to be `version`: a hard link to this test binary.
 pub fn double_of(version: &str) -> PathBuf {
     static LINKED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{}{version}", double::NAME));
+    let dir = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let path = dir.join(format!("{}{version}", double::NAME));
     let mut linked = LINKED.lock().unwrap();
     if !linked.contains(&path) {
-        let _ = fs::remove_file(&path);
-        fs::hard_link(std::env::current_exe().unwrap(), &path).unwrap();
+        // By a rename, since other test processes may be using the name.
+        let scratch = tempfile::tempdir_in(dir).unwrap();
+        fs::hard_link(std::env::current_exe().unwrap(), scratch.path().join("link")).unwrap();
+        fs::rename(scratch.path().join("link"), &path).unwrap();
         linked.push(path.clone());
     }
     path

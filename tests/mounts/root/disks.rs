@@ -29,7 +29,7 @@ fn an_ext4_image_written_through_a_loop_device_passes_e2fsck() {
     guest.write("dir/new", noise(2, 3 * MIB));
     guest.sh("rm old; sync -f .; fstrim .");
     let written = guest.snapshot();
-    env.sh("umount guest");
+    umount(&env, "guest");
 
     let copy = copy_of(&ws, &ws.commit("written"));
     copy.sh("e2fsck -fn disks/root");

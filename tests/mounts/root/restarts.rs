@@ -82,7 +82,7 @@ fn a_workspace_unmounted_by_hand_comes_back_when_it_is_used() {
     varied(&env);
     let ws = lazy_checkout(&env, "src", "ws");
     ws.write("new", "unsaved");
-    env.sh("umount ws");
+    umount(&env, "ws");
     assert_contains(&env.sbx("-C ws status").ok(), "new");
     assert_eq!(ws.read("new"), "unsaved");
 }

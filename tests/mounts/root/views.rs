@@ -133,7 +133,7 @@ fn bad_requests_are_refused_and_change_nothing() {
     ws.sh("sbx mount main ../view; sbx mount main ../view");
     assert_eq!(mounts_under(&env.join("view")).len(), 1);
     assert_contains(&ws.sbx("mount ../view").fails(exit::REFUSED), "mounted");
-    env.sh("umount view");
+    umount(&env, "view");
     assert_nothing_left(&env);
 }
 
