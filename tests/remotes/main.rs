@@ -14,4 +14,5 @@ mod proxy;
 mod seaweed;
 mod suite;
 mod tars;
+mod tls;
 mod tokens;
