@@ -1,5 +1,6 @@
 //! What one `statx` tells, and when it can stand in for reading the file.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
@@ -96,10 +97,12 @@ impl Stat {
             self.ctime.seconds as u64,
             pair(self.mtime.nanos, self.ctime.nanos),
         ];
-        let fields = fields.map(u64::to_le_bytes);
-        let parts = [fields.as_flattened(), contents.as_ref().map_or(&[], |dir| &dir.0.0), name];
-        let hash = *blake3::hash(&parts.concat()).as_bytes();
-        Stamp(u64::from_le_bytes(std::array::from_fn(|at| hash[at])) | 2)
+        // A release of Rust that hashes otherwise costs one reading of every file.
+        let mut hasher = DefaultHasher::new();
+        hasher.write(fields.map(u64::to_le_bytes).as_flattened());
+        hasher.write(contents.as_ref().map_or(&[], |dir| &dir.0.0));
+        hasher.write(name);
+        Stamp(hasher.finish() | 2)
     }
 
     /// Whether the filesystem seems to keep whole seconds only.

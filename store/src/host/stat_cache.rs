@@ -1,12 +1,13 @@
 //! What the last scan of a directory saw, so that the next reads only what changed.
 //! Losing it costs time and nothing else.
 
-use std::collections::HashMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
+use foldhash::HashMap;
 
 use super::listing::Listing;
 use super::stat::Stamp;
@@ -56,7 +57,7 @@ impl StatCache {
     }
 
     /// Call it only once everything that the cache names is in the store.
-    pub fn save(&self, file: &Path, temporary: &Path, validity: Validity) {
+    pub fn save(&self, file: &Path, validity: Validity) {
         let size = |seen: &Arc<Seen>| 64 + 8 * seen.stamps.len() + seen.listing.packed.len();
         let mut out = Vec::with_capacity(128 + self.0.values().map(size).sum::<usize>());
         out.put_bytes(&BOOT);
@@ -72,10 +73,11 @@ impl StatCache {
             out.put_bytes(&seen.listing.packed);
         }
         out.extend(crc32c::crc32c(&out).to_le_bytes());
-        // Removing first spares the flush that ext4 starts when a rename replaces a file.
-        let _ = fs::remove_file(file);
-        if fs::write(temporary, out).and_then(|()| fs::rename(temporary, file)).is_err() {
-            let _ = fs::remove_file(temporary);
+        // In place, since freeing the old blocks would wait for the disk. The checksum shows a tear.
+        let overwrite = |mut open: File| open.write_all(&out).and(open.set_len(out.len() as u64));
+        let opened = File::options().write(true).create(true).truncate(false).open(file);
+        if opened.and_then(overwrite).is_err() {
+            let _ = fs::remove_file(file);
         }
     }
 

@@ -1,11 +1,11 @@
 //! A guest's memory holds much of its disk. Reading such a page back from the image that was just
 //! written costs a fraction of finding and decompressing it again.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use parking_lot::RwLock;
 
 use crate::Result;

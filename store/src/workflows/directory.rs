@@ -100,7 +100,7 @@ impl<'a> DirectorySource<'a> {
     /// Call it only once all that the last scan made is in the store.
     pub(super) fn save_cache(&mut self) {
         if let Some(cached) = self.cache.as_mut().filter(|cached| !cached.is_saved) {
-            cached.contents.save(&cached.file, &self.store.layout().temporary(), cached.validity);
+            cached.contents.save(&cached.file, cached.validity);
             cached.is_saved = true;
         }
     }

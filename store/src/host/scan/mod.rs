@@ -2,13 +2,13 @@
 
 mod entry;
 
-use std::collections::HashMap;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use bstr::BString;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{FileType, OFlags};
