@@ -1,5 +1,7 @@
 //! Checking a frame's objects against their ids.
 
+use bytes::Bytes;
+
 use crate::objects::{Kind, PAGE_BYTES, page_ids};
 use crate::storage::ObjectStore;
 use crate::storage::frame::{Frame, Slot};
@@ -11,15 +13,19 @@ pub(super) fn checked_sizes(
     frame: &Frame,
     slots: &[&Slot],
 ) -> Vec<Option<usize>> {
-    let page = |slot: &Slot| -> Option<&[u8; PAGE_BYTES]> {
-        let is_plain = slot.kind == Kind::Chunk && slot.base.is_none();
-        frame.payload[slot.span.clone()].try_into().ok().filter(|_| is_plain)
-    };
+    let unchecked =
+        slots.iter().map(|&slot| (slot, objects.undelta(slot, frame.stored(slot)).ok()));
+    let unchecked: Vec<_> = unchecked.collect();
     // Pages are hashed faster side by side.
-    let mut ids = page_ids(&Vec::from_iter(slots.iter().filter_map(|slot| page(slot)))).into_iter();
-    let size = |slot: &&Slot| match page(slot) {
-        Some(_) => (ids.next() == Some(slot.id)).then_some(PAGE_BYTES),
-        None => objects.restore(slot, frame.stored(slot)).ok().map(|object| object.len()),
+    let mut ids = page_ids(&Vec::from_iter(unchecked.iter().filter_map(as_page))).into_iter();
+    let size = |object @ (slot, bytes): &(&Slot, Option<Bytes>)| {
+        let bytes = bytes.as_ref()?;
+        let id = as_page(object).map_or_else(|| Some(slot.kind.id_of(bytes)), |_| ids.next());
+        (id == Some(slot.id)).then_some(bytes.len())
     };
-    slots.iter().map(size).collect()
+    unchecked.iter().map(size).collect()
+}
+
+fn as_page<'a>((slot, bytes): &'a (&Slot, Option<Bytes>)) -> Option<&'a [u8; PAGE_BYTES]> {
+    bytes.as_deref()?.try_into().ok().filter(|_| slot.kind == Kind::Chunk)
 }

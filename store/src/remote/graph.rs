@@ -1,7 +1,8 @@
 //! Walking trees a level at a time, so that each level can be fetched in bulk, and walking history.
 
-use std::collections::{BinaryHeap, HashMap, HashSet};
+use std::collections::{BinaryHeap, HashMap};
 
+use foldhash::HashSet;
 use rayon::prelude::*;
 
 use crate::content::path;
@@ -35,7 +36,7 @@ impl<'a> Levels<'a> {
         let (known_objects, known) = self.known.unwrap_or((self.objects, Vec::new()));
         let is_inner = |link: &Link| !matches!(link, Link::Chunk(_));
         let (mut level, mut known, mut seen) =
-            (roots, HashSet::<Link>::from_iter(known), HashSet::new());
+            (roots, HashSet::<Link>::from_iter(known), HashSet::default());
         for depth in 0.. {
             // A directory may take a few levels of parts, and a file some of nodes.
             path::check_depth(depth / 2)?;

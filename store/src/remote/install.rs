@@ -1,7 +1,8 @@
 //! Checking fetched objects and putting them in the store's packs.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::RemoteError;
@@ -30,6 +31,11 @@ pub(super) struct Wanted(ByFrame);
 impl Wanted {
     pub fn add(&mut self, id: ObjectId, at: FrameAt) {
         self.0.entry(at).or_default().insert(frame::short(id), Some(id));
+    }
+
+    pub fn merge(mut self, other: Self) -> Self {
+        other.0.into_iter().for_each(|(at, ids)| self.0.entry(at).or_default().extend(ids));
+        self
     }
 }
 
@@ -75,7 +81,7 @@ impl<'a> Installer<'a> {
         self.task.begin("downloading", frames.keys().map(|at| u64::from(at.len)).sum());
         self.pass(Pass::Whole, &frames)?;
         let (put_off, bases) = std::mem::take(&mut *self.put_off.lock());
-        let mut base_frames = ByFrame::new();
+        let mut base_frames = ByFrame::default();
         for base in bases {
             let at = self.reader.base_frame(base);
             let came = |at| {

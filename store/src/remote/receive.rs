@@ -5,6 +5,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use rayon::prelude::*;
+
 use super::RemoteError;
 use super::graph::{Levels, ancestry};
 use super::install::{Installer, Wanted};
@@ -14,7 +16,7 @@ use crate::history::{Cause, Held, Role, Thinning};
 use crate::objects::{Commit, CommitId, ObjectId};
 use crate::storage::{Added, Local, Transaction, Writer};
 use crate::workflows::capture::Description;
-use crate::{Error, Result, Store, Task};
+use crate::{Result, Store, Task};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Depth {
@@ -56,18 +58,11 @@ impl<'a> Receiver<'a, '_> {
         let reading = Reading { reader, task, local: self.trusts_store.then_some(objects) };
         task.begin("counting", 0);
         let (commits, edge) = self.history(&reading, tips)?;
-        let (mut wanted, mut roots, mut new) = (Wanted::default(), Vec::new(), Vec::new());
-        let mut want = |id| {
-            let at = reader.catalog.frame_of(id).ok_or_else(|| reader.lacks(id))?;
-            if !(self.trusts_store && objects.is_settled(id)?) {
-                wanted.add(id, at);
-            }
-            Ok::<_, Error>(())
-        };
+        let (mut needed, mut roots, mut new) = (Vec::new(), Vec::new(), Vec::new());
         let mut in_order: Vec<_> = commits.iter().collect();
         in_order.sort_by_key(|(_, commit)| std::cmp::Reverse(commit.generation));
         for (&id, commit) in in_order {
-            want(id.0)?;
+            needed.push(id.0);
             let theirs = reader.catalog.thinning(id);
             let ours = match self.is_member(id)? {
                 true => store.thinning(id)?,
@@ -98,14 +93,30 @@ impl<'a> Receiver<'a, '_> {
                 prefetch: &|ids| reading.prefetch(ids),
                 known: Some((&local, known)),
             };
-            levels.walk(roots, |link| match link.object().0 {
-                id if self.reachable.contains(&id) => Ok(false),
-                id => want(id).map(|()| true),
+            levels.walk(roots, |link| {
+                let unreached = Some(link.object().0).filter(|id| !self.reachable.contains(id));
+                needed.extend(unreached);
+                Ok(unreached.is_some())
             })?;
         }
+        let wanted = self.locate(needed)?;
         let added = Installer::new(objects, task, reader, self.trusts_store).install(wanted)?;
         let complete = commits.into_keys().filter(|_| self.depth != Depth::Commits).collect();
         Ok(Received { new, complete, added, epoch, _holds_off_gc: (writer, held) })
+    }
+
+    /// Where the reader has those of `needed` that must come from it. It has to have them all.
+    fn locate(&self, needed: Vec<ObjectId>) -> Result<Wanted> {
+        let add = |mut wanted: Wanted, id| {
+            self.task.check()?;
+            let at = self.reader.catalog.frame_of(id).ok_or_else(|| self.reader.lacks(id))?;
+            if !(self.trusts_store && self.store.objects().is_settled(id)?) {
+                wanted.add(id, at);
+            }
+            Ok(wanted)
+        };
+        let parts = needed.into_par_iter().try_fold(Wanted::default, add);
+        parts.try_reduce(Wanted::default, |all, part| Ok(all.merge(part)))
     }
 
     fn is_member(&self, id: CommitId) -> Result<bool> {

@@ -115,7 +115,8 @@ impl ObjectStore {
         Ok(bytes)
     }
 
-    fn undelta(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
+    /// The same, unchecked.
+    pub(crate) fn undelta(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
         let Some(base) = slot.base else { return Ok(stored) };
         let damaged = |reason| Error::DamagedObject { id: slot.id, reason };
         let (_, base) = self.find(base, true)?.ok_or(damaged("its delta's base is missing"))?;
