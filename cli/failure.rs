@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use sbx_server::{Error, ErrorKind};
 
@@ -34,10 +33,11 @@ impl Failure {
         }
     }
 
-    pub fn report(self, json: bool) -> ExitCode {
+    /// Returns the exit code.
+    pub fn report(self, json: bool) -> u8 {
         let error = match self {
             Self::Error(error) => error,
-            Self::Exit(code) => return code.into(),
+            Self::Exit(code) => return code,
         };
         let mut text = format!("error: {}\n", Lines(error.message()));
         if json {
@@ -47,7 +47,7 @@ impl Failure {
         }
         // With stderr gone there is nobody left to tell.
         let _ = io::stderr().write_all(text.as_bytes());
-        exit_code(error.kind()).into()
+        exit_code(error.kind())
     }
 }
 
@@ -77,12 +77,12 @@ impl From<io::Error> for Failure {
     }
 }
 
-/// Prints help, the version, or what is wrong with the arguments.
-pub fn report_usage(error: &clap::Error) -> ExitCode {
+/// Prints help, the version, or what is wrong with the arguments, and returns the exit code.
+pub fn report_usage(error: &clap::Error) -> u8 {
     let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
     if !error.use_stderr() {
         let _ = error.print();
-        return ExitCode::SUCCESS;
+        return 0;
     }
     let text = error.to_string();
     if json {
@@ -91,5 +91,5 @@ pub fn report_usage(error: &clap::Error) -> ExitCode {
         return Failure::usage(message, "see `sbx --help`").report(true);
     }
     let _ = write!(io::stderr(), "{}", Lines(&text));
-    exit_code(ErrorKind::Invalid).into()
+    exit_code(ErrorKind::Invalid)
 }

@@ -5,15 +5,13 @@ mod context;
 mod failure;
 mod output;
 mod parse;
+mod process;
 mod progress;
 #[cfg(test)]
 mod reference;
 mod text;
 
-use std::process::ExitCode;
-
 use clap::Parser;
-use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::context::{Context, GlobalArgs};
 use crate::failure::Failure;
@@ -41,29 +39,20 @@ struct Cli {
     global: GlobalArgs,
 }
 
-fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
-        Err(error) => return failure::report_usage(&error),
-    };
-    if !cli.command.runs_a_program() {
-        raise_open_file_limit();
-    }
-    let json = cli.global.json;
-    match run(cli) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(json),
-    }
+fn main() {
+    process::grow_heaps_in_large_steps();
+    process::exit(match Cli::try_parse() {
+        Ok(cli) => {
+            let json = cli.global.json;
+            run(cli).map_or_else(|failure| failure.report(json), |()| 0)
+        }
+        Err(error) => failure::report_usage(&error),
+    })
 }
 
 fn run(cli: Cli) -> Result<(), Failure> {
+    if !cli.command.runs_a_program() {
+        process::raise_open_file_limit();
+    }
     commands::run(&Context::new(cli.global)?, cli.command)
-}
-
-/// A walk holds a descriptor for each level of a tree, and a server one for each client.
-fn raise_open_file_limit() {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    // The old limit is still enough for all but extreme trees, which then get a clear error.
-    let _ = setrlimit(Resource::Nofile, limit);
 }
