@@ -1,6 +1,7 @@
 //! Starting a process: laying out its files, then booting it or loading a snapshot.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -294,14 +295,14 @@ impl Launcher<'_> {
         }
     }
 
-    /// In the background, brings hinted pages from a remote, and then into the cache of `file`.
+    /// In the background, brings the hinted `ranges` from a remote, and `then` puts them to use.
     fn prefetch(
         &self,
         vm: &VmCommit,
-        hint: &PageSet,
-        file: Option<Arc<dyn SharedFile>>,
+        ranges: Vec<Range<u64>>,
+        then: impl FnOnce(&[Range<u64>]) + Send + 'static,
     ) -> Result<()> {
-        let (store, memory, ranges) = (self.vms.store.clone(), vm.memory, hint.ranges());
+        let (store, memory) = (self.vms.store.clone(), vm.memory);
         if ranges.is_empty() {
             return Ok(());
         }
@@ -309,7 +310,7 @@ impl Launcher<'_> {
             if let Err(error) = store.prefetch(&Task::new(ACTOR), Content::Image(memory), &ranges) {
                 tracing::debug!(%error, "cannot fetch a VM's working set");
             }
-            file.inspect(|file| file.prefetch(&ranges));
+            then(&ranges);
         })
     }
 
@@ -330,12 +331,14 @@ impl Launcher<'_> {
             Some(file) => {
                 let file: Arc<dyn SharedFile> = file.into();
                 site.root.expose_file(file.path(), Path::new(&seen_as))?;
-                self.prefetch(vm, &hint, Some(file.clone()))?;
+                let cached = file.clone();
+                self.prefetch(vm, hint.ranges(), move |ranges| cached.prefetch(ranges))?;
                 (Memory::Mounted(file), "File")
             }
             None if pages_in() => {
-                self.prefetch(vm, &hint, None)?;
-                let server = PageServer::start(&path, vm.pages(&self.vms.store), hint)?;
+                let ranges = hint.ranges();
+                let (server, fetching) = PageServer::start(&path, vm.pages(&self.vms.store), hint)?;
+                self.prefetch(vm, ranges, move |_| drop(fetching))?;
                 site.root.hand_over(&path)?;
                 (Memory::Paged(server), "Uffd")
             }

@@ -41,21 +41,35 @@ pub(crate) struct PageServer {
     acceptor: Option<JoinHandle<()>>,
 }
 
+/// Nothing is filled unasked while this lives. Doing so beside a bulk fetch of the same pages would
+/// download them twice, read ahead of them, and keep the guest's own faults waiting.
+pub(crate) struct Fetching {
+    _open: PipeWriter,
+}
+
 struct Shared {
     source: Arc<dyn PageSource>,
     stopped: PipeReader,
+    /// Readable once the pages to prefetch are on this host.
+    fetched: PipeReader,
     /// What earlier VMs needed, which each new one gets unasked.
     touched: Mutex<PageSet>,
     vms: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl PageServer {
-    pub fn start(socket: &Path, source: Arc<dyn PageSource>, prefetch: PageSet) -> Result<Self> {
+    pub fn start(
+        socket: &Path,
+        source: Arc<dyn PageSource>,
+        prefetch: PageSet,
+    ) -> Result<(Self, Fetching)> {
         let (stopped, stop) = io::pipe().doing("make a pipe")?;
+        let (fetched, fetching) = io::pipe().doing("make a pipe")?;
         let listener = files::listen(socket).at("listen on", socket)?;
         let shared = Arc::new(Shared {
             source,
             stopped,
+            fetched,
             touched: Mutex::new(prefetch),
             vms: Mutex::default(),
         });
@@ -64,12 +78,13 @@ impl PageServer {
             move || shared.accept(&listener)
         };
         let acceptor = thread::Builder::new().name("sbx-uffd".into()).spawn(accept);
-        Ok(Self {
+        let server = Self {
             shared,
             socket: socket.to_owned(),
             stop: Some(stop),
             acceptor: Some(acceptor.doing("start a thread")?),
-        })
+        };
+        Ok((server, Fetching { _open: fetching }))
     }
 
     pub fn touched(&self) -> PageSet {
@@ -136,12 +151,16 @@ impl Shared {
 
     /// `ended` becomes readable when the VM's process is gone.
     fn serve(&self, mut pager: Pager, ended: BorrowedFd<'_>) -> Result<()> {
-        pager.fill_ahead(self.touched.lock().ranges());
+        let mut fetched = Some(self.fetched.as_fd());
         loop {
-            let watched = [pager.uffd.as_fd(), ended, self.stopped.as_fd()];
+            let watched =
+                [pager.uffd.as_fd(), ended, self.stopped.as_fd(), fetched.unwrap_or(ended)];
             match readable(watched, pager.is_idle()).doing("wait for a page fault")? {
-                [_, true, _] => return Ok(()),
-                [_, _, true] => return pager.release(),
+                [_, true, _, _] => return Ok(()),
+                [_, _, true, _] => return pager.release(),
+                [_, _, _, true] if fetched.take().is_some() => {
+                    pager.fill_ahead(self.touched.lock().ranges());
+                }
                 _ => pager.step(|range| self.touched.lock().insert(range))?,
             }
         }
