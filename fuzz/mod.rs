@@ -1,55 +1,33 @@
-//! Fuzzing the store's decoders. They are private, so this is built into the store's own tests.
-//!
-//! ```text
-//! cargo test --lib fuzz::                          # a fixed number of inputs each
-//! SBX_FUZZ_SECONDS=300 SBX_FUZZ_SEED=7 cargo test --lib fuzz::
-//! ```
+//! Fuzzing the store's decoders. They are private, so this is built into the store: briefly in its
+//! tests, and under libFuzzer by `scripts/fuzz`.
 
+#[cfg(test)]
+mod brief;
+#[cfg(test)]
 mod mutate;
 mod targets;
 
-use std::panic::catch_unwind;
-use std::time::{Duration, Instant};
-
-use fastrand::Rng;
-
-const MAX_CORPUS: usize = 2000;
-
-/// Feeds `target` mutations of `corpus`. It must not panic, and says whether the input was valid,
-/// in which case that is mutated further.
-fn run(target: fn(&[u8]) -> bool, mut corpus: Vec<Vec<u8>>, brief_inputs: u64) {
-    let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
-    let mut rng = Rng::with_seed(setting("SBX_FUZZ_SEED").unwrap_or(0));
-    let end =
-        setting("SBX_FUZZ_SECONDS").map(|seconds| Instant::now() + Duration::from_secs(seconds));
-    assert!(corpus.iter().all(|sample| target(sample)), "a sample is not valid");
-    let samples = corpus.len();
-    let (mut inputs, mut valid) = (0, 0);
-    while end.map_or(inputs < brief_inputs, |end| Instant::now() < end) {
-        let among = if rng.bool() { samples } else { corpus.len() };
-        let input = mutate::mutate(&corpus[rng.usize(..among)], &corpus, &mut rng);
-        let is_valid = catch_unwind(|| target(&input))
-            .unwrap_or_else(|_| panic!("the input was {}", hex::encode(&input)));
-        inputs += 1;
-        if is_valid {
-            valid += 1;
-            match corpus.len() {
-                MAX_CORPUS => corpus[rng.usize(samples..MAX_CORPUS)] = input,
-                _ => corpus.push(input),
-            }
-        }
-    }
-    println!("{inputs} inputs, of which {valid} were valid");
-    assert!(0 < valid && valid < inputs, "the mutations reach only one side of the decoder");
+/// A decoder, and valid inputs to start from.
+pub struct Target {
+    pub name: &'static str,
+    /// Takes any bytes without a panic, and says whether they were valid.
+    pub decode: fn(&[u8]) -> bool,
+    pub samples: fn() -> Vec<Vec<u8>>,
 }
 
 macro_rules! targets {
-    ($($name:ident: $inputs:expr,)*) => {$(
-        #[test]
+    ($($name:ident: $brief_inputs:expr,)*) => {
+        pub const TARGETS: &[Target] = &[$(Target {
+            name: stringify!($name),
+            decode: targets::$name,
+            samples: targets::samples::$name,
+        },)*];
+
+        $(#[test]
         fn $name() {
-            run(targets::$name, targets::samples::$name(), $inputs);
-        }
-    )*};
+            brief::run(Target::named(stringify!($name)).unwrap(), $brief_inputs);
+        })*
+    };
 }
 
 targets! {
@@ -64,6 +42,12 @@ targets! {
     operation: 10_000,
     log: 300,
     sealed_segment: 300,
+}
+
+impl Target {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        TARGETS.iter().find(|target| target.name == name)
+    }
 }
 
 /// An unknown field is skipped by recursion, which once overflowed the stack.

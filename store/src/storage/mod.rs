@@ -4,9 +4,9 @@ mod calls;
 pub(crate) mod delta;
 mod disk;
 pub(crate) mod frame;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 #[path = "../../../fuzz/mod.rs"]
-mod fuzz;
+pub mod fuzz;
 pub(crate) mod index;
 pub(crate) mod layout;
 pub(crate) mod log;
