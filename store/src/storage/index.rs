@@ -6,13 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard};
 use rocksdb::{DB, Direction, IteratorMode, WriteBatch};
 
+use super::tail::Tail;
 use crate::{Error, IoContext, Result};
 
 const TAIL_ENTRIES: usize = 4096;
@@ -42,7 +42,7 @@ struct State {
     /// Absent until the first fold.
     db: Option<Arc<DB>>,
     writable: bool,
-    tail: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    tail: Tail,
     /// Kept apart, so that they are known when RocksDB fails.
     cursors: Cursors,
     rebuilds: u64,
@@ -53,7 +53,7 @@ struct State {
 impl State {
     fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, rocksdb::Error> {
         match (self.tail.get(key), &self.db) {
-            (Some(value), _) => Ok(value.clone()),
+            (Some(value), _) => Ok(value.map(Vec::from)),
             (None, Some(db)) => db.get(key),
             (None, None) => Ok(None),
         }
@@ -61,10 +61,9 @@ impl State {
 
     fn list(&self, prefix: &[u8], start: &[u8], limit: usize) -> Result<Entries, rocksdb::Error> {
         let start = start.max(prefix);
-        let tail = self.tail.range::<[u8], _>((Bound::Included(start), Bound::Unbounded));
-        let tail = tail.take_while(|(key, _)| key.starts_with(prefix));
+        let tail = self.tail.since(start).take_while(|(key, _)| key.starts_with(prefix));
         let mut found: Vec<_> = tail
-            .filter_map(|(key, value)| Some((key.clone(), value.clone()?)))
+            .filter_map(|(key, value)| Some((key.to_vec(), value?.to_vec())))
             .take(limit)
             .collect();
         let enough = found.len().saturating_add(limit);
@@ -74,7 +73,7 @@ impl State {
             if !key.starts_with(prefix) || found.len() == enough {
                 break;
             }
-            if !self.tail.contains_key(&*key) {
+            if self.tail.get(&key).is_none() {
                 found.push((key.into(), value.into()));
             }
         }
@@ -231,8 +230,8 @@ impl Index {
                 if let ([key], Some(value)) = (key.as_slice(), value) {
                     state.cursors.insert(*key, value.clone());
                 }
+                state.tail.set(key, value.as_deref());
             }
-            state.tail.extend(batch);
             state.tail.len()
         };
         if tail_len >= TAIL_ENTRIES || *batches >= TAIL_BATCHES {
@@ -296,7 +295,7 @@ impl Index {
             })?;
         }
         let mut batch = WriteBatch::default();
-        for (key, value) in &state.tail {
+        for (key, value) in state.tail.since(&[]) {
             match value {
                 Some(value) => batch.put(key, value),
                 None => batch.delete(key),

@@ -17,6 +17,7 @@ pub(crate) mod packs;
 mod records;
 mod sealed;
 pub(crate) mod segment;
+mod tail;
 mod writer;
 
 pub use disk::{Disk, HostDisk};
