@@ -1,15 +1,19 @@
 //! The `sbx` command: parses arguments, calls the service, prints the reply.
 
+mod child;
 mod commands;
 mod context;
 mod failure;
+mod mcp;
 mod output;
 mod parse;
+mod print;
 mod process;
 mod progress;
 #[cfg(test)]
 mod reference;
 mod text;
+mod trial;
 
 use clap::Parser;
 

@@ -3,10 +3,10 @@ use std::path::PathBuf;
 
 use sbx_proto::CheckoutRequest;
 
-use super::changes;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::parse;
+use crate::print::changes;
 use crate::text::{Text, short};
 
 /// Switch the workspace to another commit, or make a new workspace

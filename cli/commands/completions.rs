@@ -4,6 +4,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::Cli;
+use crate::context::Context;
 use crate::failure::Result;
 
 /// Print a script that completes commands and flags in a shell
@@ -17,7 +18,7 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(args: Args) -> Result {
+pub fn run(_: &Context, args: Args) -> Result {
     // The generator panics if a write fails, as one to a closed pipe does.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "sbx", &mut script);

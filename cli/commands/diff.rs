@@ -3,11 +3,11 @@ use std::path::PathBuf;
 
 use sbx_proto::{Change, ChangeKind, DiffDetail, DiffReply, DiffRequest, Entry, EntryKind};
 
-use super::changes;
 use crate::context::{Context, bytes};
 use crate::failure::Result;
 use crate::output::Output;
 use crate::parse;
+use crate::print::changes;
 use crate::text::{Text, count, size, unix_time};
 
 /// Compare commits, or a commit and the workspace

@@ -3,11 +3,11 @@ use std::path::PathBuf;
 
 use sbx_proto::{Commit, LogRequest};
 
-use super::graph::Graph;
 use crate::context::{Context, bytes};
 use crate::failure::Result;
 use crate::output::{Color, Output};
 use crate::parse;
+use crate::print::graph::Graph;
 use crate::text::{Text, short, subject, time};
 
 /// List commits, newest first

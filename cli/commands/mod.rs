@@ -1,28 +1,40 @@
 //! One file for each command: its arguments, its help, its call and its output.
 
 mod annotate;
-mod audit;
+mod bisect;
+mod blame;
 mod branch;
 mod cat;
-mod changes;
 mod checkout;
 mod commit;
 mod completions;
 mod config;
 mod diff;
+mod doctor;
+mod du;
+mod exec;
+mod export;
 mod fork;
-mod graph;
+mod gc;
+mod gc_remote;
+mod import;
 mod init;
 mod log;
 mod ls;
-mod maintenance;
 mod man;
-mod merges;
-mod mounts;
+mod merge;
+mod mount;
 mod op;
+mod prune;
+mod pull;
+mod purge;
+mod push;
 mod refs;
-mod remotes;
+mod remote;
+mod repair;
 mod repo;
+mod restore;
+mod revert;
 mod rollback;
 mod serve;
 mod show;
@@ -30,91 +42,89 @@ mod status;
 mod tag;
 mod token;
 mod undo;
+mod unmount;
 mod verify;
-mod vms;
+mod vm;
+mod vm_list;
+mod vm_resume;
+mod vm_serve_memory;
+mod vm_start;
+mod vm_stop;
+mod vm_suspend;
 mod workspace;
 
 use crate::context::Context;
 use crate::failure::Result;
+use crate::mcp;
 
-#[derive(clap::Subcommand)]
-pub enum Command {
-    Init(init::Args),
-    Commit(Box<commit::Args>),
-    Status(status::Args),
-    Log(log::Args),
-    Show(show::Args),
-    Diff(diff::Args),
-    Ls(ls::Args),
-    Cat(cat::Args),
-    Branch(branch::Args),
-    Tag(tag::Args),
-    Annotate(annotate::Args),
-    Checkout(checkout::Args),
-    Rollback(rollback::Args),
-    Undo(undo::Args),
-    Fork(fork::Args),
-    #[command(flatten)]
-    Merges(merges::Command),
-    #[command(flatten)]
-    Audit(audit::Command),
-    #[command(flatten)]
-    Mounts(mounts::Command),
-    #[command(flatten)]
-    Vms(vms::Command),
-    #[command(flatten)]
-    Remotes(remotes::Command),
-    Op(op::Args),
-    Repo(repo::Args),
-    Workspace(workspace::Args),
-    Config(config::Args),
-    Verify(verify::Args),
-    #[command(flatten)]
-    Maintenance(maintenance::Command),
-    Serve(serve::Args),
-    Token(token::Args),
-    Completions(completions::Args),
-    Man(man::Args),
+/// Each command is a module with `Args` and `run`. The order is that of the help.
+macro_rules! commands {
+    ($($(#[$attribute:meta])* $name:ident($module:ident),)*) => {
+        #[derive(clap::Subcommand)]
+        pub enum Command {
+            $($(#[$attribute])* $name(Box<$module::Args>),)*
+        }
+
+        pub fn run(cx: &Context, command: Command) -> Result {
+            match command {
+                $(Command::$name(args) => $module::run(cx, *args),)*
+            }
+        }
+    };
+}
+
+commands! {
+    Init(init),
+    Commit(commit),
+    Status(status),
+    Log(log),
+    Show(show),
+    Diff(diff),
+    Ls(ls),
+    Cat(cat),
+    Branch(branch),
+    Tag(tag),
+    Annotate(annotate),
+    Checkout(checkout),
+    Rollback(rollback),
+    Undo(undo),
+    Fork(fork),
+    Merge(merge),
+    Restore(restore),
+    Revert(revert),
+    Exec(exec),
+    Mcp(mcp),
+    Blame(blame),
+    Bisect(bisect),
+    Mount(mount),
+    #[command(alias = "umount")]
+    Unmount(unmount),
+    Vm(vm),
+    Doctor(doctor),
+    Remote(remote),
+    Push(push),
+    Pull(pull),
+    Export(export),
+    Import(import),
+    Op(op),
+    Repo(repo),
+    Workspace(workspace),
+    Config(config),
+    Verify(verify),
+    Du(du),
+    Prune(prune),
+    Gc(gc),
+    Purge(purge),
+    Repair(repair),
+    Serve(serve),
+    Token(token),
+    Completions(completions),
+    Man(man),
 }
 
 impl Command {
     /// Such a command sees to its own limits, so that the program gets the user's.
     pub fn runs_a_program(&self) -> bool {
-        matches!(self, Self::Merges(merges::Command::Exec(_)))
-    }
-}
-
-pub fn run(cx: &Context, command: Command) -> Result {
-    match command {
-        Command::Init(args) => init::run(cx, args),
-        Command::Commit(args) => commit::run(cx, *args),
-        Command::Status(args) => status::run(cx, args),
-        Command::Log(args) => log::run(cx, args),
-        Command::Show(args) => show::run(cx, args),
-        Command::Diff(args) => diff::run(cx, args),
-        Command::Ls(args) => ls::run(cx, args),
-        Command::Cat(args) => cat::run(cx, args),
-        Command::Branch(args) => branch::run(cx, args),
-        Command::Tag(args) => tag::run(cx, args),
-        Command::Annotate(args) => annotate::run(cx, args),
-        Command::Checkout(args) => checkout::run(cx, args),
-        Command::Rollback(args) => rollback::run(cx, args),
-        Command::Undo(args) => undo::run(cx, args),
-        Command::Fork(args) => fork::run(cx, args),
-        Command::Merges(command) => merges::run(cx, command),
-        Command::Audit(command) => audit::run(cx, command),
-        Command::Mounts(command) => mounts::run(cx, command),
-        Command::Vms(command) => vms::run(cx, command),
-        Command::Remotes(command) => remotes::run(cx, command),
-        Command::Op(args) => op::run(cx, args),
-        Command::Repo(args) => repo::run(cx, args),
-        Command::Workspace(args) => workspace::run(cx, args),
-        Command::Config(args) => config::run(cx, args),
-        Command::Verify(args) => verify::run(cx, args),
-        Command::Maintenance(command) => maintenance::run(cx, command),
-        Command::Serve(args) => serve::run(cx, args),
-        Command::Token(args) => token::run(cx, args),
-        Command::Completions(args) => completions::run(args),
-        Command::Man(args) => man::run(cx, args),
+        matches!(self, Self::Exec(_))
     }
 }

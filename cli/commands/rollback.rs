@@ -2,10 +2,10 @@ use std::io::Write;
 
 use sbx_proto::RollbackRequest;
 
-use super::changes;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::parse;
+use crate::print::changes;
 use crate::text::{Text, short};
 
 /// Put the workspace and its branch back at a commit

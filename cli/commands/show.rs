@@ -2,11 +2,12 @@ use std::io::{self, Write};
 
 use sbx_proto::{Commit, ResolveRequest, ShowRequest};
 
-use super::{changes, log};
+use super::log;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::output::{Color, Output};
 use crate::parse;
+use crate::print::changes;
 use crate::text::{Text, short, size, time};
 
 const MAX_CHANGES: u32 = 1000;

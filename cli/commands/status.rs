@@ -3,10 +3,10 @@ use std::io::{self, Write};
 
 use sbx_proto::{StatusReply, StatusRequest};
 
-use super::changes;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::output::{Color, Output};
+use crate::print::changes;
 use crate::text::{Text, count, short};
 
 /// Show what is unsaved in the workspace

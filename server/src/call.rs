@@ -151,7 +151,8 @@ mod tests {
     use sbx_proto::Access;
     use sbx_store::Store;
     use sbx_store::history::Context;
-    use sbx_store::workflows::{CommitOptions, DirectorySource};
+    use sbx_work::verbs;
+    use sbx_work::verbs::{CommitOptions, DirectorySource};
 
     use super::*;
 
@@ -193,7 +194,7 @@ mod tests {
             symlink(root.join(target), &link).unwrap();
             let (context, options) = (Context::of_branch("r", "main"), CommitOptions::default());
             let mut source = DirectorySource::new(&store, &link);
-            store.commit_to_branch(&call.task, &context, &options, &mut source).map(drop)
+            verbs::commit_to_branch(&store, &call.task, &context, &options, &mut source).map(drop)
         };
         commit_through_link("granted/own").unwrap();
         for target in ["private", "store/mounts/lowers", upper] {

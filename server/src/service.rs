@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
@@ -75,7 +76,7 @@ pub(crate) struct Admission {
 impl Service {
     /// `None` while another process has the store.
     pub fn try_open(dir: &Path, host: Host) -> Result<Option<Arc<Self>>> {
-        let store = match Store::try_open(dir) {
+        let store = match sbx_sync::open(dir) {
             Ok(store) => Arc::new(store),
             Err(sbx_store::Error::Busy(_)) => return Ok(None),
             Err(error) => return Err(error.into()),

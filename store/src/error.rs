@@ -184,7 +184,7 @@ impl Error {
 }
 
 /// `None` for data that is missing, if its commit `may_lack` some: a capture then does without.
-pub(crate) fn unless_lost<T>(result: Result<T>, may_lack: bool) -> Result<Option<T>> {
+pub fn unless_lost<T>(result: Result<T>, may_lack: bool) -> Result<Option<T>> {
     match result {
         Err(Error::MissingObject(_)) if may_lack => Ok(None),
         result => result.map(Some),

@@ -5,27 +5,18 @@ use std::sync::Arc;
 
 use crate::history::Feature;
 use crate::storage::{Disk, HostDisk};
-use crate::{Result, Store, maintenance, remote};
-
-const FEATURES: &[Feature] = &[
-    maintenance::FEATURE,
-    Feature {
-        settings: remote::SETTINGS,
-        repo_tables: remote::REPO_TABLES,
-        admit: |_, _, _| Ok(()),
-    },
-];
+use crate::{Result, Store, maintenance};
 
 impl Store {
     /// Opens the store at `path`, making it if need be. Fails at once with
     /// [`Error::Busy`](crate::Error::Busy) while another process has it.
     pub fn try_open(path: &Path) -> Result<Self> {
-        Self::try_open_on(path, Arc::new(HostDisk))
+        Self::try_open_on(path, Arc::new(HostDisk), &[])
     }
 
-    /// [`try_open`](Self::try_open), with every durable write going through `disk`.
-    pub fn try_open_on(path: &Path, disk: Arc<dyn Disk>) -> Result<Self> {
-        let store = Self::load(path, disk, FEATURES)?;
-        remote::attach(&store).map(|()| store)
+    /// [`try_open`](Self::try_open) with further `features`, and with every durable write going
+    /// through `disk`.
+    pub fn try_open_on(path: &Path, disk: Arc<dyn Disk>, features: &[Feature]) -> Result<Self> {
+        Self::load(path, disk, [&[maintenance::FEATURE], features].concat())
     }
 }

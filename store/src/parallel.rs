@@ -11,7 +11,7 @@ use crate::{IoContext, Result};
 const STACK_BYTES: usize = 512 << 20;
 const MAX_THREADS: usize = 32;
 
-pub(crate) fn threads() -> usize {
+pub fn threads() -> usize {
     static CORES: LazyLock<usize> =
         LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
     (*CORES).min(MAX_THREADS)

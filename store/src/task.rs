@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 
@@ -63,7 +64,7 @@ impl Task {
         self
     }
 
-    pub(crate) fn reaches(&self, real_path: impl FnOnce() -> std::io::Result<PathBuf>) -> bool {
+    pub fn reaches(&self, real_path: impl FnOnce() -> std::io::Result<PathBuf>) -> bool {
         self.reach.as_ref().is_none_or(|allowed| real_path().is_ok_and(|path| allowed(&path)))
     }
 

@@ -11,7 +11,7 @@ pub(crate) fn start(file: &File) {
 }
 
 /// Marks every page clean, so that the next store through a shared mapping moves the ctime.
-pub(crate) fn rearm_timestamps(file: &File) {
+pub fn rearm_timestamps(file: &File) {
     sync_file_range(file, libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE);
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
+use sbx_work::verbs;
 
 use crate::common::{
     Snapshot, TestEnv, Workspace, assert_contains, exit, noise, read_at, seeds, write_at,
@@ -37,9 +38,14 @@ impl Sample {
             if folded && round == 1 {
                 let store = sbx_store::Store::try_open(env.store()).unwrap();
                 for days in 1..70 {
-                    store
-                        .set_config(&crate::lab::task(), None, "undo-window", &format!("{days}d"))
-                        .unwrap();
+                    verbs::set_config(
+                        &store,
+                        &crate::lab::task(),
+                        None,
+                        "undo-window",
+                        &format!("{days}d"),
+                    )
+                    .unwrap();
                 }
             }
         }

@@ -6,8 +6,9 @@ use fastrand::Rng;
 use sbx_store::history::{Context, RefKind, Scope};
 use sbx_store::maintenance::PurgeOptions;
 use sbx_store::objects::CommitId;
-use sbx_store::workflows::{CommitOptions, RollbackOptions};
 use sbx_store::{Result, Store};
+use sbx_work::verbs;
+use sbx_work::verbs::{CommitOptions, RollbackOptions};
 
 use crate::common::{TestEnv, seeds};
 use crate::lab::{self, Files, NOW, REPO, assert_holds, task, version};
@@ -39,12 +40,13 @@ impl World {
     fn new(prepare: fn(&Store)) -> Self {
         let mut world = Self { env: TestEnv::direct(), history: Vec::new() };
         let store = Store::try_open(world.env.store()).unwrap();
-        store.init(&task(), world.env.mkdir("ws").path(), Some(REPO), None).unwrap();
+        verbs::init(&store, &task(), world.env.mkdir("ws").path(), Some(REPO), None).unwrap();
         for number in 0..VERSIONS {
             lab::put(&world.env.join("ws"), &version(number));
             world.history.push((world.commit(&store).unwrap(), version(number)));
             for days in 0..16 {
-                store.set_config(&task(), None, "undo-window", &format!("{}d", days + 1)).unwrap();
+                verbs::set_config(&store, &task(), None, "undo-window", &format!("{}d", days + 1))
+                    .unwrap();
             }
         }
         prepare(&store);
@@ -58,9 +60,14 @@ impl World {
     }
 
     fn commit(&self, store: &Store) -> Result<CommitId> {
-        Ok(store
-            .commit_workspace(&task(), &self.context(store)?, &CommitOptions::default(), None)?
-            .id)
+        Ok(verbs::commit_workspace(
+            &store,
+            &task(),
+            &self.context(store)?,
+            &CommitOptions::default(),
+            None,
+        )?
+        .id)
     }
 
     /// `kept` picks the commits that `action` must leave as they are.
@@ -95,7 +102,7 @@ impl World {
         self.env.sh("rm -r store; cp -a pristine store");
         lab::put(&self.env.join("ws"), &version(UNSAVED));
         let disk = SimDisk::over(self.env.store());
-        let open = || Store::try_open_on(self.env.store(), Arc::clone(&disk) as _).unwrap();
+        let open = || Store::try_open_on(self.env.store(), Arc::clone(&disk) as _, &[]).unwrap();
         let mut store = open();
         disk.fail_after(
             call,
@@ -155,8 +162,7 @@ fn a_commit_survives_every_fault() {
 fn a_rollback_survives_every_fault_and_saves_the_unsaved() {
     let rollback: Action = |world, store| {
         let (context, target) = (world.context(store)?, world.history[0].0.to_string());
-        store
-            .rollback(&task(), &context, &target, RollbackOptions::default(), None)
+        verbs::rollback(&store, &task(), &context, &target, RollbackOptions::default(), None)
             .map(|_| Vec::new())
     };
     World::new(|_| {}).try_every_fault(rollback, 0.., |world, store| {

@@ -1,18 +1,19 @@
 //! Requests that run at once, such as a collection beside commits and readers.
 
 use std::fs::File;
-use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::thread;
+use std::{io, thread};
 
 use fastrand::Rng;
 use sbx_store::history::{Context, RefKind, Thinned};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::{Disk, HostDisk, Writer};
-use sbx_store::workflows::{Capture, Captured, CommitOptions, DirectorySource, Goal};
 use sbx_store::{Result, Store};
+use sbx_work::verbs;
+use sbx_work::verbs::{Capture, Captured, CommitOptions, DirectorySource, Goal};
 
 use crate::common::{TestEnv, seeds, wait_until};
 use crate::lab::{self, Files, NOW, REPO, assert_holds, task, version};
@@ -49,7 +50,8 @@ fn a_commit_that_reused_dead_chunks_before_the_collection_began_keeps_them() {
             });
         });
         let context = Context::of_branch(REPO, "late");
-        store.commit_to_branch(&task(), &context, &CommitOptions::default(), &mut source).unwrap()
+        verbs::commit_to_branch(&store, &task(), &context, &CommitOptions::default(), &mut source)
+            .unwrap()
     });
     assert!(committed.added.bytes < 3000, "it was to reuse the dead chunks");
     assert_holds(&store, &[(committed.id, version(1))]);
@@ -98,7 +100,7 @@ fn a_commit_after_the_last_mark_stores_the_dying_chunks_again() {
     for on_removal in [false, true] {
         let (env, disk) =
             (TestEnv::direct(), Arc::new(Meddler { on_removal, ..Meddler::default() }));
-        let store = Arc::new(Store::try_open_on(env.store(), Arc::clone(&disk) as _).unwrap());
+        let store = Arc::new(Store::try_open_on(env.store(), Arc::clone(&disk) as _, &[]).unwrap());
         make_garbage(&env, &store);
         disk.store.set(Arc::downgrade(&store)).unwrap();
         store.gc(&task(), NOW).unwrap();
@@ -114,7 +116,8 @@ fn a_lease_keeps_a_commit_that_nothing_else_does() {
     let store = Store::try_open(env.store()).unwrap();
     let id = lab::commit(&store, "side", &env.join("side"), &version(9)).unwrap();
     let held = store.hold(id).unwrap();
-    store.delete_ref(&task(), &Context::of_branch(REPO, "side"), RefKind::Branch, "side").unwrap();
+    verbs::delete_ref(&store, &task(), &Context::of_branch(REPO, "side"), RefKind::Branch, "side")
+        .unwrap();
     assert_eq!(store.gc(&task(), NOW).unwrap().commits, 0);
     assert_holds(&store, &[(id, version(9))]);
     drop(held);
@@ -130,7 +133,7 @@ fn of_checkouts_into_one_directory_only_one_goes_ahead() {
     let ids = ids.map(|id| id.unwrap().to_string());
     for round in 0..5 {
         let (to, context) = (env.join(format!("out{round}")), Context::of_branch(REPO, "main"));
-        let checkout = |id| store.checkout_to(&task(), &context, id, None, &to).is_ok();
+        let checkout = |id| verbs::checkout_to(&store, &task(), &context, id, None, &to).is_ok();
         let done = thread::scope(|scope| {
             ids.each_ref().map(|id| scope.spawn(|| checkout(id))).map(|one| one.join().unwrap())
         });

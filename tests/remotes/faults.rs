@@ -1,7 +1,8 @@
 //! A network that fails, through the proxy.
 
 mod s3 {
-    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::SeqCst;
     use std::sync::{Mutex, mpsc};
     use std::time::Duration;
 

@@ -111,7 +111,8 @@ pub(crate) fn clear_stale_socket(path: &Path) -> bool {
 
 /// The process at the other end, unless it is hidden in another pid namespace.
 pub(crate) fn peer(stream: &UnixStream) -> Option<Pid> {
-    use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+    use nix::sys::socket::getsockopt;
+    use nix::sys::socket::sockopt::PeerCredentials;
     Pid::from_raw(getsockopt(stream, PeerCredentials).ok()?.pid())
 }
 

@@ -9,8 +9,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sbx_store::workflows::Committed;
 use sbx_store::{Result, Store};
+use sbx_work::verbs::Committed;
 
 use crate::capture::staging::Tmpfs;
 use crate::doctor::{self, Check};

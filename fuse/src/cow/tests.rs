@@ -5,8 +5,9 @@ use sbx_store::content::{FileSource, image, read};
 use sbx_store::history::{Context, Role};
 use sbx_store::objects::Content;
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{Capture, Captured, Goal, VmParts};
 use sbx_store::{ErrorKind, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::{Capture, Captured, Goal, VmParts};
 use tempfile::TempDir;
 
 use super::layer::Record;
@@ -35,7 +36,8 @@ impl Fixture {
     fn commit(&self, write: impl Fn(&Writer) -> Result<Image> + Send) -> StoredImage {
         let (task, context) = (Task::new("test"), Context::of_branch("vm", "main"));
         let mut source = OneImage(write, Image::default());
-        let id = self.store.commit_aside(&task, &context, None, Role::Base, "", &mut source);
+        let id =
+            verbs::commit_aside(&self.store, &task, &context, None, Role::Base, "", &mut source);
         StoredImage { commit: self.store.hold(id.unwrap()).unwrap(), image: source.1 }
     }
 

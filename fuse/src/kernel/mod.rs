@@ -10,14 +10,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+pub use probe::{OverlayDriver, fuse_available};
+pub(crate) use probe::{may_mount, overlay_driver_for};
+pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use sbx_store::{IoContext, Result, Store};
-
-pub use probe::{OverlayDriver, fuse_available};
-pub(crate) use probe::{may_mount, overlay_driver_for};
-pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
 pub(crate) use session::{Access, Session};
 
 use crate::error::MountError;

@@ -7,8 +7,9 @@ use sbx_store::content::path;
 use sbx_store::history::{Held, Workspace, WorkspaceError};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::{Intent, Lookup, Table};
-use sbx_store::workflows::NewWorkspace;
 use sbx_store::{ErrorKind, Result, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::NewWorkspace;
 use serde::{Deserialize, Serialize};
 
 use super::{ACTOR, Mounts};
@@ -63,7 +64,7 @@ impl Mounts {
         }
         self.check_no_view(dir)?;
         let new = NewWorkspace { dir: Some(dir.into()), branch: None, is_new_branch: false };
-        store.check_new_workspaces(task, repo, &[new])?;
+        verbs::check_new_workspaces(&store, task, repo, &[new])?;
         if Workspace::at(store.records(), dir)?.is_some_and(|old| !old.is_missing()) {
             return Err(WorkspaceError::NotEmpty(dir.into()).into());
         }

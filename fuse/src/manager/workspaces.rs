@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use sbx_store::history::{Context, Head, Held, Workspace};
-use sbx_store::workflows::{NewWorkspace, RemoveOptions, Removed, WorkingCopy};
 use sbx_store::{Error, Result, Store, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::{NewWorkspace, RemoveOptions, Removed, WorkingCopy};
 
 use super::Mounts;
 use crate::kernel;
@@ -43,12 +44,12 @@ impl Mounts {
             None => store.resolve(task, context, revision)?.repo,
         };
         kernel::fuse_available()?;
-        store.check_new_workspaces(task, &repo, forks)?;
+        verbs::check_new_workspaces(&store, task, &repo, forks)?;
         let mut copy = self.enter(context)?;
         let copy = copy.as_mut().map(|copy| copy as &mut dyn WorkingCopy);
-        let commit = store.fork_point(task, context, revision, copy)?;
+        let commit = verbs::fork_point(&store, task, context, revision, copy)?;
         let workspaces = self.add(task, "fork", &repo, &commit, forks, allow_other)?;
-        store.warn_of_links_back(task, context, &commit)?;
+        verbs::warn_of_links_back(&store, task, context, &commit)?;
         Ok((commit, workspaces))
     }
 
@@ -69,7 +70,7 @@ impl Mounts {
             workspaces.push(Workspace { dir, tie: self.host.tie(repo, commit)?, head });
         }
         let _claim = self.claims.take(workspaces.iter().map(|new| new.dir.clone()).collect());
-        store.check_new_workspaces(task, repo, new)?;
+        verbs::check_new_workspaces(&store, task, repo, new)?;
         workspaces.iter().try_for_each(|workspace| self.check_no_view(&workspace.dir))?;
         let mount = |workspace: &Workspace| {
             task.check()?;
@@ -77,7 +78,8 @@ impl Mounts {
             Ok((workspace.dir.clone(), Arc::new(self.host.mount(workspace)?)))
         };
         let added = workspaces.iter().map(mount).collect::<Result<Vec<_>>>().and_then(|mounted| {
-            store.add_workspaces(task, command, repo, commit, new, &workspaces).map(|()| mounted)
+            verbs::add_workspaces(&store, task, command, repo, commit, new, &workspaces)
+                .map(|()| mounted)
         });
         match added {
             Ok(mounted) => self.workspaces.lock().extend(mounted),
@@ -145,7 +147,7 @@ impl Mounts {
         let mut copy = mounted.and_then(|mounted| mounted.vm_copy());
         let copy = copy.as_mut().map(|copy| copy as &mut dyn WorkingCopy);
         let everything = RemoveOptions { delete: true, ..options };
-        let removed = store.remove_workspace(task, workspace.clone(), everything, copy);
+        let removed = verbs::remove_workspace(&store, task, workspace.clone(), everything, copy);
         let removed = removed.inspect_err(|_| drop(self.mounted_claimed(&workspace)))?;
 
         let mounted = self.workspaces.lock().remove(&dir);

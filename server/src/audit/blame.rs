@@ -7,6 +7,7 @@ use sbx_proto::{BlameLine, BlameReply, BlameRequest};
 use sbx_store::Store;
 use sbx_store::content::patch;
 use sbx_store::objects::CommitId;
+use sbx_work::audit;
 
 use crate::Result;
 use crate::call::Call;
@@ -27,7 +28,7 @@ pub(super) fn blame(
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
     let path = context.tree_path(&request.path)?;
-    let blame = service.store.blame(&call.task, &commit, &path)?;
+    let blame = audit::blame(&service.store, &call.task, &commit, &path)?;
     let (mut described, mut reply, mut bytes) = (HashMap::new(), BlameReply::default(), 0);
     let lines = patch::lines(&blame.text).into_iter().zip(&blame.lines);
     for (number, (text, (origin, index))) in (1..).zip(lines) {

@@ -3,7 +3,8 @@
 //! A command cannot tell whether a call that was cut off took effect, so it cannot repeat one. A
 //! server that is leaving therefore waits for these, and tells each to try again.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use tonic::codegen::http::HeaderMap;
 

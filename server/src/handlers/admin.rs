@@ -8,6 +8,7 @@ use sbx_proto::{
     VerifyRequest,
 };
 use sbx_store::history::RefKind;
+use sbx_work::verbs;
 
 use super::convert;
 use super::place::{self, given};
@@ -45,7 +46,7 @@ pub(super) fn remove_repo(
     request: RemoveRepoRequest,
 ) -> Result<RemoveRepoReply> {
     call.check_repo(&request.repo)?;
-    service.store.remove_repo(&call.task, &request.repo, request.force)?;
+    verbs::remove_repo(&service.store, &call.task, &request.repo, request.force)?;
     Ok(RemoveRepoReply { repo: request.repo })
 }
 
@@ -55,7 +56,9 @@ pub(super) fn get_config(
     request: GetConfigRequest,
 ) -> Result<GetConfigReply> {
     let repo = place::optional_repo(call, &request.repo)?;
-    Ok(GetConfigReply { settings: service.store.config(&call.task, repo, given(&request.key))? })
+    Ok(GetConfigReply {
+        settings: verbs::config(&service.store, &call.task, repo, given(&request.key))?,
+    })
 }
 
 pub(super) fn set_config(
@@ -65,7 +68,7 @@ pub(super) fn set_config(
 ) -> Result<SetConfigReply> {
     let repo = place::optional_repo(call, &request.repo)?;
     call.require(need_to_set(repo, &request.key))?;
-    service.store.set_config(&call.task, repo, &request.key, &request.value)?;
+    verbs::set_config(&service.store, &call.task, repo, &request.key, &request.value)?;
     Ok(SetConfigReply { key: request.key, value: request.value.trim().to_owned() })
 }
 

@@ -8,10 +8,11 @@ use sbx_proto::{self as proto, CommitReply, CommitRequest, IdRange};
 use sbx_store::Store;
 use sbx_store::content::Dialect;
 use sbx_store::history::{Context, parse_time};
-use sbx_store::host::{IdMap, Owners};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{
+use sbx_work::host::{IdMap, Owners};
+use sbx_work::verbs;
+use sbx_work::verbs::{
     Below, Capture, Captured, CommitOptions, Committed, DirectorySource, Goal, ImageInput,
     OverlaySource, RequestId, SnapshotSource,
 };
@@ -47,10 +48,11 @@ pub(crate) fn plain(
 ) -> Result<CommitReply> {
     let (store, context) = (&*service.store, place::context(service, call, &request.scope)?);
     let options = options(service, call, &context, request)?;
-    let to_branch =
-        |source: &mut dyn Capture| store.commit_to_branch(&call.task, &context, &options, source);
+    let to_branch = |source: &mut dyn Capture| {
+        verbs::commit_to_branch(&store, &call.task, &context, &options, source)
+    };
     let committed = match &request.source {
-        None => store.commit_workspace(&call.task, &context, &options, None)?,
+        None => verbs::commit_workspace(&store, &call.task, &context, &options, None)?,
         Some(Source::Dir(dir)) => {
             to_branch(&mut DirectorySource::new(store, &call.host_path(dir)?))?
         }

@@ -10,7 +10,7 @@ use sbx_store::content::walk::Link;
 use sbx_store::history::Workspace;
 use sbx_store::objects::{Body, CommitId, Content, Entry, Timestamp};
 use sbx_store::storage::{Added, Logged};
-use sbx_store::workflows::{RemoveOptions, Removed};
+use sbx_work::verbs::{RemoveOptions, Removed};
 
 use crate::Result;
 use crate::call::Call;
@@ -79,7 +79,7 @@ pub(crate) fn entry(path: &[u8], entry: &Entry) -> proto::Entry {
         mtime_seconds: meta.mtime.seconds,
         mtime_nanos: meta.mtime.nanos,
         id: Link::of_body(&entry.body)
-            .filter(|_| !sbx_store::ext4::is_guest(&entry.body))
+            .filter(|_| !sbx_work::ext4::is_guest(&entry.body))
             .map(|link| link.object().0.to_string())
             .unwrap_or_default(),
         xattrs: xattrs.collect(),

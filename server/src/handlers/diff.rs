@@ -5,7 +5,8 @@ use std::mem;
 use prost::Message;
 use sbx_proto::{self as proto, ChangeKind, DiffDetail, DiffReply, DiffRequest};
 use sbx_store::history::Context;
-use sbx_store::workflows::{Described, Detail, DiffOptions, WorkingCopy};
+use sbx_work::verbs;
+use sbx_work::verbs::{Described, Detail, DiffOptions, WorkingCopy};
 
 use super::convert;
 use super::place::{self, given};
@@ -42,21 +43,22 @@ pub(crate) fn plain(
     let (mut batches, mut relay) = (Batches::new(request, sink), Relay::default());
     let mut emit = |described| relay.pass(batches.push(change(described)));
     // With neither side named, only a workspace gives anything to compare.
-    let compared =
-        if request.new.is_empty() && (context.workspace.is_some() || request.old.is_empty()) {
-            let old = given(&request.old).map(hold).transpose()?;
-            store
-                .diff_workspace(&call.task, &context, old.as_ref(), &options, copy, &mut emit)
-                .map(drop)
-        } else {
-            store.diff_commits(
-                &call.task,
-                Some(&hold(&request.old)?),
-                &hold(&request.new)?,
-                &options,
-                &mut emit,
-            )
-        };
+    let compared = if request.new.is_empty()
+        && (context.workspace.is_some() || request.old.is_empty())
+    {
+        let old = given(&request.old).map(hold).transpose()?;
+        verbs::diff_workspace(&store, &call.task, &context, old.as_ref(), &options, copy, &mut emit)
+            .map(drop)
+    } else {
+        verbs::diff_commits(
+            &store,
+            &call.task,
+            Some(&hold(&request.old)?),
+            &hold(&request.new)?,
+            &options,
+            &mut emit,
+        )
+    };
     relay.finish(compared)?;
     batches.flush()
 }

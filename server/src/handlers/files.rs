@@ -7,10 +7,11 @@ use sbx_proto::{
     ListFilesReply, ListFilesRequest, ReadFileReply, ReadFileRequest, ReadTarReply, ReadTarRequest,
 };
 use sbx_store::IoContext;
-use sbx_store::archive::write_tar;
 use sbx_store::content::read;
 use sbx_store::objects::Content;
 use sbx_store::storage::Objects;
+use sbx_sync::archive::write_tar;
+use sbx_work::ext4;
 
 use super::{convert, place};
 use crate::Result;
@@ -35,7 +36,7 @@ pub(super) fn list(
     };
     let commit = place::hold(service, call, &context, &rev)?;
     let mut key = Vec::new();
-    for (path, entry) in service.store.view(&call.task).list(
+    for (path, entry) in ext4::view(&service.store, &call.task).list(
         &commit.tree,
         &place::path(&context, request.path)?,
         request.recursive,
@@ -63,7 +64,7 @@ pub(super) fn read(
 ) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
-    let objects = &service.store.view(&call.task);
+    let objects = &ext4::view(&service.store, &call.task);
     let content = objects.content(&commit.tree, &place::path(&context, request.path)?)?;
     let size = content.size();
     let end = size.min(request.offset.saturating_add(request.length.unwrap_or(u64::MAX)));
@@ -115,7 +116,8 @@ pub(super) fn read_tar(
 ) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
-    let (view, path) = (service.store.view(&call.task), place::path(&context, request.path)?);
+    let (view, path) =
+        (ext4::view(&service.store, &call.task), place::path(&context, request.path)?);
     let (tree, path) = match view.is_inside_disk(&commit.tree, &path)? {
         true => (view.extract(&commit.tree, &path)?, &[][..]),
         false => (commit.tree.clone(), &path[..]),

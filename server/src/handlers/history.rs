@@ -10,7 +10,8 @@ use sbx_store::Store;
 use sbx_store::content::diff;
 use sbx_store::history::{Context, RefKind, parse_time};
 use sbx_store::objects::{Commit, CommitId};
-use sbx_store::workflows::LogQuery;
+use sbx_work::verbs;
+use sbx_work::verbs::LogQuery;
 
 use super::convert;
 use super::place::{self, given};
@@ -23,7 +24,7 @@ pub(super) fn log(service: &Service, call: &Call, request: LogRequest) -> Result
     let context = place::context(service, call, &request.scope)?;
     let mut query = query(&context, &request)?;
     loop {
-        let found = service.store.log(&call.task, &context, &query)?;
+        let found = verbs::log(&service.store, &call.task, &context, &query)?;
         let describer = Describer::new(&service.store, &found.repo)?;
         let mut page = Page::new(request.page_size, "")?;
         for (id, commit) in &found.commits {
@@ -101,7 +102,7 @@ pub(super) fn annotate(
 ) -> Result<AnnotateReply> {
     let context = place::context(service, call, &request.scope)?;
     let (id, annotations) =
-        service.store.annotate(&call.task, &context, &request.rev, &request.annotations)?;
+        verbs::annotate(&service.store, &call.task, &context, &request.rev, &request.annotations)?;
     Ok(AnnotateReply { id: convert::id(id), annotations })
 }
 

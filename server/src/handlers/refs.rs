@@ -5,6 +5,7 @@ use sbx_proto::{
     ListRefsReply, ListRefsRequest,
 };
 use sbx_store::history::RefKind;
+use sbx_work::verbs;
 
 use super::{convert, place};
 use crate::call::Call;
@@ -50,7 +51,8 @@ pub(super) fn create(
     request: CreateRefRequest,
 ) -> Result<CreateRefReply> {
     let (context, kind) = (place::context(service, call, &request.scope)?, kind(request.kind)?);
-    let id = service.store.create_ref(
+    let id = verbs::create_ref(
+        &service.store,
         &call.task,
         &context,
         kind,
@@ -67,6 +69,12 @@ pub(super) fn delete(
     request: DeleteRefRequest,
 ) -> Result<DeleteRefReply> {
     let context = place::context(service, call, &request.scope)?;
-    let id = service.store.delete_ref(&call.task, &context, kind(request.kind)?, &request.name)?;
+    let id = verbs::delete_ref(
+        &service.store,
+        &call.task,
+        &context,
+        kind(request.kind)?,
+        &request.name,
+    )?;
     Ok(DeleteRefReply { name: request.name, id: convert::id(id) })
 }

@@ -6,7 +6,8 @@ use sbx_proto::{
 };
 use sbx_store::Store;
 use sbx_store::history::Context;
-use sbx_store::workflows::{CheckoutOptions, RollbackOptions, Switch, Unsaved, WorkingCopy};
+use sbx_work::verbs;
+use sbx_work::verbs::{CheckoutOptions, RollbackOptions, Switch, Unsaved, WorkingCopy};
 
 use super::place::{self, given};
 use super::{admin, convert};
@@ -40,7 +41,8 @@ pub(crate) fn plain_checkout(
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let new_branch = given(&request.new_branch);
     if let Some(to) = call.optional_host_path(&request.to)? {
-        let workspace = store.checkout_to(&call.task, &context, &request.rev, new_branch, &to)?;
+        let workspace =
+            verbs::checkout_to(&store, &call.task, &context, &request.rev, new_branch, &to)?;
         let done = call.task.progress();
         return Ok(CheckoutReply {
             workspace: Some(convert::workspace(&workspace)),
@@ -53,7 +55,7 @@ pub(crate) fn plain_checkout(
         });
     }
     let options = CheckoutOptions { new_branch: new_branch.map(str::to_owned), save: request.save };
-    let switched = store.checkout(&call.task, &context, &request.rev, &options, copy)?;
+    let switched = verbs::checkout(&store, &call.task, &context, &request.rev, &options, copy)?;
     Ok(CheckoutReply {
         workspace: switched.workspace.as_ref().map(convert::workspace),
         saved: convert::id(switched.saved),
@@ -89,7 +91,7 @@ pub(crate) fn plain_rollback(
         dry_run: request.dry_run,
     };
     let options = RollbackOptions { how, expect: expect.map(|resolved| resolved.id) };
-    let switched = store.rollback(&call.task, &context, &request.rev, options, copy)?;
+    let switched = verbs::rollback(&store, &call.task, &context, &request.rev, options, copy)?;
     let mut reply = RollbackReply {
         id: convert::id(switched.id),
         previous: convert::id(switched.previous),
@@ -121,7 +123,7 @@ pub(crate) fn plain_undo(
 ) -> Result<UndoReply> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     call.require(need_to_undo(store, call, &context, given(&request.operation))?)?;
-    let undone = store.undo(&call.task, &context, given(&request.operation), copy)?;
+    let undone = verbs::undo(&store, &call.task, &context, given(&request.operation), copy)?;
     Ok(UndoReply {
         undone: Some(convert::operation(store, &undone.operation)?),
         head: convert::id(undone.workspace.and_then(|workspace| workspace.head.commit)),

@@ -6,12 +6,13 @@ use std::os::unix::fs::FileExt;
 
 use sbx_proto::upload_request::Part;
 use sbx_proto::{CommitReply, Extent, UploadFile, UploadHeader, UploadRequest};
-use sbx_store::archive::TarSource;
 use sbx_store::content::PAGE_BYTES;
 use sbx_store::objects::{DISKS, MEMORY, VMSTATE};
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{Capture, Captured, Goal, ImageInput, SnapshotSource};
 use sbx_store::{IoContext, Store};
+use sbx_sync::archive::TarSource;
+use sbx_work::verbs;
+use sbx_work::verbs::{Capture, Captured, Goal, ImageInput, SnapshotSource};
 
 use super::commit::{self, MAX_DISKS};
 use super::place::{self, given};
@@ -40,7 +41,8 @@ pub(super) fn upload(
     let context = place::context(service, call, &request.scope)?;
     let options = commit::options(service, call, &context, &request)?;
     let mut upload = Upload { store: &service.store, header, parts, relay: Relay::default() };
-    let committed = service.store.commit_to_branch(&call.task, &context, &options, &mut upload);
+    let committed =
+        verbs::commit_to_branch(&service.store, &call.task, &context, &options, &mut upload);
     commit::reply(call, &context, upload.relay.finish(committed)?)
 }
 

@@ -7,9 +7,9 @@ use sbx_proto::{
     InitRequest, ListWorkspacesReply, ListWorkspacesRequest, RemoveWorkspaceReply,
     RemoveWorkspaceRequest, StatusReply, StatusRequest,
 };
-use sbx_store::Store;
 use sbx_store::history::RefKind;
-use sbx_store::workflows::{NewWorkspace, WorkingCopy};
+use sbx_work::verbs;
+use sbx_work::verbs::{NewWorkspace, WorkingCopy};
 
 use super::convert;
 use super::place::{self, given};
@@ -21,9 +21,9 @@ use crate::{Error, Result};
 pub(super) fn init(service: &Service, call: &Call, request: InitRequest) -> Result<InitReply> {
     let (dir, repo) = (call.host_path(&request.dir)?, place::optional_repo(call, &request.repo)?);
     if repo.is_none() {
-        call.check_repo(&Store::default_repo_name(&dir)?)?;
+        call.check_repo(&verbs::default_repo_name(&dir)?)?;
     }
-    let workspace = service.store.init(&call.task, &dir, repo, given(&request.branch))?;
+    let workspace = verbs::init(&service.store, &call.task, &dir, repo, given(&request.branch))?;
     Ok(InitReply { workspace: Some(convert::workspace(&workspace)), ..InitReply::default() })
 }
 
@@ -50,7 +50,7 @@ pub(crate) fn plain_status(
     copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<StatusReply> {
     let context = place::context(service, call, &request.scope)?;
-    let (workspace, all) = service.store.status(&call.task, &context, copy)?;
+    let (workspace, all) = verbs::status(&service.store, &call.task, &context, copy)?;
     let tip = |branch| service.store.read_ref(&workspace.tie.repo, RefKind::Branch, branch);
     let (changes, truncated) = convert::changes(&all, request.max_changes);
     Ok(StatusReply {
@@ -96,7 +96,8 @@ pub(crate) fn plain_fork(
         );
     }
     let context = place::context(service, call, &request.scope)?;
-    let forked = service.store.fork(
+    let forked = verbs::fork(
+        &service.store,
         &call.task,
         &context,
         &request.rev,
@@ -138,11 +139,11 @@ pub(super) fn attach(
 ) -> Result<AttachWorkspaceReply> {
     let (dir, scope) = (call.host_path(&request.dir)?, request.scope.unwrap_or_default());
     let mut repo = place::optional_repo(call, &scope.repo)?;
-    if repo.is_none() && service.store.former_workspace(&call.task, &dir)?.is_none() {
+    if repo.is_none() && verbs::former_workspace(&service.store, &call.task, &dir)?.is_none() {
         repo = place::optional_repo(call, &scope.default_repo)?;
     }
     let workspace =
-        service.store.attach(&call.task, &dir, repo, given(&scope.branch), &request.rev)?;
+        verbs::attach(&service.store, &call.task, &dir, repo, given(&scope.branch), &request.rev)?;
     Ok(AttachWorkspaceReply {
         workspace: Some(convert::workspace(&workspace)),
         ..AttachWorkspaceReply::default()
@@ -158,7 +159,13 @@ pub(super) fn remove(
     if let Some(reply) = service.offer(|area| area.remove_workspace(service, call, &request))? {
         return Ok(reply);
     }
-    let workspace = service.store.workspace_at(&call.task, &dir)?;
+    let workspace = verbs::workspace_at(&service.store, &call.task, &dir)?;
     let options = convert::remove_options(&request);
-    Ok(convert::removed(&service.store.remove_workspace(&call.task, workspace, options, None)?))
+    Ok(convert::removed(&verbs::remove_workspace(
+        &service.store,
+        &call.task,
+        workspace,
+        options,
+        None,
+    )?))
 }

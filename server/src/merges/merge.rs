@@ -3,7 +3,8 @@
 use prost::Message;
 use sbx_proto::{self as proto, MergeOutcome, MergeReply, ResolutionKind};
 use sbx_store::history::Context;
-use sbx_store::merge::{Choices, Conflict, MergeOptions, Merged, Outcome, Resolution, Side};
+use sbx_work::merge;
+use sbx_work::merge::{Choices, Conflict, MergeOptions, Merged, Outcome, Resolution, Side};
 
 use crate::call::Call;
 use crate::handlers::{convert, place};
@@ -25,7 +26,14 @@ pub(super) fn merge(
         no_fast_forward: request.no_fast_forward,
         ..options(service, call, &context, request.options, &request.paths)?
     };
-    Ok(reply(service.store.merge(&call.task, &context, named(&request.rev)?, &options, None)?))
+    Ok(reply(merge::merge(
+        &service.store,
+        &call.task,
+        &context,
+        named(&request.rev)?,
+        &options,
+        None,
+    )?))
 }
 
 pub(super) fn revert(
@@ -39,7 +47,8 @@ pub(super) fn revert(
         ..options(service, call, &context, request.options, &request.paths)?
     };
     let parent = request.parent.max(1) as usize;
-    Ok(reply(service.store.revert(
+    Ok(reply(merge::revert(
+        &service.store,
         &call.task,
         &context,
         named(&request.rev)?,
@@ -56,7 +65,7 @@ pub(super) fn finish(
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
     let options = options(service, call, &context, request.options, &[])?;
-    Ok(reply(service.store.continue_merge(&call.task, &context, &options, None)?))
+    Ok(reply(merge::continue_merge(&service.store, &call.task, &context, &options, None)?))
 }
 
 pub(super) fn abort(
@@ -65,7 +74,7 @@ pub(super) fn abort(
     request: proto::AbortMergeRequest,
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
-    Ok(reply(service.store.abort_merge(&call.task, &context, None)?))
+    Ok(reply(merge::abort_merge(&service.store, &call.task, &context, None)?))
 }
 
 pub(super) fn amend_status(
@@ -78,7 +87,7 @@ pub(super) fn amend_status(
     };
     let scope = proto::Scope { dir: workspace.dir.clone(), ..proto::Scope::default() };
     let context = place::context(service, call, &Some(scope))?;
-    let Some(unfinished) = service.store.unfinished_merge(&call.task, &context)? else {
+    let Some(unfinished) = merge::unfinished_merge(&service.store, &call.task, &context)? else {
         reply.merging.clear();
         return Ok(());
     };

@@ -3,6 +3,7 @@
 use bstr::BString;
 use sbx_proto::{RestoreReply, RestoreRequest};
 use sbx_store::history::Context;
+use sbx_work::merge;
 
 use crate::call::Call;
 use crate::handlers::{convert, place};
@@ -43,9 +44,10 @@ pub(super) fn restore(
         Some(dir) => {
             check_count(&request.paths)?;
             let paths: Vec<_> = request.paths.into_iter().map(BString::from).collect();
-            store.restore_to(task, &source, &paths, &dir)?
+            merge::restore_to(&store, task, &source, &paths, &dir)?
         }
-        None => store.restore(
+        None => merge::restore(
+            &store,
             task,
             &context,
             &source,

@@ -5,7 +5,7 @@ use sbx_proto::{
     RemoveWorkspaceRequest, Scope,
 };
 use sbx_store::history::Workspace;
-use sbx_store::workflows::{NewWorkspace, WorkingCopy};
+use sbx_work::verbs::{NewWorkspace, WorkingCopy};
 
 use crate::Result;
 use crate::area::Offer;

@@ -12,6 +12,7 @@ use sbx_proto::{
     RollbackRequest, StatusReply, StatusRequest, UndoReply, UndoRequest,
 };
 use sbx_store::Store;
+use sbx_work::verbs;
 
 use crate::Result;
 use crate::area::{Area, Offer};
@@ -83,7 +84,8 @@ impl Area for State {
         lazy::in_vm(service, call, &request.scope, |copy| {
             let context = place::context(service, call, &request.scope)?;
             let options = commit::options(service, call, &context, request)?;
-            let committed = service.store.commit_workspace(&call.task, &context, &options, copy)?;
+            let committed =
+                verbs::commit_workspace(&service.store, &call.task, &context, &options, copy)?;
             commit::reply(call, &context, committed)
         })
     }

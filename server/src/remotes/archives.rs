@@ -11,8 +11,9 @@ use sbx_proto::{
     ImportStreamRequest,
 };
 use sbx_store::IoContext;
-use sbx_store::archive::{Compression, Export, Format, ImportOptions};
-use sbx_store::workflows::CommitOptions;
+use sbx_sync::archive;
+use sbx_sync::archive::{Compression, Export, Format, ImportOptions};
+use sbx_work::verbs::CommitOptions;
 
 use super::is_behind;
 use crate::call::Call;
@@ -68,12 +69,12 @@ pub(super) fn export(
     let exported = match output {
         Some(output) => {
             call.require(crate::grant::Need::Write)?;
-            service.store.export_to_file(&call.task, &context, export, &output)?
+            archive::export_to_file(&service.store, &call.task, &context, export, &output)?
         }
         None => {
             let mut out =
                 BufWriter::with_capacity(PIECE_BYTES, Pieces { sink, relay: Relay::default() });
-            let exported = service.store.export(&call.task, &context, export, &mut out);
+            let exported = archive::export(&service.store, &call.task, &context, export, &mut out);
             out.into_parts().0.relay.finish(exported)?
         }
     };
@@ -180,7 +181,7 @@ fn import_from(
             ..CommitOptions::default()
         },
     };
-    let imported = service.store.import(&call.task, &context, file()?, options)?;
+    let imported = archive::import(&service.store, &call.task, &context, file()?, options)?;
     let format = FORMATS.iter().find(|(_, format)| *format == imported.format);
     Ok(ImportReply {
         id: imported.id.to_string(),

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use sbx_store::remote::{AutoPusher, Credentials};
 use sbx_store::{Store, Task};
+use sbx_sync::remote;
+use sbx_sync::remote::{AutoPusher, Credentials};
 
 use crate::{Error, Result};
 
@@ -49,12 +50,11 @@ fn run(store: &Store, task: &Task) {
             let now = Instant::now();
             if now >= next_lease {
                 next_lease = now + LEASE_CHECK;
-                store.renew_leases(task)?;
+                remote::renew_leases(&store, task)?;
             }
             if now >= next_trim {
                 next_trim = now + REST_AFTER_FUTILE_TRIM;
-                if store
-                    .trim_cache(task, &Credentials::default())?
+                if remote::trim_cache(&store, task, &Credentials::default())?
                     .is_none_or(|evicted| evicted.freed_bytes > 0)
                 {
                     next_trim = Instant::now() + SIZE_CHECK.max(now.elapsed() * REST_PER_TRIM);

@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use sbx_proto::{self as proto, AwsCredentials};
 use sbx_store::Store;
 use sbx_store::history::{Context, RefKind};
-use sbx_store::remote::Credentials;
+use sbx_sync::remote;
+use sbx_sync::remote::Credentials;
 
 use crate::Result;
 use crate::area::{Area, Offer};
@@ -41,7 +42,7 @@ pub(crate) struct State {
 impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
-        store.set_ambient_credentials(from_environment());
+        remote::set_ambient_credentials(&store, from_environment());
         Ok(Self { background: Mutex::default() })
     }
 }
@@ -98,7 +99,8 @@ impl Area for State {
         let Some(workspace) = &reply.workspace else {
             return Ok(());
         };
-        let unpushed = service.store.unpushed(&call.task, &workspace.repo, &workspace.branch)?;
+        let unpushed =
+            remote::unpushed(&service.store, &call.task, &workspace.repo, &workspace.branch)?;
         reply.unpushed.extend(
             unpushed.into_iter().map(|(remote, commits)| proto::Unpushed { remote, commits }),
         );
@@ -113,7 +115,7 @@ impl Area for State {
         request: &proto::CheckoutRequest,
     ) -> Offer<proto::CheckoutReply> {
         let store = &service.store;
-        if request.lazy || !store.has_borrowed()? {
+        if request.lazy || !remote::has_borrowed(&store)? {
             return Ok(None);
         }
         let context = place::context(service, call, &request.scope)?;
@@ -122,7 +124,12 @@ impl Area for State {
         };
         let workspace = context.workspace.filter(|_| request.to.is_empty());
         let head = workspace.and_then(|workspace| store.hold(workspace.head.commit?).ok());
-        store.prefetch_tree(&call.task, &target.tree, head.as_ref().map(|head| &head.tree))?;
+        remote::prefetch_tree(
+            &store,
+            &call.task,
+            &target.tree,
+            head.as_ref().map(|head| &head.tree),
+        )?;
         Ok(None)
     }
 }

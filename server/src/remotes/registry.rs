@@ -4,7 +4,8 @@ use sbx_proto::{
     self as proto, AddRemoteRequest, ListRemotesReply, ListRemotesRequest, RemoteRef, RemoteReply,
     RemoveRemoteRequest, ShowRemoteReply, ShowRemoteRequest,
 };
-use sbx_store::remote::{Address, Remote};
+use sbx_sync::remote;
+use sbx_sync::remote::{Address, Remote};
 
 use super::credentials;
 use crate::Result;
@@ -37,7 +38,7 @@ pub(super) fn add(
     let context = place::context(service, call, &request.scope)?;
     let proto::Remote { name, url, endpoint, region } = request.remote.unwrap_or_default();
     let remote = Remote { name, address: Address::new(&url, given(&endpoint), given(&region))? };
-    service.store.add_remote(&call.task, context.repo()?, &remote)?;
+    remote::add_remote(&service.store, &call.task, context.repo()?, &remote)?;
     Ok(reply(context.repo()?, remote))
 }
 
@@ -48,7 +49,7 @@ pub(super) fn remove(
 ) -> Result<RemoteReply> {
     let context = place::context(service, call, &request.scope)?;
     let repo = context.repo()?;
-    Ok(reply(repo, service.store.remove_remote(&call.task, repo, &request.name)?))
+    Ok(reply(repo, remote::remove_remote(&service.store, &call.task, repo, &request.name)?))
 }
 
 pub(super) fn list(
@@ -57,7 +58,7 @@ pub(super) fn list(
     request: ListRemotesRequest,
 ) -> Result<ListRemotesReply> {
     let context = place::context(service, call, &request.scope)?;
-    let remotes = service.store.remotes(&call.task, context.repo()?)?;
+    let remotes = remote::remotes(&service.store, &call.task, context.repo()?)?;
     Ok(ListRemotesReply { remotes: remotes.into_iter().map(message).collect() })
 }
 
@@ -68,8 +69,13 @@ pub(super) fn show(
 ) -> Result<ShowRemoteReply> {
     let (context, keys) =
         (place::context(service, call, &request.scope)?, credentials(call, request.credentials)?);
-    let found =
-        service.store.remote_refs(&call.task, context.repo()?, given(&request.remote), &keys)?;
+    let found = remote::remote_refs(
+        &service.store,
+        &call.task,
+        context.repo()?,
+        given(&request.remote),
+        &keys,
+    )?;
     let token = |found: &RemoteRef| format!("{} {}", found.kind, found.name);
     let mut refs = [("branch", found.branches), ("tag", found.tags)]
         .into_iter()

@@ -6,7 +6,8 @@ use sbx_proto::{
 };
 use sbx_store::history::{Context, WorkspaceError, parse_size};
 use sbx_store::objects::CommitId;
-use sbx_store::remote::{
+use sbx_sync::remote;
+use sbx_sync::remote::{
     CollectOptions, Credentials, Moved, PullOptions, PushOptions, Traffic, Transferred,
 };
 
@@ -57,7 +58,7 @@ fn reply(call: &Call, transferred: Transferred) -> TransferReply {
 /// A server does this in the background; a lone command has to do it before it ends.
 fn trim_cache(service: &Service, call: &Call, credentials: &Credentials) {
     if service.require_server().is_err()
-        && let Err(error) = service.store.trim_cache(&call.task, credentials)
+        && let Err(error) = remote::trim_cache(&service.store, &call.task, credentials)
     {
         call.task.warn(format!("the store is still over its cache-size: {error}"));
     }
@@ -76,7 +77,7 @@ pub(super) fn push(service: &Service, call: &Call, request: PushRequest) -> Resu
         delete: request.delete,
         credentials: credentials(call, request.credentials)?,
     };
-    let pushed = service.store.push(&call.task, context.repo()?, &options)?;
+    let pushed = remote::push(&service.store, &call.task, context.repo()?, &options)?;
     trim_cache(service, call, &options.credentials);
     Ok(reply(call, pushed))
 }
@@ -89,7 +90,7 @@ pub(super) fn pull(service: &Service, call: &Call, request: PullRequest) -> Resu
         lazy: request.lazy,
         credentials: credentials(call, request.credentials)?,
     };
-    let pulled = service.store.pull(&call.task, &context, &options)?;
+    let pulled = remote::pull(&service.store, &call.task, &context, &options)?;
     trim_cache(service, call, &options.credentials);
     Ok(TransferReply {
         workspace_behind: is_behind(&service.store, &context)?,
@@ -109,7 +110,7 @@ pub(super) fn collect(
         dry_run: request.dry_run,
         credentials: credentials(call, request.credentials)?,
     };
-    let collected = service.store.collect_remote(&call.task, context.repo()?, &options)?;
+    let collected = remote::collect_remote(&service.store, &call.task, context.repo()?, &options)?;
     Ok(CollectRemoteReply {
         remote: collected.remote,
         commits: collected.commits,
@@ -124,8 +125,9 @@ pub(super) fn collect(
 
 pub(super) fn evict(service: &Service, call: &Call, request: EvictRequest) -> Result<EvictReply> {
     let size = given(&request.size)
-        .map_or_else(|| service.store.cache_size(), |size| parse_size(size).map(Some))?;
-    let evicted = service.store.evict(
+        .map_or_else(|| remote::cache_size(&service.store), |size| parse_size(size).map(Some))?;
+    let evicted = remote::evict(
+        &service.store,
         &call.task,
         size.unwrap_or(0),
         &credentials(call, request.credentials)?,

@@ -10,6 +10,7 @@ use sbx_proto::{
 };
 use sbx_store::history::Workspace;
 use sbx_vmm::{VmState, is_vm};
+use sbx_work::verbs;
 
 use super::State;
 use crate::Result;
@@ -159,7 +160,8 @@ impl Area for State {
         call: &Call,
         request: &RemoveWorkspaceRequest,
     ) -> Offer<RemoveWorkspaceReply> {
-        let workspace = service.store.workspace_at(&call.task, &call.host_path(&request.dir)?)?;
+        let workspace =
+            verbs::workspace_at(&service.store, &call.task, &call.host_path(&request.dir)?)?;
         if !is_vm(&workspace) {
             return Ok(None);
         }

@@ -14,13 +14,13 @@ const MAX_ITEMS: usize = 512;
 const MAX_LEVEL: u8 = 8;
 
 /// One directory object.
-pub(crate) enum Part {
+pub enum Part {
     Entries(Vec<Entry>),
     /// Its level, and each child with the first name under it.
     Children(u8, Vec<(BString, DirId)>),
 }
 
-pub(crate) fn load_part(objects: &dyn Objects, id: DirId) -> Result<Part> {
+pub fn load_part(objects: &dyn Objects, id: DirId) -> Result<Part> {
     decode(id.0, &objects.get(id.0, Kind::Dir)?, |input| {
         let level = input.byte()?;
         if level == 0 {

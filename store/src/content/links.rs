@@ -77,11 +77,7 @@ pub fn regroup(objects: &dyn Objects, tree: &Tree, groups: Vec<Group>) -> Result
 }
 
 /// The paths in the groups that only one of two trees has, sorted.
-pub(crate) fn regrouped(
-    objects: &dyn Objects,
-    old: Option<&Tree>,
-    new: &Tree,
-) -> Result<Vec<BString>> {
+pub fn regrouped(objects: &dyn Objects, old: Option<&Tree>, new: &Tree) -> Result<Vec<BString>> {
     if old.map_or(Blob::default(), |old| old.links) == new.links {
         return Ok(Vec::new());
     }

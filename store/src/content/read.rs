@@ -129,7 +129,7 @@ pub fn for_each_part(
 }
 
 /// The same, with the piece that each part was cut from.
-pub(crate) fn for_each_loaded(
+pub fn for_each_loaded(
     objects: &dyn Objects,
     content: Content,
     range: Range<u64>,

@@ -16,11 +16,11 @@ use crate::storage::{Added, Lookup, Objects, Table, Transaction, key};
 use crate::{Error, ErrorKind, Result};
 
 /// By commit id, then repo name. Knowing an id gives no access without such a record.
-pub(crate) const COMMITS: Table<Member> = Table::new("commit");
+pub const COMMITS: Table<Member> = Table::new("commit");
 /// Safety commits by repo, newest first.
-pub(crate) const SAVED: Table<CommitId> = Table::new("saved");
+pub const SAVED: Table<CommitId> = Table::new("saved");
 /// Annotations by repo and commit.
-pub(crate) const NOTES: Table<BTreeMap<String, String>> = Table::new("note");
+pub const NOTES: Table<BTreeMap<String, String>> = Table::new("note");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -48,7 +48,7 @@ fn member_key(id: CommitId, repo: &str) -> Vec<u8> {
     [id.as_bytes(), repo.as_bytes()].concat()
 }
 
-pub(crate) fn split_member_key(key: &[u8]) -> Option<(CommitId, String)> {
+pub fn split_member_key(key: &[u8]) -> Option<(CommitId, String)> {
     let (id, repo) = key.split_first_chunk()?;
     Some((CommitId(ObjectId(*id)), repo.to_str().ok()?.to_owned()))
 }
@@ -114,7 +114,7 @@ impl Store {
     }
 
     /// The commits that are held, each with the top of the tree that its holders read.
-    pub(crate) fn pinned(&self) -> Vec<(CommitId, Vec<Link>)> {
+    pub fn pinned(&self) -> Vec<(CommitId, Vec<Link>)> {
         let roots = |&(id, root, links): &PinKey| {
             (id, Link::roots(&Tree { meta: Meta::default(), root, links }).collect())
         };
@@ -122,7 +122,7 @@ impl Store {
     }
 
     /// Visits every record of a commit in a repo, deleted repos included, in order of id.
-    pub(crate) fn for_each_member(
+    pub fn for_each_member(
         &self,
         mut each: impl FnMut(CommitId, &str, &Member) -> Result<()>,
     ) -> Result<()> {
@@ -138,7 +138,7 @@ impl Store {
     }
 
     /// The existing repos that have the commit.
-    pub(crate) fn repos_with(records: &impl Lookup, id: CommitId) -> Result<Vec<String>> {
+    pub fn repos_with(records: &impl Lookup, id: CommitId) -> Result<Vec<String>> {
         let mut repos = Vec::new();
         for (key, _) in records.list(&COMMITS, id.as_bytes())? {
             if let Some((_, repo)) = split_member_key(&key)
@@ -163,7 +163,7 @@ impl Store {
     }
 
     /// Records a commit that was just written, at the store's `epoch` when the writing began.
-    pub(crate) fn enrol(
+    pub fn enrol(
         transaction: &mut Transaction,
         repo: &str,
         id: CommitId,
@@ -190,12 +190,7 @@ impl Store {
     }
 
     /// Gives `repo` a commit that the store has, and the ancestors that it lacks.
-    pub(crate) fn adopt(
-        &self,
-        transaction: &mut Transaction,
-        repo: &str,
-        id: CommitId,
-    ) -> Result<()> {
+    pub fn adopt(&self, transaction: &mut Transaction, repo: &str, id: CommitId) -> Result<()> {
         // This very transaction may have brought it back.
         if let Some(Thinning { cause, remains: None }) = Self::thinning_in(transaction, id)? {
             return Err(Thinned { id, cause }.into());

@@ -118,7 +118,7 @@ impl Store {
     }
 
     /// The nearest workspace at or above `dir`, and the path from there.
-    pub(crate) fn workspace_around(&self, dir: &Path) -> Result<Option<(Workspace, BString)>> {
+    pub fn workspace_around(&self, dir: &Path) -> Result<Option<(Workspace, BString)>> {
         let dir = Self::canonical(dir)?;
         for ancestor in dir.ancestors() {
             if let Some(workspace) = Workspace::at(self.records(), ancestor)? {
@@ -142,11 +142,7 @@ impl Store {
     }
 
     /// Takes the context's workspace for this caller alone, and reads its state afresh.
-    pub(crate) fn lock_workspace(
-        &self,
-        task: &Task,
-        context: &Context,
-    ) -> Result<(Guard<'_>, Workspace)> {
+    pub fn lock_workspace(&self, task: &Task, context: &Context) -> Result<(Guard<'_>, Workspace)> {
         let known = context.workspace()?;
         let guard = self.locks.take(task, known.lock_name())?;
         let current = Workspace::at(self.records(), &known.dir)?

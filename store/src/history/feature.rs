@@ -1,20 +1,36 @@
-//! How the parts above the workflows take part in them, without being named there.
+//! How the parts above the history take part in it, without being named there.
 
 use super::{Setting, Store};
-use crate::Result;
 use crate::storage::Transaction;
+use crate::{Result, Task};
 
-pub(crate) struct Feature {
+#[derive(Clone, Copy)]
+pub struct Feature {
     pub settings: &'static [Setting],
     /// Its tables whose keys start with a repo's name and a zero byte, and go with that repo.
     pub repo_tables: &'static [&'static str],
     /// Runs in the operation that gives a repo a commit on a branch, and may refuse it.
     pub admit: fn(&Store, &mut Transaction, &str) -> Result<()>,
+    /// Fetches what the store has lost and it can get, and returns the number of objects.
+    pub refetch: fn(&Store, &Task) -> Result<u64>,
+    /// Drops the copies of objects that it keeps outside the packs.
+    pub forget_copies: fn(&Store),
+}
+
+impl Feature {
+    /// Takes part in nothing.
+    pub const IDLE: Self = Self {
+        settings: &[],
+        repo_tables: &[],
+        admit: |_, _, _| Ok(()),
+        refetch: |_, _| Ok(0),
+        forget_copies: |_| {},
+    };
 }
 
 impl Store {
     /// Lets each feature refuse the commits that `transaction` gives to a branch of `repo`.
-    pub(crate) fn admit(&self, transaction: &mut Transaction, repo: &str) -> Result<()> {
+    pub fn admit(&self, transaction: &mut Transaction, repo: &str) -> Result<()> {
         self.features.iter().try_for_each(|feature| (feature.admit)(self, transaction, repo))
     }
 }

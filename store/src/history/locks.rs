@@ -8,12 +8,12 @@ use parking_lot::{Condvar, Mutex};
 use crate::{Result, Task};
 
 #[derive(Default)]
-pub(crate) struct Locks {
+pub struct Locks {
     taken: Mutex<HashSet<Vec<u8>>>,
     released: Condvar,
 }
 
-pub(crate) struct Guard<'a>(&'a Locks, Vec<u8>);
+pub struct Guard<'a>(&'a Locks, Vec<u8>);
 
 impl Locks {
     /// Waits until `name` is free, or `task` is cancelled.

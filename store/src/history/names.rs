@@ -39,7 +39,7 @@ pub fn check_ref_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check_text(what: &str, text: &str, max_bytes: usize) -> Result<()> {
+pub fn check_text(what: &str, text: &str, max_bytes: usize) -> Result<()> {
     if text.len() > max_bytes {
         return Err(Error::limit(format!("the length in bytes of {what}"), max_bytes));
     }

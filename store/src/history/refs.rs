@@ -8,8 +8,8 @@ use crate::objects::{CommitId, Timestamp};
 use crate::storage::{Lookup, Table, Transaction, key};
 use crate::{Error, Result, Task};
 
-pub(crate) const REPOS: Table<Repo> = Table::new("repo");
-pub(crate) const REFS: Table<CommitId> = Table::new("ref");
+pub const REPOS: Table<Repo> = Table::new("repo");
+pub const REFS: Table<CommitId> = Table::new("ref");
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Repo {
@@ -33,12 +33,12 @@ impl RefKind {
     }
 }
 
-pub(crate) fn ref_key(repo: &str, kind: RefKind, name: &str) -> Vec<u8> {
+pub fn ref_key(repo: &str, kind: RefKind, name: &str) -> Vec<u8> {
     key(&[repo.as_bytes(), &kind.noun().as_bytes()[..1], name.as_bytes()])
 }
 
 /// The repo, the kind and the name.
-pub(crate) fn split_ref_key(key: &[u8]) -> Option<(&str, RefKind, &str)> {
+pub fn split_ref_key(key: &[u8]) -> Option<(&str, RefKind, &str)> {
     let mut parts = key.to_str().ok()?.splitn(3, '\0');
     Some((
         parts.next()?,
@@ -47,7 +47,7 @@ pub(crate) fn split_ref_key(key: &[u8]) -> Option<(&str, RefKind, &str)> {
     ))
 }
 
-pub(crate) fn ensure_repo(transaction: &mut Transaction, name: &str) -> Result<Repo> {
+pub fn ensure_repo(transaction: &mut Transaction, name: &str) -> Result<Repo> {
     if let Some(repo) = transaction.get(&REPOS, name.as_bytes())? {
         return Ok(repo);
     }
@@ -98,7 +98,7 @@ impl Store {
     }
 
     /// Points a ref at `id`, which joins the repo with its history if it came from another.
-    pub(crate) fn set_ref(
+    pub fn set_ref(
         &self,
         transaction: &mut Transaction,
         repo: &str,
@@ -127,7 +127,7 @@ impl Store {
     }
 
     /// Fails unless `branch` is at `expected`.
-    pub(crate) fn expect_tip(
+    pub fn expect_tip(
         records: &impl Lookup,
         repo: &str,
         branch: &str,

@@ -1,6 +1,7 @@
 //! From what a user types to a commit.
 
-use jiff::{Span, ZonedDateTime, civil, tz::TimeZone};
+use jiff::tz::TimeZone;
+use jiff::{Span, ZonedDateTime, civil};
 
 use super::{
     COMMITS, Context, REPOS, RefKind, Repo, Store, WorkspaceError, check_text, ref_key,

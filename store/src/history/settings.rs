@@ -7,9 +7,9 @@ use crate::storage::{Lookup, Table, key};
 use crate::{Error, Result};
 
 /// By repo, or the empty name for the store, and key.
-pub(crate) const SETTINGS: Table<String> = Table::new("setting");
+pub const SETTINGS: Table<String> = Table::new("setting");
 
-pub(crate) struct Setting {
+pub struct Setting {
     pub key: &'static str,
     /// Empty for off.
     pub default: &'static str,
@@ -48,7 +48,7 @@ pub fn parse_size(text: &str) -> Result<u64> {
 
 impl Store {
     /// The repo's value, else the store's, else the default.
-    pub(crate) fn setting(&self, repo: Option<&str>, setting: &Setting) -> Result<String> {
+    pub fn setting(&self, repo: Option<&str>, setting: &Setting) -> Result<String> {
         for scope in repo.into_iter().chain([""]) {
             if let Some(value) =
                 self.records().get(&SETTINGS, &key(&[scope.as_bytes(), setting.key.as_bytes()]))?
@@ -59,7 +59,7 @@ impl Store {
         Ok(setting.default.to_owned())
     }
 
-    pub(crate) fn undo_window(&self, repo: &str) -> Result<Duration> {
+    pub fn undo_window(&self, repo: &str) -> Result<Duration> {
         parse_duration(&self.setting(Some(repo), &Setting::UNDO_WINDOW)?)
     }
 }

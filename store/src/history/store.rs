@@ -11,20 +11,28 @@ use parking_lot::Mutex;
 use super::Feature;
 use super::commits::Pins;
 use super::locks::Locks;
-use crate::host::Validity;
 use crate::storage::index::Index;
 use crate::storage::layout::Layout;
 use crate::storage::packs::{PackId, Packs};
 use crate::storage::{Disk, Lookup, ObjectStore, Records, Table, log};
 use crate::{Error, IoContext, Result};
 
+/// The state of the store that cached ids were good for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Validity {
+    /// Advances when data that commits refer to may have gone: on a purge or a repair.
+    pub epoch: u64,
+    /// Advances when data that no commit refers to may go: on a collection.
+    pub sweep: u64,
+}
+
 /// An open store. It holds the store's lock until it is dropped, and is shared between threads.
 pub struct Store {
     records: Records,
     objects: Arc<ObjectStore>,
-    pub(crate) pins: Pins,
-    pub(crate) locks: Locks,
-    pub(crate) features: &'static [Feature],
+    pub pins: Pins,
+    pub locks: Locks,
+    pub features: Vec<Feature>,
     extensions: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     /// Last, so that the lock outlives the index.
     layout: Arc<Layout>,
@@ -38,11 +46,7 @@ impl Store {
     pub(crate) const CONDEMNED: Table<Vec<PackId>> = Table::new("condemned");
 
     /// Opens the store's layers, making it if need be.
-    pub(crate) fn load(
-        path: &Path,
-        disk: Arc<dyn Disk>,
-        features: &'static [Feature],
-    ) -> Result<Self> {
+    pub(crate) fn load(path: &Path, disk: Arc<dyn Disk>, features: Vec<Feature>) -> Result<Self> {
         let layout = Arc::new(Layout::open(path, disk)?);
         let held = Arc::clone(&layout);
         let index =
@@ -90,11 +94,11 @@ impl Store {
         &self.objects
     }
 
-    pub(crate) fn layout(&self) -> &Arc<Layout> {
+    pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
     }
 
-    pub(crate) fn validity(&self) -> Result<Validity> {
+    pub fn validity(&self) -> Result<Validity> {
         Ok(self.records.get(&Self::VALIDITY, b"")?.unwrap_or_default())
     }
 

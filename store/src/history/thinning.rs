@@ -14,7 +14,7 @@ const THINNED: Table<Thinning> = Table::new("thinned");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Cause {
+pub enum Cause {
     Pruned,
     /// Nothing led to it any more, so even its description is gone.
     Collected,
@@ -22,7 +22,7 @@ pub(crate) enum Cause {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Thinning {
+pub struct Thinning {
     pub cause: Cause,
     /// `None` when no contents are left.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -31,7 +31,7 @@ pub(crate) struct Thinning {
 
 /// The tree that stands in for a commit's own, whose id cannot change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Remains {
+pub struct Remains {
     root: DirId,
     links: BString,
     /// Whether the machine record still describes it.
@@ -80,7 +80,7 @@ impl Thinning {
     }
 
     /// What is left of `commit`; an error that says so when that is nothing.
-    pub(crate) fn apply(&self, id: CommitId, mut commit: Commit) -> Result<Commit> {
+    pub fn apply(&self, id: CommitId, mut commit: Commit) -> Result<Commit> {
         let remains = self.remains.as_ref().ok_or(Thinned { id, cause: self.cause })?;
         commit.tree.root = remains.root;
         commit.tree.links = decode(id.0, &remains.links, Blob::decode)?;
@@ -90,11 +90,11 @@ impl Thinning {
 }
 
 impl Store {
-    pub(crate) fn thinning(&self, id: CommitId) -> Result<Option<Thinning>> {
+    pub fn thinning(&self, id: CommitId) -> Result<Option<Thinning>> {
         Self::thinning_in(self.records(), id)
     }
 
-    pub(crate) fn thinning_in(records: &impl Lookup, id: CommitId) -> Result<Option<Thinning>> {
+    pub fn thinning_in(records: &impl Lookup, id: CommitId) -> Result<Option<Thinning>> {
         records.get(&THINNED, id.as_bytes())
     }
 
@@ -103,7 +103,7 @@ impl Store {
         Ok(self.thinning(id)?.is_some())
     }
 
-    pub(crate) fn set_thinning(
+    pub fn set_thinning(
         transaction: &mut Transaction,
         id: CommitId,
         thinning: Option<&Thinning>,
@@ -121,7 +121,7 @@ impl Store {
     }
 
     /// The commit as [`hold`](Self::hold) would give it, or `None` when it has no contents.
-    pub(crate) fn contents(&self, id: CommitId) -> Result<Option<Commit>> {
+    pub fn contents(&self, id: CommitId) -> Result<Option<Commit>> {
         match self.thinning(id)? {
             None => self.read_commit(id).map(Some),
             Some(Thinning { remains: None, .. }) => Ok(None),

@@ -7,17 +7,16 @@ use std::path::{Path, PathBuf};
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Store, ensure_repo};
+use super::{Identity, Store, ensure_repo};
 use crate::content::{Dialect, path};
-use crate::host::Identity;
 use crate::objects::{CommitId, Timestamp};
 use crate::storage::{Lookup, Table, Transaction, key};
 use crate::{ErrorKind, Fault, Result, Task};
 
 /// By canonical path.
-pub(crate) const TIES: Table<Tie> = Table::new("workspace");
+pub const TIES: Table<Tie> = Table::new("workspace");
 /// By workspace id.
-pub(crate) const HEADS: Table<Head> = Table::new("head");
+pub const HEADS: Table<Head> = Table::new("head");
 /// The path of every workspace that there has been, by id.
 const DIRS: Table<BString> = Table::new("workspace-dir");
 
@@ -175,11 +174,11 @@ impl Workspace {
         self.tie.id.to_be_bytes()
     }
 
-    pub(crate) fn lock_name(&self) -> Vec<u8> {
+    pub fn lock_name(&self) -> Vec<u8> {
         key(&[b"workspace", &self.key()])
     }
 
-    pub(crate) fn path_key(&self) -> &[u8] {
+    pub fn path_key(&self) -> &[u8] {
         self.dir.as_os_str().as_bytes()
     }
 
@@ -229,7 +228,7 @@ impl Store {
         transaction.set(&HEADS, &workspace.key(), &workspace.head)
     }
 
-    pub(crate) fn drop_workspace(transaction: &mut Transaction, workspace: &Workspace) {
+    pub fn drop_workspace(transaction: &mut Transaction, workspace: &Workspace) {
         transaction.remove(&TIES, workspace.path_key());
         transaction.remove(&HEADS, &workspace.key());
     }

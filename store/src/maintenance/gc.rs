@@ -68,7 +68,7 @@ impl Store {
     }
 
     /// Removes `chunks` from the packs. The caller has made sure that remotes keep them.
-    pub(crate) fn drop_local_copies(&self, task: &Task, chunks: HashSet<ShortId>) -> Result<()> {
+    pub fn drop_local_copies(&self, task: &Task, chunks: HashSet<ShortId>) -> Result<()> {
         let sweep = || self.sweep(task, "evict", GcOptions::default(), &HashSet::new(), chunks);
         self.maintain(task, || self.with_reserve(sweep)).map(drop)
     }

@@ -41,6 +41,7 @@ pub(crate) const FEATURE: Feature = Feature {
     ],
     repo_tables: &[prune::RELEASED.name, quota::CHARGED.name],
     admit: quota::charge,
+    ..Feature::IDLE
 };
 
 /// Commits or objects in one operation, which keeps each small enough for a nearly full disk.

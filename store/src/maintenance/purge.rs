@@ -246,7 +246,7 @@ impl Store {
             })?;
         }
         self.sweep(task, "purge", GcOptions::default(), &HashSet::new(), HashSet::new())?;
-        self.forget_fetched();
+        self.features.iter().for_each(|feature| (feature.forget_copies)(self));
         chunks
             .into_iter()
             .try_fold(0, |left, id| Ok(left + u64::from(objects.packs.locate(id)?.is_some())))

@@ -70,7 +70,9 @@ impl Store {
             for check_deltas in [false, true] {
                 repaired.rewritten_packs += self.salvage_packs(task, check_deltas)?;
             }
-            repaired.fetched_objects += self.refetch(task)?;
+            for feature in &self.features {
+                repaired.fetched_objects += (feature.refetch)(self, task)?;
+            }
             self.mark_losses(task, &mut repaired)?;
             self.rescue_refs(task)?;
             if recover || repaired.lost_operations > 0 {

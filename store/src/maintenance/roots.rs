@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use super::{OPERATION_ITEMS, prune, quota};
 use crate::history::{
-    COMMITS, Cause, HEADS, Head, NOTES, REFS, SAVED, TIES, Thinned, Thinning, split_member_key,
+    COMMITS, Cause, HEADS, Head, NOTES, REFS, REQUESTS, SAVED, TIES, Thinned, Thinning,
+    split_member_key,
 };
 use crate::objects::{CommitId, Timestamp};
 use crate::storage::{Intent, Lookup, Operation, Transaction, key};
-use crate::workflows::commit::REQUESTS;
 use crate::{ErrorKind, Result, Store, Task};
 
 pub(super) fn of_head(head: Head) -> impl Iterator<Item = CommitId> {

@@ -5,11 +5,11 @@ use crate::{Error, Result};
 
 /// Why some bytes are not what they should encode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Malformed(pub &'static str);
+pub struct Malformed(pub &'static str);
 
-pub(crate) type Decoded<T> = Result<T, Malformed>;
+pub type Decoded<T> = Result<T, Malformed>;
 
-pub(crate) trait Encode {
+pub trait Encode {
     fn put_number(&mut self, value: u64);
     fn put_bytes(&mut self, bytes: &[u8]);
     fn put_id(&mut self, id: ObjectId);
@@ -41,7 +41,7 @@ impl Encode for Vec<u8> {
     }
 }
 
-pub(crate) struct Decoder<'a>(pub &'a [u8]);
+pub struct Decoder<'a>(pub &'a [u8]);
 
 impl<'a> Decoder<'a> {
     pub fn is_empty(&self) -> bool {
@@ -106,7 +106,7 @@ impl<'a> Decoder<'a> {
     }
 }
 
-pub(crate) fn ensure(holds: bool, otherwise: &'static str) -> Decoded<()> {
+pub fn ensure(holds: bool, otherwise: &'static str) -> Decoded<()> {
     if holds { Ok(()) } else { Err(Malformed(otherwise)) }
 }
 

@@ -81,7 +81,7 @@ fn decode_len(input: &mut Decoder) -> Decoded<u64> {
 }
 
 impl Entry {
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+    pub fn encode(&self, out: &mut Vec<u8>) {
         out.put_bytes(&self.name);
         self.meta.encode(out);
         match &self.body {
@@ -182,7 +182,7 @@ impl Meta {
     }
 
     /// Whether a reader would accept this.
-    pub(crate) fn is_canonical(&self) -> bool {
+    pub fn is_canonical(&self) -> bool {
         self.mode <= 0o7777
             && self.mtime.nanos < 1_000_000_000
             && self.xattrs.is_sorted_by(|a, b| a.0 < b.0)
@@ -214,7 +214,7 @@ impl Meta {
 }
 
 impl Blob {
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+    pub fn encode(&self, out: &mut Vec<u8>) {
         out.put_number(self.len);
         match self.data {
             Data::Zeros => out.push(0),

@@ -22,7 +22,7 @@ impl Kind {
             .find(|kind| *kind as u8 == byte)
     }
 
-    pub(crate) fn key(self) -> &'static [u8; 32] {
+    pub fn key(self) -> &'static [u8; 32] {
         match self {
             Self::Chunk => b"sbx object id: chunk............",
             Self::FileNode => b"sbx object id: file node........",

@@ -22,7 +22,7 @@ const KEYED: u8 = 16;
 type Values = [[u8; 32]; BATCH];
 
 /// The same as [`Kind::id_of`] for each page as a chunk.
-pub(crate) fn page_ids(pages: &[&[u8; PAGE_BYTES]]) -> Vec<ObjectId> {
+pub fn page_ids(pages: &[&[u8; PAGE_BYTES]]) -> Vec<ObjectId> {
     let (platform, key) = (Platform::detect(), words_from_le_bytes_32(Kind::Chunk.key()));
     let mut ids = Vec::with_capacity(pages.len());
     for pages in pages.chunks(BATCH) {

@@ -44,3 +44,9 @@ impl From<Timestamp> for (i64, u32) {
         (time.seconds, time.nanos)
     }
 }
+
+impl From<rustix::fs::StatxTimestamp> for Timestamp {
+    fn from(time: rustix::fs::StatxTimestamp) -> Self {
+        Self { seconds: time.tv_sec, nanos: time.tv_nsec.min(999_999_999) }
+    }
+}

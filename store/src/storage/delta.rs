@@ -46,7 +46,7 @@ pub(crate) fn encode(base: &[u8], new: &[u8], budget: usize) -> Option<Vec<u8>> 
     Some(delta)
 }
 
-pub(crate) fn apply(base: &[u8], delta: &[u8]) -> Decoded<Vec<u8>> {
+pub fn apply(base: &[u8], delta: &[u8]) -> Decoded<Vec<u8>> {
     let mut input = Decoder(delta);
     let shared_end: usize = input.number()?;
     ensure(shared_end <= base.len(), "a delta reaches outside its base")?;

@@ -19,20 +19,20 @@ const CALLS_FLAG: u32 = 1 << 31;
 const SMALL_FRAME_BYTES: usize = 128 << 10;
 pub(crate) const PREFIX_LEN: usize = 20;
 pub(crate) const MAX_OBJECTS: usize = 256;
-pub(crate) const MAX_OBJECT_BYTES: usize = 64 << 20;
+pub const MAX_OBJECT_BYTES: usize = 64 << 20;
 const MAX_TABLE_BYTES: usize = MAX_OBJECTS * 64;
 const MAX_PAYLOAD_BYTES: usize = 2 * MAX_OBJECT_BYTES;
 
 /// The start of an id: enough to find an object, which its frame then confirms.
-pub(crate) type ShortId = [u8; 16];
+pub type ShortId = [u8; 16];
 
-pub(crate) fn short(id: ObjectId) -> ShortId {
+pub fn short(id: ObjectId) -> ShortId {
     std::array::from_fn(|at| id.0[at])
 }
 
 /// One object's line in a frame's table.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Slot {
+pub struct Slot {
     pub id: ObjectId,
     pub kind: Kind,
     /// Set when the bytes are a delta on this other object, which is stored whole.
@@ -42,7 +42,7 @@ pub(crate) struct Slot {
 }
 
 /// The fixed-size start of a frame.
-pub(crate) struct Prefix {
+pub struct Prefix {
     table_len: usize,
     payload_len: usize,
     payload_crc: u32,
@@ -79,7 +79,7 @@ impl Prefix {
 }
 
 /// Reads the table from at least the first [`Prefix::head_len`] bytes of a frame.
-pub(crate) fn parse_table(frame: &[u8]) -> Decoded<Vec<Slot>> {
+pub fn parse_table(frame: &[u8]) -> Decoded<Vec<Slot>> {
     let prefix = Prefix::parse(frame)?;
     let head = Decoder(frame).take(prefix.head_len())?;
     ensure(crc32c::crc32c(&head[8..]) == prefix.head_crc, "a frame's table fails its checksum")?;
@@ -105,7 +105,7 @@ fn parse_slots(table: &[u8]) -> Decoded<Vec<Slot>> {
 }
 
 /// A decompressed frame. Its objects are not yet checked against their ids.
-pub(crate) struct Frame {
+pub struct Frame {
     pub slots: Vec<Slot>,
     pub payload: Bytes,
 }
@@ -166,7 +166,7 @@ impl Frame {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Effort {
+pub enum Effort {
     Normal,
     /// About 1.5 times as fast, and 4% larger.
     Hurried,
@@ -189,7 +189,7 @@ impl Effort {
 }
 
 #[derive(Default)]
-pub(crate) struct FrameBuilder {
+pub struct FrameBuilder {
     slots: Vec<Slot>,
     payload: Vec<u8>,
 }

@@ -28,7 +28,7 @@ pub(crate) type Cursors = BTreeMap<u8, Vec<u8>>;
 /// Fills an empty index up to the cursors.
 type Refill = Box<dyn Fn(&Arc<Index>, &Cursors) -> Result<()> + Send + Sync>;
 
-pub(crate) struct Index {
+pub struct Index {
     path: PathBuf,
     state: RwLock<State>,
     /// Counts the batches in the tail, and lets one writer in at a time.

@@ -17,7 +17,7 @@ const RESERVE: &str = "reserve";
 const RESERVE_BYTES: u64 = 2 << 20;
 
 /// An open store directory. Holding it is holding the store's lock.
-pub(crate) struct Layout {
+pub struct Layout {
     pub root: PathBuf,
     pub disk: Arc<dyn Disk>,
     temporaries: AtomicU64,

@@ -50,9 +50,9 @@ impl quick_cache::Weighter<Location, Arc<Frame>> for ByPayload {
 }
 
 pub struct ObjectStore {
-    pub(crate) packs: Packs,
-    pub(crate) writers: Writers,
-    pub(crate) fallback: OnceLock<Box<dyn Fetch>>,
+    pub packs: Packs,
+    pub writers: Writers,
+    pub fallback: OnceLock<Box<dyn Fetch>>,
     frames: Cache<Location, Arc<Frame>, ByPayload>,
     /// Tells this store's recent frames from another's, and from its own before `forget_frames`.
     era: AtomicU64,
@@ -91,7 +91,7 @@ impl ObjectStore {
     }
 
     /// Whether the index has a place for `id`.
-    pub(crate) fn contains(&self, id: ObjectId) -> Result<bool> {
+    pub fn contains(&self, id: ObjectId) -> Result<bool> {
         Ok(self.packs.locate(frame::short(id))?.is_some())
     }
 
@@ -107,7 +107,7 @@ impl ObjectStore {
     }
 
     /// The object that `slot` and its `stored` bytes stand for, checked.
-    pub(crate) fn restore(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
+    pub fn restore(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
         let bytes = self.undelta(slot, stored)?;
         if slot.kind.id_of(&bytes) != slot.id {
             return Err(Error::DamagedObject { id: slot.id, reason: "it fails its hash" });
@@ -116,7 +116,7 @@ impl ObjectStore {
     }
 
     /// The same, unchecked.
-    pub(crate) fn undelta(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
+    pub fn undelta(&self, slot: &Slot, stored: Bytes) -> Result<Bytes> {
         let Some(base) = slot.base else { return Ok(stored) };
         let damaged = |reason| Error::DamagedObject { id: slot.id, reason };
         let (_, base) = self.find(base, true)?.ok_or(damaged("its delta's base is missing"))?;
@@ -137,7 +137,7 @@ impl ObjectStore {
     }
 
     /// Reads from the packs alone.
-    pub(crate) fn get_local(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
+    pub fn get_local(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
         let read = || match self.find(frame::short(id), false)? {
             Some((slot, stored)) if slot.id == id && slot.kind == kind => {
                 self.restore(&slot, stored)

@@ -18,7 +18,7 @@ pub struct Intent {
     pub workspace: Option<u64>,
     /// For a command that rewrote the workspace's files: a commit that holds what they were.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) files_before: Option<CommitId>,
+    pub files_before: Option<CommitId>,
 }
 
 impl Intent {
@@ -41,13 +41,13 @@ pub struct Operation {
     pub intent: Intent,
     /// The newest pack at the time.
     pub(crate) pack: u64,
-    pub(crate) changes: Vec<RecordChange>,
+    pub changes: Vec<RecordChange>,
 }
 
 /// A record's encoded value before and after; `None` where it is absent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "ChangeTuple", into = "ChangeTuple")]
-pub(crate) struct RecordChange {
+pub struct RecordChange {
     pub table: String,
     pub key: BString,
     pub old: Option<BString>,

@@ -34,11 +34,11 @@ const TABLE_GUESS: usize = 1024;
     serde::Serialize,
     serde::Deserialize,
 )]
-pub(crate) struct PackId(pub u64);
+pub struct PackId(pub u64);
 
 /// Where a frame is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Location {
+pub struct Location {
     pub pack: PackId,
     pub offset: u64,
     pub len: usize,
@@ -46,7 +46,7 @@ pub(crate) struct Location {
 
 /// What the index knows of an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Placement {
+pub struct Placement {
     pub frame: Location,
     pub is_delta: bool,
 }
@@ -74,7 +74,7 @@ pub(crate) fn object_key(id: ShortId) -> [u8; 17] {
 /// A pack's frames, each with its table.
 pub(crate) type Listing = Vec<(Location, Vec<Slot>)>;
 
-pub(crate) struct Packs {
+pub struct Packs {
     pub layout: Arc<Layout>,
     pub index: Arc<Index>,
     newest: Mutex<PackId>,
@@ -299,7 +299,7 @@ impl Packs {
 }
 
 /// A pack being written. Dropped before it is published, it leaves nothing.
-pub(crate) struct Draft {
+pub struct Draft {
     layout: Arc<Layout>,
     path: PathBuf,
     file: File,

@@ -33,7 +33,7 @@ const ADDRESS_SPACING: u64 = 32;
 
 /// A named map from byte keys to `V`, which is stored as MessagePack with field names.
 pub struct Table<V> {
-    pub(crate) name: &'static str,
+    pub name: &'static str,
     value: PhantomData<fn() -> V>,
 }
 
@@ -42,13 +42,13 @@ impl<V: DeserializeOwned> Table<V> {
         Self { name, value: PhantomData }
     }
 
-    pub(crate) fn decode(&self, bytes: &[u8]) -> Result<V> {
+    pub fn decode(&self, bytes: &[u8]) -> Result<V> {
         decode(self.name, bytes)
     }
 }
 
 /// Joins the parts of a compound key. With an empty last part it is a prefix for listing.
-pub(crate) fn key(parts: &[&[u8]]) -> Vec<u8> {
+pub fn key(parts: &[&[u8]]) -> Vec<u8> {
     parts.join(&0)
 }
 
@@ -289,7 +289,7 @@ impl Records {
     }
 
     /// Makes sure that every record that can be read is durable.
-    pub(crate) fn sync(&self) -> Result<()> {
+    pub fn sync(&self) -> Result<()> {
         self.appender.lock().sync()
     }
 }
@@ -343,9 +343,9 @@ impl Lookup for Records {
 pub struct Transaction<'a> {
     records: &'a Records,
     writes: BTreeMap<(String, Vec<u8>), Option<Vec<u8>>>,
-    pub(crate) intent: Intent,
+    pub intent: Intent,
     /// The number that the operation gets.
-    pub(crate) number: u64,
+    pub number: u64,
     pub time: Timestamp,
 }
 
@@ -359,7 +359,7 @@ impl Transaction<'_> {
         self.set_raw(table.name, key, None);
     }
 
-    pub(crate) fn set_raw(&mut self, table: &str, key: &[u8], value: Option<Vec<u8>>) {
+    pub fn set_raw(&mut self, table: &str, key: &[u8], value: Option<Vec<u8>>) {
         self.writes.insert((table.to_owned(), key.to_vec()), value);
     }
 
@@ -371,7 +371,7 @@ impl Transaction<'_> {
     }
 
     /// Whether any record differs from what it was.
-    pub(crate) fn has_changes(&self) -> Result<bool> {
+    pub fn has_changes(&self) -> Result<bool> {
         for ((table, key), new) in &self.writes {
             if self.records.get_raw(table, key)? != *new {
                 return Ok(true);

@@ -2,7 +2,8 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashSet};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
@@ -37,7 +38,7 @@ pub enum Shelf {
 }
 
 impl Shelf {
-    pub(crate) fn frame_bytes(self) -> usize {
+    pub fn frame_bytes(self) -> usize {
         match self {
             Self::Structure => 32 << 10,
             // Files are read whole and in order, so they can trade random access for ratio.
@@ -58,7 +59,7 @@ pub struct Added {
 
 /// The writers at work, which a collection has to respect.
 #[derive(Default)]
-pub(crate) struct Writers {
+pub struct Writers {
     /// The next ticket, and those in use.
     tickets: Mutex<(u64, BTreeSet<u64>)>,
     finished: Condvar,
@@ -140,7 +141,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Trades a little size for speed, if there turns out to be much to store.
-    pub(crate) fn hurry(&self) {
+    pub fn hurry(&self) {
         self.hurried.store(true, Relaxed);
     }
 

@@ -8,12 +8,11 @@
 mod machine;
 mod memory;
 
-use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::{Condvar, Mutex};
-use std::{env, process, thread};
+use std::{env, fs, process, thread};
 
 use serde_json::{Value, json};
 

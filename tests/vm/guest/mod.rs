@@ -7,9 +7,8 @@ use std::ops::{Deref, Range};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use crate::common::{Dir, noise, read_at};
-
 pub use crate::common::PAGE;
+use crate::common::{Dir, noise, read_at};
 
 /// The first page that the guest does not use for itself.
 pub const FREE_PAGE: u64 = 0x2000;

@@ -11,8 +11,8 @@ use sbx_store::content::{FileSource, Source, blob, image};
 use sbx_store::history::Held;
 use sbx_store::objects::{Content, Image, MEMORY};
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{Captured, Goal, VmParts};
 use sbx_store::{IoContext, Result};
+use sbx_work::verbs::{Captured, Goal, VmParts};
 
 use super::Snapshot;
 use crate::firecracker::api::SnapshotKind;

@@ -13,8 +13,9 @@ use std::time::Duration;
 use sbx_store::history::{Context, Held};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{Capture, Captured, CommitOptions, Goal, VmParts};
 use sbx_store::{Result, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::{Capture, Captured, CommitOptions, Goal, VmParts};
 
 use self::marks::Mark;
 use self::target::Target;
@@ -54,7 +55,7 @@ impl Vms {
         let parent_file = self.make(Folder::Parents)?.join(&target.identity);
         let mut vm =
             Foreign { vms: self, api, socket, target, diff, parent_file, pause: Duration::ZERO };
-        let committed = self.store.commit_to_branch(task, context, options, &mut vm)?;
+        let committed = verbs::commit_to_branch(&self.store, task, context, options, &mut vm)?;
         Ok(VmCommitted { committed, pause: vm.pause })
     }
 }

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sbx_store::history::{Held, Workspace};
-use sbx_store::objects::DISKS;
-use sbx_store::objects::{Content, Image};
-use sbx_store::workflows::VmParts;
+use sbx_store::objects::{Content, DISKS, Image};
 use sbx_store::{IoContext, Result, Task};
+use sbx_sync::remote;
+use sbx_work::verbs::VmParts;
 use serde_json::{Value, json};
 
 use super::boot_config::{BootConfig, VSOCK_DIR, VSOCK_NAME};
@@ -119,7 +119,7 @@ impl Launcher<'_> {
         let mut request = self.overrides(machine)?;
         let mut site = self.lay_out(machine, &vm.commit, &vm.parts.disks)?;
         // One for the repo: its commits descend from few boots, and wake up much alike.
-        let hint = self.vms.store.working_set_file(&self.workspace.tie.repo);
+        let hint = remote::working_set_file(&self.vms.store, &self.workspace.tie.repo);
         hint.parent().map(files::make_private_dir).transpose()?;
         let (memory, backend) =
             self.provide_memory(&mut site, vm, machine, PageSet::load(&hint, vm.memory.len))?;
@@ -307,7 +307,9 @@ impl Launcher<'_> {
             return Ok(());
         }
         self.vms.spawn(move || {
-            if let Err(error) = store.prefetch(&Task::new(ACTOR), Content::Image(memory), &ranges) {
+            if let Err(error) =
+                remote::prefetch(&store, &Task::new(ACTOR), Content::Image(memory), &ranges)
+            {
                 tracing::debug!(%error, "cannot fetch a VM's working set");
             }
             then(&ranges);

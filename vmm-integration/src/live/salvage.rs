@@ -8,8 +8,9 @@ use std::path::PathBuf;
 use sbx_store::history::{Context, Held, Role, Workspace};
 use sbx_store::objects::{CommitId, Image};
 use sbx_store::storage::Writer;
-use sbx_store::workflows::{Capture, Captured, Goal, VmParts};
 use sbx_store::{IoContext, Result, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::{Capture, Captured, Goal, VmParts};
 
 use super::console;
 use super::disks::{COW_DIR, PLAIN_DIR};
@@ -106,7 +107,8 @@ impl Vms {
             Context::of_workspace(workspace.clone()),
             "the disks of a VM that ended, without its memory",
         );
-        store.commit_aside(&task, &context, head, Role::Saved, message, &mut disks).map(Some)
+        verbs::commit_aside(&store, &task, &context, head, Role::Saved, message, &mut disks)
+            .map(Some)
     }
 }
 

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sbx_store::history::{
-    Context, Head, Held, RefKind, Role, Tie, Workspace, WorkspaceError, check_ref_name,
+    Context, Head, Held, Identity, RefKind, Role, Tie, Workspace, WorkspaceError, check_ref_name,
     check_repo_name,
 };
-use sbx_store::host::Identity;
 use sbx_store::storage::{Intent, Lookup, Writer};
-use sbx_store::workflows::{Capture, Captured, Forked, Goal, ImageInput, NewWorkspace, VmParts};
-use sbx_store::{IoContext, Result, Store, Task};
+use sbx_store::{IoContext, Result, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::{Capture, Captured, Forked, Goal, ImageInput, NewWorkspace, VmParts};
 
 use super::boot_config::BootConfig;
 use super::console;
@@ -92,7 +92,8 @@ impl Vms {
         config.warnings.iter().for_each(|warning| task.warn(warning));
         let context = Context::of_branch(&repo, boot.branch);
         let mut disks = DiskImport::open(&config.disks)?;
-        let base = self.store.commit_aside(
+        let base = verbs::commit_aside(
+            &self.store,
             task,
             &context,
             None,
@@ -148,7 +149,7 @@ impl Vms {
         let repo = &workspace.tie.repo;
         self.check_new(task, repo, &forks)?;
         let (commit, settings) = self.with_vm(task, workspace, |vm| -> Result<_> {
-            let commit = self.store.fork_point(task, &vm.context(), revision, Some(vm))?;
+            let commit = verbs::fork_point(&self.store, task, &vm.context(), revision, Some(vm))?;
             // A capture that matched HEAD made no commit of its own.
             vm.stored(commit.id);
             Ok((commit, vm.record.settings.clone()))
@@ -247,12 +248,12 @@ impl Vms {
                 return Err(WorkspaceError::AlreadyOne { dir: old.dir, repo: old.tie.repo }.into());
             }
         }
-        self.store.check_new_workspaces(task, repo, new)
+        verbs::check_new_workspaces(&self.store, task, repo, new)
     }
 
     fn repo_for(&self, task: &Task, boot: &Boot) -> Result<String> {
         let repo =
-            boot.repo.map_or_else(|| Store::default_repo_name(boot.to), |repo| Ok(repo.into()))?;
+            boot.repo.map_or_else(|| verbs::default_repo_name(boot.to), |repo| Ok(repo.into()))?;
         check_repo_name(&repo).and(check_ref_name(boot.branch))?;
         // A boot that failed leaves a repo with nothing but the imported disks.
         let has_branch =

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Pid;
 use sbx_store::history::Workspace;
 use sbx_store::{Result, Task};
+use sbx_work::verbs;
 
 use super::console;
 use super::run::Run;
@@ -70,7 +71,7 @@ impl Vms {
             self.processes.lock().values().map(|(dir, _)| dir.clone()).collect();
         let _ = on_all_cores(&mut running, |dir| {
             let task = Task::new(ACTOR);
-            let workspace = self.store.workspace_at(&task, dir);
+            let workspace = verbs::workspace_at(&self.store, &task, dir);
             if let Err(error) = workspace
                 .and_then(|workspace| self.suspend(&task, &workspace, "suspended at shutdown"))
             {

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use sbx_store::history::{Context, Role, Workspace, WorkspaceError};
 use sbx_store::objects::CommitId;
-use sbx_store::workflows::{CommitOptions, RemoveOptions, Removed, WorkingCopy};
 use sbx_store::{Result, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::{CommitOptions, RemoveOptions, Removed, WorkingCopy};
 
 use super::console;
 use super::record::{VMS, Vm, VmState};
@@ -24,7 +25,8 @@ impl Vms {
         self.with_vm(task, workspace, |vm| {
             // Not refused here: a repeated request gets its first answer even if the VM has ended.
             vm.must_run = true;
-            let committed = self.store.commit_workspace(task, &vm.context(), options, Some(vm))?;
+            let committed =
+                verbs::commit_workspace(&self.store, task, &vm.context(), options, Some(vm))?;
             Ok(VmCommitted { committed, pause: vm.pause })
         })
     }
@@ -108,7 +110,8 @@ impl Vms {
             } else if vm.run.is_some() {
                 vm.ending = Some(VmState::Stopped);
                 let (context, head) = (vm.context(), vm.workspace.head.commit);
-                saved = Some(self.store.commit_aside(
+                saved = Some(verbs::commit_aside(
+                    &self.store,
                     task,
                     &context,
                     head,
@@ -132,8 +135,13 @@ impl Vms {
         let removed = self.with_vm(task, workspace, |vm| -> Result<_> {
             vm.ending = Some(VmState::Stopped);
             let options = RemoveOptions { discard: options.discard || vm.run.is_none(), ..options };
-            let removed =
-                self.store.remove_workspace(task, vm.workspace.clone(), options, Some(vm))?;
+            let removed = verbs::remove_workspace(
+                &self.store,
+                task,
+                vm.workspace.clone(),
+                options,
+                Some(vm),
+            )?;
             vm.end_process();
             Ok(removed)
         })?;
@@ -166,10 +174,10 @@ impl LiveVm<'_> {
             detach,
             ..CommitOptions::default()
         };
-        match store.commit_workspace(task, &context, &options, Some(self)) {
+        match verbs::commit_workspace(&store, task, &context, &options, Some(self)) {
             Err(sbx_store::Error::BranchMoved { branch, .. }) => {
                 task.warn(format!("branch {branch:?} has moved on, so the workspace leaves it; name its commit with `sbx branch NAME`"));
-                store.commit_workspace(task, &context, &CommitOptions { detach: true, ..options }, Some(self))
+                verbs::commit_workspace(&store, task, &context, &CommitOptions { detach: true, ..options }, Some(self))
             }
             outcome => outcome,
         }

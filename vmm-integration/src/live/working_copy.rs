@@ -7,8 +7,9 @@ use parking_lot::Mutex;
 use sbx_store::history::{Context, Held, Workspace};
 use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::{Objects, Transaction, Writer};
-use sbx_store::workflows::{Capture, Captured, Goal, RestoreOptions, VmParts, WorkingCopy};
 use sbx_store::{Result, Task};
+use sbx_work::verbs;
+use sbx_work::verbs::{Capture, Captured, Goal, RestoreOptions, VmParts, WorkingCopy};
 
 use super::console;
 use super::launch::Launcher;
@@ -70,7 +71,7 @@ impl Vms {
         let workspace = self.reread(workspace)?;
         self.notice_exit(&workspace, &mut run);
         // Unlike files, a VM is never part-way between two commits.
-        self.store.clear_interrupted(&workspace);
+        verbs::clear_interrupted(&self.store, &workspace);
         let mut vm = LiveVm {
             vms: self,
             task,
@@ -159,7 +160,7 @@ impl LiveVm<'_> {
     }
 
     fn take_back(&mut self) {
-        self.vms.store.clear_interrupted(&self.workspace);
+        verbs::clear_interrupted(&self.vms.store, &self.workspace);
         self.pending = None;
         let outcome = match (self.setback.take(), self.run.as_mut()) {
             (Some(Setback::Paused), Some(run)) => resume_if_paused(run).map_err(Into::into),

@@ -1,0 +1,5 @@
+//! How replies that several commands share are shown.
+
+pub mod changes;
+pub mod graph;
+pub mod transfer;

@@ -1,0 +1,142 @@
+//! The numbered manifests, of which the highest is the remote's state. Each is written once.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use sbx_store::history::check_ref_name;
+use sbx_store::objects::CommitId;
+use sbx_store::{Error, Result, Task};
+use serde::{Deserialize, Serialize};
+
+use super::RemoteError;
+use super::bucket::Bucket;
+use super::names::{Name, Tip, seal, unseal};
+use super::workers::fan_out;
+
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_INDEXES: usize = 256;
+/// The newest manifests that are never deleted.
+const KEPT: u64 = 16;
+const RACERS: usize = 4;
+pub(super) const ATTEMPTS: usize = 50;
+/// Exists to be refused: see [`check_conditions`].
+const MARKER: &str = "sbx-remote";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    /// 0 for a remote that has none.
+    pub number: u64,
+    /// Tells our own write from a rival's with the same contents.
+    nonce: Name,
+    /// Changes whenever gc takes something away.
+    pub epoch: Name,
+    pub branches: BTreeMap<String, Tip>,
+    pub tags: BTreeMap<String, Tip>,
+    /// Oldest first.
+    pub indexes: Vec<Name>,
+    /// Files that gc will delete, and since when, in seconds from the Unix epoch.
+    pub retired: BTreeMap<String, i64>,
+}
+
+fn file(number: u64) -> String {
+    format!("manifests/{number:020}")
+}
+
+fn numbers(bucket: &Bucket, task: &Task) -> Result<Vec<u64>> {
+    let listed = bucket.list(task, "manifests")?.into_iter();
+    let number = |name: &str| {
+        name.strip_prefix("manifests/")?.parse().ok().filter(|number| file(*number) == name)
+    };
+    Ok(listed.filter_map(|listed| number(&listed.file)).collect())
+}
+
+impl Manifest {
+    pub fn newest(bucket: &Bucket, task: &Task) -> Result<Self> {
+        for _ in 0..ATTEMPTS {
+            let Some(number) = numbers(bucket, task)?.into_iter().max() else {
+                return Ok(Self::default());
+            };
+            let Some(bytes) = bucket.get(task, &file(number), MAX_BYTES)? else { continue };
+            let manifest = Self::decode(&bucket.url, &bytes)?;
+            if manifest.number != number || number == u64::MAX {
+                return Err(RemoteError::damaged(&bucket.url, "its manifest has the wrong number"));
+            }
+            return Ok(manifest);
+        }
+        Err(RemoteError::Contended(bucket.url.clone()).into())
+    }
+
+    pub fn decode(origin: &str, bytes: &[u8]) -> Result<Self> {
+        let manifest: Self = unseal(origin, "manifest", bytes)?;
+        for name in manifest.branches.keys().chain(manifest.tags.keys()) {
+            check_ref_name(name).map_err(|error| RemoteError::damaged(origin, error))?;
+        }
+        if manifest.indexes.len() > MAX_INDEXES {
+            return Err(Error::limit("the number of a remote's indexes", MAX_INDEXES));
+        }
+        Ok(manifest)
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        seal("manifest", self)
+    }
+
+    pub fn branch(&self, name: &str) -> Option<CommitId> {
+        self.branches.get(name).map(|tip| tip.0)
+    }
+
+    pub fn tips(&self) -> impl Iterator<Item = CommitId> {
+        self.branches.values().chain(self.tags.values()).map(|tip| tip.0)
+    }
+
+    /// The manifest to follow this one, as yet the same.
+    pub fn successor(&self) -> Result<Self> {
+        Ok(Self { number: self.number + 1, nonce: Name::random()?, ..self.clone() })
+    }
+
+    /// False when another may have taken its place; the caller then looks at the newest again.
+    pub fn publish(&self, bucket: &Bucket, task: &Task) -> Result<bool> {
+        let (file, bytes) = (file(self.number), Bytes::from(self.encode()?));
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err(Error::limit(
+                "the size in bytes of a remote's manifest",
+                MAX_BYTES as usize,
+            ));
+        }
+        if !bucket.create(task, &file, bytes.clone())?
+            && bucket.get(task, &file, MAX_BYTES)? != Some(bytes)
+        {
+            return Ok(false);
+        }
+        // The number may have been free only because its first holder was old enough to be deleted.
+        let numbers = numbers(bucket, task)?;
+        if numbers.iter().any(|number| number.saturating_sub(self.number) >= KEPT) {
+            return Ok(false);
+        }
+        if numbers.len() as u64 >= 2 * KEPT {
+            let old =
+                numbers.into_iter().filter(|number| self.number.saturating_sub(*number) >= KEPT);
+            // Keys that may not delete can still push.
+            let _ = bucket.delete(task, &old.map(self::file).collect::<Vec<_>>());
+        }
+        Ok(true)
+    }
+}
+
+/// Refuses a server that lets two create-only writes of one name succeed. Some do only when the
+/// writes race, so one that has not `passed` before is raced.
+pub(super) fn check_conditions(bucket: &Bucket, task: &Task, passed: bool) -> Result<()> {
+    let create = |file: &str| bucket.create(task, file, Bytes::from_static(b"sbx remote\n"));
+    let refusal = || Err(RemoteError::IgnoresConditions(bucket.url.clone()).into());
+    if create(MARKER)? {
+        if create(MARKER)? {
+            return refusal();
+        }
+    } else if passed {
+        return Ok(());
+    }
+    let file = format!("probes/{}", Name::random()?);
+    let winners = fan_out(&[(); RACERS], RACERS, |()| create(&file));
+    let _ = bucket.delete(task, &[file]);
+    if winners?.into_iter().filter(|won| *won).count() > 1 { refusal() } else { Ok(()) }
+}

@@ -1,0 +1,25 @@
+//! Directories on this host: reading one into a tree, and making one match a tree.
+
+mod apply;
+mod attributes;
+pub(crate) mod beneath;
+mod fill;
+mod id_map;
+mod ignore_rules;
+mod image_cache;
+mod lazy_dir;
+mod listing;
+mod mounts;
+mod read_file;
+mod scan;
+mod stat;
+mod stat_cache;
+mod written_pages;
+
+pub(crate) use apply::{Applied, ApplyOptions, apply};
+pub use id_map::{IdMap, Owners};
+pub(crate) use image_cache::ImageCache;
+pub(crate) use mounts::{Mounted, check_readable, overlay_at};
+pub(crate) use scan::{ScanOptions, scan};
+pub(crate) use stat::Settling;
+pub(crate) use stat_cache::StatCache;

@@ -1,0 +1,290 @@
+//! Reading one entry of a directory, again if it changes meanwhile.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use bstr::BString;
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Errno;
+use sbx_store::content::{dir, path};
+use sbx_store::objects::{Body, Entry, Meta};
+use sbx_store::{Error, Result};
+
+use super::{Found, Names, Place, Scanner, Scope, Status};
+use crate::host::attributes::{Handle, SET_ID_BITS};
+use crate::host::read_file::{self, Outcome};
+use crate::host::stat::{Stamp, Stat, file_clock};
+use crate::host::{beneath, mounts};
+
+/// Readings of a file that keeps changing; the pause between them doubles from a millisecond.
+const ATTEMPTS: u32 = 8;
+
+impl Scanner<'_> {
+    pub(super) fn entry(
+        &self,
+        place: &Place,
+        name: &[u8],
+        mut glanced: Option<Status>,
+        known: &dyn Fn(Stamp) -> Option<Found>,
+    ) -> Result<Found> {
+        let look = || {
+            let clock = file_clock();
+            Stat::at(place.dir, name).map(|stat| Status { stat, clock })
+        };
+        for attempt in 1..=ATTEMPTS {
+            let status = match glanced.take().map_or_else(look, Ok) {
+                Err(Errno::NOENT) => return Ok(Found::Nothing),
+                status => status
+                    .map_err(|error| self.failure("read", &path::join(place.path, name), error))?,
+            };
+            let mut stat = status.stat;
+            let Some(scope) = self.scope(place, name, &stat)? else { return Ok(Found::Nothing) };
+            let found = match stat.kind {
+                FileType::Directory => self.subdir(place, name, status, scope, known)?,
+                _ if let Some(found) = known(stat.stamp(name, None)) => Some(found),
+                FileType::RegularFile => self.file(place, name, &mut stat, attempt == ATTEMPTS)?,
+                _ => self.special(place, name, status)?,
+            };
+            if let Some(found) = found {
+                if stat.links > 1
+                    && stat.kind != FileType::Directory
+                    && !matches!(found, Found::Nothing)
+                {
+                    let mut inodes = self.gathered.inodes.lock();
+                    let names = inodes.entry(stat.inode).or_insert(Names {
+                        paths: Vec::new(),
+                        stat,
+                        consistent: true,
+                    });
+                    names.consistent &=
+                        names.stat == stat && !matches!(found, Found::Read(_, Stamp::UNTRUSTED));
+                    names.paths.push(path::join(place.path, name));
+                }
+                return Ok(found);
+            }
+            std::thread::sleep(Duration::from_micros(500 << attempt));
+        }
+        Err(Error::Unsettled(path::join(place.path, name)))
+    }
+
+    /// `None` when `name` is to be left out.
+    pub(super) fn scope(&self, place: &Place, name: &[u8], stat: &Stat) -> Result<Option<Scope>> {
+        let is_dir = stat.kind == FileType::Directory;
+        let ignored = match (place.scope, place.rules) {
+            (Scope::OnlyInTheWay, _) => true,
+            (Scope::Ruled, Some(rules)) => rules.exclude(&path::join(place.path, name), is_dir),
+            _ => false,
+        };
+        let may_hide_files = is_dir && self.options.target.is_some() && place.rules.is_some();
+        if !ignored && !may_hide_files {
+            return Ok(Some(place.scope));
+        }
+        Ok(match place.target.get(name)? {
+            // All of a directory is in the way of a file.
+            Some(entry) if entry.dir().is_none() => Some(Scope::Everything),
+            _ if !ignored => Some(place.scope),
+            Some(_) => Some(Scope::OnlyInTheWay),
+            None => None,
+        })
+    }
+
+    /// This and the next two give `None` when the entry changed under them.
+    fn subdir(
+        &self,
+        place: &Place,
+        name: &[u8],
+        glanced: Status,
+        scope: Scope,
+        known: &dyn Fn(Stamp) -> Option<Found>,
+    ) -> Result<Option<Found>> {
+        let path = path::join(place.path, name);
+        let Some(dir) =
+            self.open(place, name, glanced.stat, 0o700, || beneath::open_dir(place.dir, name))?
+        else {
+            return Ok(None);
+        };
+        // Its siblings may have taken long, and another directory may have its name by now.
+        let clock = file_clock();
+        let status = match clock == glanced.clock {
+            true => glanced,
+            false => {
+                let stat = Stat::of(&dir).map_err(|error| self.failure("read", &path, error))?;
+                Status { stat, clock }
+            }
+        };
+        let stat = status.stat;
+        if stat.inode == self.store {
+            return Err(self.store_inside());
+        }
+        let filesystem = if stat.inode.0 == place.status.stat.inode.0 {
+            Some(place.filesystem)
+        } else {
+            mounts::filesystem(dir.as_fd())
+        };
+        let contents = match filesystem {
+            Some(filesystem) => self.dir(Place {
+                dir: dir.as_fd(),
+                path: &path,
+                depth: place.depth + 1,
+                status,
+                filesystem,
+                rules: place.rules,
+                scope,
+                previous: &place.previous.child(name),
+                target: &place.target.child(name),
+                below: &place.below.child(name),
+            })?,
+            None => {
+                self.writer.task().warn(format!(
+                    "{path:?} is a kernel filesystem, and is stored as an empty directory"
+                ));
+                dir::write(self.writer, &[], None)?
+            }
+        };
+        if let Some(found) = known(stat.stamp(name, Some(contents))) {
+            return Ok(Some(found));
+        }
+        let xattrs = Handle::Open(dir.as_fd())
+            .xattrs()
+            .map_err(|error| self.failure("read the xattrs of", &path, error))?;
+        self.found(
+            place,
+            name,
+            stat.meta(xattrs),
+            Body::Dir(contents),
+            status.stamp(name, Some(contents)),
+        )
+    }
+
+    fn file(
+        &self,
+        place: &Place,
+        name: &[u8],
+        stat: &mut Stat,
+        is_last_try: bool,
+    ) -> Result<Option<Found>> {
+        let path = path::join(place.path, name);
+        let opened = self.open(place, name, *stat, 0o400, || {
+            beneath::open_file(place.dir, name, OFlags::RDONLY)
+        })?;
+        let Some(file) =
+            opened.filter(|file| Stat::of(file).is_ok_and(|now| now.kind == FileType::RegularFile))
+        else {
+            return Ok(None);
+        };
+        let previous = place.previous.get(name)?.and_then(Entry::content);
+        let reusable = self.options.reusable && previous.is_some();
+        let earlier = if previous.is_some() {
+            previous
+        } else {
+            place.target.get(name)?.and_then(Entry::content)
+        };
+        let reading = read_file::read(
+            self.writer,
+            &file,
+            &self.host_path(&path),
+            earlier,
+            reusable,
+            place.filesystem.mapped,
+        )?;
+        *stat = reading.stat;
+        let stamp = match reading.outcome {
+            Outcome::Steady { trusted } => trusted.then(|| stat.stamp(name, None)),
+            Outcome::Grew => None,
+            Outcome::Changed
+                if self.options.allow_changing
+                    && reading.content.is_some()
+                    && (is_last_try || self.writer.is_dry()) =>
+            {
+                self.gathered.unsettled.lock().push(path);
+                None
+            }
+            Outcome::Changed => return Ok(None),
+        };
+        let Some(content) = reading.content else { return Ok(None) };
+        self.found(place, name, reading.meta, Body::File(content), stamp)
+    }
+
+    fn special(&self, place: &Place, name: &[u8], status: Status) -> Result<Option<Found>> {
+        let (stat, path) = (status.stat, path::join(place.path, name));
+        let body = match stat.kind {
+            FileType::Symlink => rustix::fs::readlinkat(place.dir, name, Vec::new())
+                .map(|target| Body::Symlink(target.into_bytes().into())),
+            FileType::Fifo => Ok(Body::Fifo),
+            FileType::CharacterDevice => Ok(Body::CharDevice(stat.device)),
+            FileType::BlockDevice => Ok(Body::BlockDevice(stat.device)),
+            _ => {
+                self.writer.task().warn(format!("{path:?} is a socket, and is skipped"));
+                return Ok(Some(Found::Nothing));
+            }
+        };
+        let read = body.and_then(|body| Ok((body, Handle::Named(place.dir, name).xattrs()?)));
+        if Stat::at(place.dir, name) != Ok(stat) {
+            return Ok(None);
+        }
+        let (body, xattrs) = read.map_err(|error| self.failure("read", &path, error))?;
+        self.found(place, name, stat.meta(xattrs), body, status.stamp(name, None))
+    }
+
+    /// `None` when `name` is gone or has another type by now. `needs` are the mode bits to read it.
+    fn open<T>(
+        &self,
+        place: &Place,
+        name: &[u8],
+        stat: Stat,
+        needs: u32,
+        open: impl Fn() -> rustix::io::Result<T>,
+    ) -> Result<Option<T>> {
+        let mut opened = open();
+        let barred =
+            matches!(opened, Err(Errno::ACCESS)) || (needs == 0o700 && stat.mode & 0o100 == 0);
+        if self.options.discarding
+            && barred
+            && Handle::Named(place.dir, name).set_mode(stat.mode | needs).is_ok()
+        {
+            opened = open();
+        }
+        match opened {
+            Err(Errno::NOENT | Errno::LOOP | Errno::NOTDIR | Errno::NXIO) => Ok(None),
+            opened => opened
+                .map(Some)
+                .map_err(|error| self.failure("read", &path::join(place.path, name), error)),
+        }
+    }
+
+    fn found(
+        &self,
+        place: &Place,
+        name: &[u8],
+        meta: Meta,
+        body: Body,
+        stamp: Option<Stamp>,
+    ) -> Result<Option<Found>> {
+        let previous = if self.options.lossy { place.previous.get(name)? } else { None };
+        let entry = Entry {
+            name: name.into(),
+            meta: self.adjust(meta, previous.map(|entry| &entry.meta)),
+            body,
+        };
+        Ok(Some(Found::Read(Box::new(entry), stamp.unwrap_or(Stamp::UNTRUSTED))))
+    }
+
+    /// `meta` as it is to be stored.
+    pub(super) fn adjust(&self, mut meta: Meta, previous: Option<&Meta>) -> Meta {
+        if let Some(previous) = previous.filter(|_| self.options.lossy) {
+            if meta.uid == rustix::process::geteuid().as_raw()
+                && (meta.uid, meta.gid) != (previous.uid, previous.gid)
+            {
+                (meta.uid, meta.gid) = (previous.uid, previous.gid);
+                meta.mode |= previous.mode & SET_ID_BITS;
+            }
+            let privileged = |(key, _): &&(BString, BString)| {
+                key.starts_with(b"trusted.") || key.starts_with(b"security.")
+            };
+            meta.xattrs.extend(previous.xattrs.iter().filter(privileged).cloned());
+            meta.sort_xattrs();
+        }
+        self.options.owners.map(&mut meta);
+        meta
+    }
+}

@@ -1,0 +1,338 @@
+//! Reading a directory into a tree, on all cores, without writing anything inside it.
+
+mod entry;
+
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use bstr::BString;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use rayon::prelude::*;
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Errno;
+use sbx_store::content::{dir, links, path, read};
+use sbx_store::objects::{Body, DirId, Entry, Timestamp, Tree};
+use sbx_store::storage::Writer;
+use sbx_store::{Error, IoContext, Result, parallel};
+
+use super::attributes::Handle;
+use super::ignore_rules::{self, Rules};
+use super::lazy_dir::LazyDir;
+use super::listing::Listing;
+use super::mounts::Filesystem;
+use super::stat::{Stamp, Stat, file_clock};
+use super::stat_cache::{PathKey, Seen, StatCache, path_key};
+use super::{Owners, beneath, mounts};
+
+/// The names that one thread glances at in a row.
+const GLANCES: usize = 128;
+
+#[derive(Clone, Copy)]
+pub(crate) struct ScanOptions<'a> {
+    /// What the directory held before. It says which files are images.
+    pub previous: Option<&'a Tree>,
+    /// Whether all of `previous` is known to be in the store.
+    pub reusable: bool,
+    /// What the directory is about to become. Whatever is in its way is read even if ignored.
+    pub target: Option<&'a Tree>,
+    /// For an overlay's upper: the tree whose `.sbxignore` files show through.
+    pub below: Option<&'a Tree>,
+    pub use_ignore_files: bool,
+    pub allow_changing: bool,
+    /// The files are about to be thrown away, so modes that bar reading may be changed.
+    pub discarding: bool,
+    /// Owners, devices and xattrs that could not be restored are carried over from `previous`.
+    pub lossy: bool,
+    pub owners: &'a Owners,
+    pub store: &'a Path,
+}
+
+pub(crate) struct Scanned {
+    pub tree: Tree,
+    pub unsettled: Vec<BString>,
+    pub cache: StatCache,
+}
+
+pub(crate) fn scan(
+    writer: &Writer,
+    root: &Path,
+    cache: &StatCache,
+    options: ScanOptions,
+) -> Result<Scanned> {
+    let root_dir = beneath::open_reachable(writer.task(), root)?;
+    let clock = file_clock();
+    let stat = Stat::of(&root_dir).context("read", root)?;
+    let store = Stat::at(rustix::fs::CWD, options.store.as_os_str().as_encoded_bytes())
+        .context("read", options.store)?
+        .inode;
+    let scanner = Scanner { writer, root, cache, options, store, gathered: Gathered::default() };
+    if options.store.starts_with(root.canonicalize().context("open", root)?) {
+        return Err(scanner.store_inside());
+    }
+    let side =
+        |tree: Option<&Tree>, may_lack| LazyDir::new(writer, tree.map(|tree| tree.root), may_lack);
+    let place = Place {
+        dir: root_dir.as_fd(),
+        path: b"",
+        depth: 0,
+        status: Status { stat, clock },
+        filesystem: mounts::filesystem(root_dir.as_fd()).unwrap_or(Filesystem::UNTRUSTED),
+        rules: None,
+        scope: if options.use_ignore_files { Scope::Ruled } else { Scope::Everything },
+        previous: &side(options.previous, !options.reusable),
+        target: &side(options.target, false),
+        below: &side(options.below, false),
+    };
+    let root_id = parallel::run(|| scanner.dir(place))?;
+    let meta =
+        stat.meta(Handle::Open(root_dir.as_fd()).xattrs().context("read the xattrs of", root)?);
+    let meta = scanner.adjust(meta, options.previous.map(|tree| &tree.meta));
+    let Gathered { seen, inodes, unsettled } = scanner.gathered;
+    let mut tree = Tree { meta, root: root_id, links: Default::default() };
+    let (groups, racy): (Vec<_>, Vec<_>) =
+        inodes.into_inner().into_values().partition(|names| names.consistent);
+    let mut groups: Vec<_> = groups.into_iter().map(|names| names.paths).collect();
+    groups.extend(links::regroup(
+        writer,
+        &tree,
+        racy.into_iter().map(|names| names.paths).collect(),
+    )?);
+    tree.links = links::write(writer, groups)?;
+    let mut unsettled = unsettled.into_inner();
+    unsettled.sort();
+    Ok(Scanned { tree, unsettled, cache: StatCache(seen.into_inner()) })
+}
+
+struct Scanner<'a> {
+    writer: &'a Writer<'a>,
+    root: &'a Path,
+    cache: &'a StatCache,
+    options: ScanOptions<'a>,
+    store: (u64, u64),
+    gathered: Gathered,
+}
+
+#[derive(Default)]
+struct Gathered {
+    seen: Mutex<HashMap<PathKey, Arc<Seen>>>,
+    inodes: Mutex<HashMap<(u64, u64), Names>>,
+    unsettled: Mutex<Vec<BString>>,
+}
+
+/// The paths of one inode with several links.
+struct Names {
+    paths: Vec<BString>,
+    stat: Stat,
+    /// Whether it had one status under every name.
+    consistent: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    Everything,
+    Ruled,
+    /// Inside an ignored directory: only what the target would overwrite.
+    OnlyInTheWay,
+}
+
+#[derive(Clone, Copy)]
+struct Status {
+    stat: Stat,
+    /// Read just before `stat`.
+    clock: Timestamp,
+}
+
+impl Status {
+    /// `None` while a change could still leave it as it is.
+    fn stamp(&self, name: &[u8], contents: Option<DirId>) -> Option<Stamp> {
+        self.stat.was_settled_at(self.clock).then(|| self.stat.stamp(name, contents))
+    }
+}
+
+/// The directory being read, and the same place in the stored trees.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    dir: BorrowedFd<'a>,
+    path: &'a [u8],
+    depth: usize,
+    status: Status,
+    filesystem: Filesystem,
+    rules: Option<&'a Rules<'a>>,
+    scope: Scope,
+    previous: &'a LazyDir<'a>,
+    target: &'a LazyDir<'a>,
+    below: &'a LazyDir<'a>,
+}
+
+/// Finds a stamp among those that a directory had.
+struct Known<'a> {
+    stamps: &'a [Stamp],
+    positions: OnceLock<HashMap<Stamp, usize>>,
+}
+
+impl Known<'_> {
+    fn find(&self, likely: usize, stamp: Stamp) -> Option<Found> {
+        let at = if self.stamps.get(likely) == Some(&stamp) {
+            likely
+        } else {
+            *self
+                .positions
+                .get_or_init(|| self.stamps.iter().copied().zip(0..).collect())
+                .get(&stamp)?
+        };
+        Some(Found::Unchanged(at))
+    }
+}
+
+enum Found {
+    Nothing,
+    /// The entry at this position in the cached directory.
+    Unchanged(usize),
+    Read(Box<Entry>, Stamp),
+}
+
+impl Scanner<'_> {
+    fn dir(&self, place: Place) -> Result<DirId> {
+        path::check_depth(place.depth)?;
+        let key = path_key(place.path);
+        let cached = self.cache.0.get(&key);
+        let listing = self.list(&place, cached.map(|seen| &seen.listing))?;
+        let names = listing.names();
+        let rules = self.rules(&place, &names)?;
+        let place = Place { rules: rules.as_ref().or(place.rules), ..place };
+        let known =
+            Known { stamps: cached.map_or(&[], |seen| &seen.stamps), positions: OnceLock::new() };
+        let mut found = self.entries(&place, &names, &known)?;
+        found.retain(|found| !matches!(found, Found::Nothing));
+        self.writer.task().advance(0, found.len() as u64)?;
+
+        let on_disk = known.stamps.iter().filter(|stamp| **stamp != Stamp::ABSENT).count();
+        let unchanged = found.len() == on_disk
+            && found.iter().all(|found| matches!(found, Found::Unchanged(_)));
+        let seen = match cached {
+            Some(seen) if unchanged && seen.listing.stamp == listing.stamp => Arc::clone(seen),
+            Some(seen) if unchanged => Arc::new(Seen { listing, ..Seen::clone(seen) }),
+            _ => {
+                let (dir, stamps) =
+                    self.store_dir(&place, &names, cached.map(Arc::as_ref), found)?;
+                Arc::new(Seen { dir, stamps, listing })
+            }
+        };
+        let id = seen.dir;
+        self.gathered.seen.lock().insert(key, seen);
+        Ok(id)
+    }
+
+    fn list(&self, place: &Place, cached: Option<&Listing>) -> Result<Listing> {
+        let stamp = place.status.stamp(b"", None).filter(|_| place.filesystem.is_local);
+        match cached {
+            Some(cached) if stamp == Some(cached.stamp) => Ok(cached.clone()),
+            _ => Listing::read(place.dir, stamp.unwrap_or(Stamp::UNTRUSTED))
+                .map_err(|error| self.failure("list", place.path, error)),
+        }
+    }
+
+    /// Most entries need one `stat` and nothing more, which is less than handing them to another
+    /// thread costs. So those are done in rows, and only the rest are shared out one by one.
+    fn entries(&self, place: &Place, names: &[&[u8]], known: &Known) -> Result<Vec<Found>> {
+        let mut found: Vec<_> = names.iter().map(|_| Found::Nothing).collect();
+        let row = |(row, found): (usize, &mut [Found])| {
+            let (clock, mut rest) = (file_clock(), Vec::new());
+            for (at, found) in (row * GLANCES..).zip(found) {
+                let name = names[at];
+                let stat = (!known.stamps.is_empty()).then(|| Stat::at(place.dir, name).ok());
+                let stat = stat.flatten();
+                match stat.filter(|stat| stat.kind != FileType::Directory && stat.links == 1) {
+                    Some(stat)
+                        if self.scope(place, name, &stat)?.is_some()
+                            && let Some(unchanged) = known.find(at, stat.stamp(name, None)) =>
+                    {
+                        *found = unchanged;
+                    }
+                    _ => rest.push((at, stat.map(|stat| Status { stat, clock }), found)),
+                }
+            }
+            rest.into_par_iter().try_for_each(|(at, status, found)| {
+                let entry = self.entry(place, names[at], status, &|stamp| known.find(at, stamp));
+                entry.map(|entry| *found = entry)
+            })
+        };
+        found.par_chunks_mut(GLANCES).enumerate().try_for_each(row)?;
+        Ok(found)
+    }
+
+    fn store_dir(
+        &self,
+        place: &Place,
+        names: &[&[u8]],
+        cached: Option<&Seen>,
+        found: Vec<Found>,
+    ) -> Result<(DirId, Vec<Stamp>)> {
+        let before = dir::load(self.writer, cached.map(|seen| seen.dir))?;
+        let mut entries = Vec::with_capacity(found.len());
+        for found in found {
+            entries.extend(match found {
+                Found::Nothing => None,
+                Found::Unchanged(at) => {
+                    before.get(at).cloned().zip(cached.map(|seen| seen.stamps[at]))
+                }
+                Found::Read(entry, stamp) => Some((*entry, stamp)),
+            });
+        }
+        if self.options.lossy {
+            let is_device =
+                |entry: &&Entry| matches!(entry.body, Body::CharDevice(_) | Body::BlockDevice(_));
+            let devices = place.previous.entries()?.iter().filter(is_device);
+            let absent = devices.filter(|entry| names.binary_search(&&entry.name[..]).is_err());
+            entries.extend(absent.map(|entry| (entry.clone(), Stamp::ABSENT)));
+            entries.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+        }
+        let (entries, stamps): (Vec<_>, _) = entries.into_iter().unzip();
+        let like = match cached {
+            Some(seen) => Some(seen.dir),
+            None if self.options.reusable => place.previous.id()?,
+            None => None,
+        };
+        Ok((dir::write(self.writer, &entries, like)?, stamps))
+    }
+
+    fn rules<'a>(&self, place: &Place<'a>, names: &[&[u8]]) -> Result<Option<Rules<'a>>> {
+        let name = ignore_rules::FILE_NAME;
+        let text = if place.scope != Scope::Ruled {
+            return Ok(None);
+        } else if names.binary_search(&name).is_ok() {
+            if !Stat::at(place.dir, name).is_ok_and(|stat| stat.kind == FileType::RegularFile) {
+                return Ok(None);
+            }
+            let mut text = Vec::new();
+            let file =
+                beneath::open_file(place.dir, name, OFlags::RDONLY).map_err(std::io::Error::from);
+            file.and_then(|file| {
+                file.take(ignore_rules::MAX_BYTES as u64 + 1).read_to_end(&mut text)
+            })
+            .context("read", self.host_path(&path::join(place.path, name)))?;
+            Some(text).filter(|text| text.len() <= ignore_rules::MAX_BYTES)
+        } else if let Some(content) = place.below.get(name)?.and_then(Entry::content) {
+            read::to_vec(self.writer, content, ignore_rules::MAX_BYTES)?
+        } else {
+            return Ok(None);
+        };
+        let text = text.ok_or_else(|| ignore_rules::too_large(place.path))?;
+        Rules::parse(self.writer.task(), place.path, &text, place.rules).map(Some)
+    }
+
+    fn host_path(&self, path: &[u8]) -> PathBuf {
+        self.root.join(path::as_host(path))
+    }
+
+    fn failure(&self, action: &'static str, path: &[u8], error: Errno) -> Error {
+        Error::Io { action, path: self.host_path(path), source: error.into() }
+    }
+
+    fn store_inside(&self) -> Error {
+        Error::StoreInside { store: self.options.store.into(), dir: self.root.into() }
+    }
+}

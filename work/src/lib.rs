@@ -1,0 +1,9 @@
+//! Workspaces, and what users do with them. It prints nothing.
+//!
+//! The layers, each using only those before it: [`host`], [`ext4`], [`audit`], [`verbs`], [`merge`].
+
+pub mod audit;
+pub mod ext4;
+pub mod host;
+pub mod merge;
+pub mod verbs;

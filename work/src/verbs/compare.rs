@@ -1,0 +1,250 @@
+//! `status`, `diff` and `show`.
+
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use bstr::BString;
+use sbx_store::content::diff::Change;
+use sbx_store::content::patch::{self, MAX_TEXT_BYTES, Patch};
+use sbx_store::content::{PAGE_BYTES, image, path, read};
+use sbx_store::history::{Context, Held, Workspace};
+use sbx_store::objects::{Body, Content, Entry, Image, Tree};
+use sbx_store::{IoContext, Result, Store, Task, parallel};
+
+use super::capture::Ingest;
+use super::directory::with_copy;
+use super::switch::was_interrupted;
+use super::{Goal, WorkingCopy};
+use crate::ext4;
+use crate::ext4::{Descent, View};
+use crate::host::beneath;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Detail {
+    /// No content is read.
+    #[default]
+    Names,
+    /// Also patches, and counts of lines and pages.
+    Content,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DiffOptions {
+    /// From the root; none for everything.
+    pub paths: Vec<BString>,
+    pub detail: Detail,
+    /// Also changes of mtime alone.
+    pub mtimes: bool,
+    /// Report each `.git` as one change.
+    pub summarize_git: bool,
+}
+
+/// A change, with as much detail as was asked for.
+#[derive(Clone, Debug)]
+pub struct Described {
+    pub change: Change,
+    pub patch: Patch,
+    /// The content differs, and is not text or is too large to compare by lines.
+    pub binary: bool,
+    /// For an image: the pages that differ, and all of them.
+    pub pages: Option<(u64, u64)>,
+    /// For a `.git`: how many changes this one stands for.
+    pub summarized: u64,
+}
+
+type Emit<'a> = &'a mut (dyn FnMut(Described) -> Result<()> + Send);
+
+impl From<Change> for Described {
+    fn from(change: Change) -> Self {
+        Self { change, patch: Patch::default(), binary: false, pages: None, summarized: 0 }
+    }
+}
+
+/// The workspace as it is now, and what is unsaved in it.
+pub fn status(
+    store: &Store,
+    task: &Task,
+    context: &Context,
+    copy: Option<&mut dyn WorkingCopy>,
+) -> Result<(Workspace, Vec<Change>)> {
+    let mut changes = Vec::new();
+    let workspace = diff_workspace(
+        store,
+        task,
+        context,
+        None,
+        &DiffOptions::default(),
+        copy,
+        &mut |described| {
+            changes.push(described.change);
+            Ok(())
+        },
+    )?;
+    if was_interrupted(store, &workspace) {
+        task.warn("a checkout or rollback here was interrupted; run it again, or `sbx rollback`");
+    }
+    Ok((workspace, changes))
+}
+
+/// Compares `from`, by default `HEAD`, with the workspace as it is now. Nothing is stored.
+pub fn diff_workspace(
+    store: &Store,
+    task: &Task,
+    context: &Context,
+    from: Option<&Held>,
+    options: &DiffOptions,
+    copy: Option<&mut dyn WorkingCopy>,
+    emit: Emit,
+) -> Result<Workspace> {
+    let (guard, workspace) = store.lock_workspace(task, context)?;
+    let ingest = Ingest::new(store, task, true)?;
+    let goal =
+        ingest.goal(workspace.head.commit, Goal { allow_changing: true, ..Goal::default() })?;
+    let present = with_copy(store, &workspace, copy, |copy| {
+        parallel::run(|| copy.capture(&ingest.writer, &goal))
+    })?;
+    drop(guard);
+    let from = from.or(goal.parent.as_ref()).map(|commit| &commit.tree);
+    Describer { view: &View::new(&ingest.writer, task), options, live: Some(&workspace.dir) }.run(
+        from,
+        &present.tree,
+        emit,
+    )?;
+    Ok(workspace)
+}
+
+/// With no `from`, everything in `to` is new. The files in changed disks are compared too.
+pub fn diff_commits(
+    store: &Store,
+    task: &Task,
+    from: Option<&Held>,
+    to: &Held,
+    options: &DiffOptions,
+    emit: Emit,
+) -> Result<()> {
+    Describer { view: &ext4::view(store, task), options, live: None }.run(
+        from.map(|commit| &commit.tree),
+        &to.tree,
+        emit,
+    )
+}
+
+struct Describer<'a> {
+    view: &'a View<'a>,
+    options: &'a DiffOptions,
+    /// Where the new side's files lie, when they are not all in the store.
+    live: Option<&'a Path>,
+}
+
+/// The path of the outermost `.git` that `path` is inside.
+fn git_dir(path: &[u8]) -> Option<&[u8]> {
+    let mut end = 0;
+    path::names(path).find_map(|name| {
+        end += name.len() + 1;
+        (name == b".git" && end <= path.len()).then(|| &path[..end - 1])
+    })
+}
+
+impl Describer<'_> {
+    fn run(&self, old: Option<&Tree>, new: &Tree, emit: Emit) -> Result<()> {
+        let descent = if self.live.is_some() { Descent::Never } else { Descent::Always };
+        let changes =
+            self.view.changes((old, new), &self.options.paths, self.options.mtimes, descent)?;
+        let is_asked_for =
+            |git: &[u8]| self.options.paths.iter().any(|wanted| path::below(git, wanted).is_some());
+        let mut described: Vec<Described> = Vec::new();
+        for change in changes {
+            let Some(git) = git_dir(&change.path)
+                .filter(|git| self.options.summarize_git && !is_asked_for(git))
+            else {
+                described.push(change.into());
+                continue;
+            };
+            let at = described
+                .binary_search_by(|other| other.change.path.as_slice().cmp(git))
+                .or_else(|at| {
+                    let side = |tree: Option<&Tree>| {
+                        tree.map_or(Ok(None), |tree| self.view.lookup(tree, git))
+                    };
+                    described.insert(
+                        at,
+                        Change {
+                            path: git.into(),
+                            old: side(old)?,
+                            new: side(Some(new))?,
+                            relinked: false,
+                        }
+                        .into(),
+                    );
+                    Ok::<_, sbx_store::Error>(at)
+                })?;
+            described[at].summarized += 1;
+        }
+        for mut described in described {
+            self.view.task.check()?;
+            if self.options.detail == Detail::Content {
+                self.describe(&mut described)?;
+            }
+            emit(described)?;
+        }
+        Ok(())
+    }
+
+    fn describe(&self, described: &mut Described) -> Result<()> {
+        let Change { path, old, new, .. } = &described.change;
+        let (old, new) = (old.as_ref(), new.as_ref());
+        let as_image = |entry: Option<&Entry>| {
+            if let Some(Content::Image(image)) = entry?.content() { Some(image) } else { None }
+        };
+        if let Some(either) = as_image(new).or(as_image(old)) {
+            let [old, new]: [Image; 2] =
+                [old, new].map(|entry| as_image(entry).unwrap_or_default());
+            let pages = |bytes: u64| bytes.div_ceil(PAGE_BYTES as u64);
+            let changed = image::changed_ranges(self.view, old, new)?
+                .iter()
+                .map(|range| pages(range.end - range.start))
+                .sum();
+            described.pages = Some((changed, pages(either.len)));
+            return Ok(());
+        }
+        let same_body = old.map(|entry| &entry.body) == new.map(|entry| &entry.body);
+        let text = |entry: Option<&Entry>, live| {
+            entry
+                .filter(|_| !same_body)
+                .map_or(Ok(Some(Vec::new())), |entry| self.text(entry, path, live))
+        };
+        match (text(old, None)?, text(new, self.live)?) {
+            (Some(before), Some(after)) => {
+                let (old, new) = (old.and_then(patch::git_mode), new.and_then(patch::git_mode));
+                described.patch = Patch::between(
+                    path,
+                    old.map(|mode| (mode, &before[..])),
+                    new.map(|mode| (mode, &after[..])),
+                );
+            }
+            _ => described.binary = true,
+        }
+        Ok(())
+    }
+
+    /// `None` for a binary file.
+    fn text(&self, entry: &Entry, path: &[u8], live: Option<&Path>) -> Result<Option<Vec<u8>>> {
+        let bytes = match (&entry.body, live) {
+            (Body::Symlink(target), _) => Some(target.to_vec()),
+            (Body::File(content), Some(root)) if content.size() <= MAX_TEXT_BYTES as u64 => {
+                let mut bytes = Vec::new();
+                let file = beneath::open_path(
+                    beneath::open_reachable(self.view.task, root)?.as_fd(),
+                    path,
+                );
+                file.and_then(|file| file.take(content.size()).read_to_end(&mut bytes))
+                    .context("read", root.join(path::as_host(path)))?;
+                Some(bytes)
+            }
+            (Body::File(content), _) => read::to_vec(self.view, *content, MAX_TEXT_BYTES)?,
+            _ => Some(Vec::new()),
+        };
+        Ok(bytes.filter(|bytes| patch::is_text(bytes)))
+    }
+}

@@ -1,0 +1,351 @@
+//! Checkout and rollback: saving what a workspace holds, then making it hold something else.
+
+use std::path::PathBuf;
+
+use sbx_store::content::diff::{self, Change};
+use sbx_store::history::{
+    Context, HEADS, Head, Held, RefKind, Role, TIES, Tie, Workspace, WorkspaceError, check_ref_name,
+};
+use sbx_store::objects::{CommitId, Tree};
+use sbx_store::storage::{Intent, Transaction};
+use sbx_store::{Error, IoContext, Result, Store, Task, parallel};
+
+use super::capture::Ingest;
+use super::directory::{host_copy, with_copy};
+use super::undo::{push_undo, push_undo_always};
+use super::{Goal, RestoreOptions, WorkingCopy};
+
+/// What to do about unsaved work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Unsaved {
+    Refuse,
+    #[default]
+    Save,
+    Discard,
+}
+
+/// How to rewrite a workspace's files.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Switch {
+    pub unsaved: Unsaved,
+    /// Disregard `.sbxignore`.
+    pub exact: bool,
+    /// Give rewritten files the present time.
+    pub touch: bool,
+    /// Only report what would change.
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CheckoutOptions {
+    pub new_branch: Option<String>,
+    /// Store unsaved work rather than refuse.
+    pub save: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RollbackOptions {
+    pub how: Switch,
+    /// Where the branch must be.
+    pub expect: Option<CommitId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Switched {
+    pub id: CommitId,
+    /// Where the workspace or the branch was.
+    pub previous: Option<CommitId>,
+    /// As it is afterwards; `None` when only a branch moved.
+    pub workspace: Option<Workspace>,
+    pub saved: Option<CommitId>,
+    /// From what was there to what is there now.
+    pub changes: Vec<Change>,
+}
+
+/// Changes records in the operation that ends a switch.
+pub(crate) type Update<'a> = &'a (dyn Fn(&mut Transaction) -> Result<()> + Sync);
+
+/// Where a switch goes, and what is logged once it is there.
+pub(crate) struct Move<'a> {
+    pub target: Held,
+    pub how: Switch,
+    pub intent: Intent,
+    pub update: Option<Update<'a>>,
+}
+
+/// Switches the context's workspace to `revision`, and follows it if it is a branch.
+pub fn checkout(
+    store: &Store,
+    task: &Task,
+    context: &Context,
+    revision: &str,
+    options: &CheckoutOptions,
+    copy: Option<&mut dyn WorkingCopy>,
+) -> Result<Switched> {
+    let (_guard, workspace) = store.lock_workspace(task, context)?;
+    let context = Context::of_workspace(workspace.clone());
+    let (repo, resolved) = (&workspace.tie.repo, store.resolve(task, &context, revision)?);
+    if workspace.head.merging.is_some() && !options.save {
+        return Err(WorkspaceError::Merging.into());
+    }
+    let head = Head {
+        branch: options.new_branch.clone().or(resolved.branch),
+        commit: Some(resolved.id),
+        merging: None,
+    };
+    if let Some(new) = &options.new_branch {
+        check_ref_name(new)?;
+        store
+            .read_ref(repo, RefKind::Branch, new)?
+            .map_or(Ok(()), |_| Err(Error::exists("branch", new)))?;
+    }
+    let update = |transaction: &mut Transaction| {
+        options.new_branch.iter().try_for_each(|new| {
+            store.add_ref(transaction, repo, RefKind::Branch, new, resolved.id)
+        })?;
+        store.adopt(transaction, repo, resolved.id)?;
+        transaction.set(&HEADS, &workspace.key(), &head)
+    };
+    let intent = context
+        .intent("checkout", format!("to {}", head.branch.clone().unwrap_or(resolved.id.short())));
+    let how = Switch {
+        unsaved: if options.save { Unsaved::Save } else { Unsaved::Refuse },
+        ..Switch::default()
+    };
+    let to = Move { target: store.hold(resolved.id)?, how, intent, update: Some(&update) };
+    with_copy(store, &workspace, copy, |copy| switch(store, task, &workspace, copy, to))
+}
+
+/// Puts the workspace and its branch at `revision`; with an empty one, the files at `HEAD`.
+/// With no workspace, moves only the context's branch.
+pub fn rollback(
+    store: &Store,
+    task: &Task,
+    context: &Context,
+    revision: &str,
+    options: RollbackOptions,
+    copy: Option<&mut dyn WorkingCopy>,
+) -> Result<Switched> {
+    if context.workspace.is_none() && !revision.is_empty() {
+        return move_branch(store, task, context, revision, options);
+    }
+    let (_guard, workspace) = store.lock_workspace(task, context)?;
+    let context = Context::of_workspace(workspace.clone());
+    let (repo, id) = (&workspace.tie.repo, store.resolve(task, &context, revision)?.id);
+    if options.expect.is_some() {
+        Store::expect_tip(store.records(), repo, &context.branch, options.expect)?;
+    }
+    let head = Head { branch: workspace.head.branch.clone(), commit: Some(id), merging: None };
+    let moved_branch = head.branch.as_ref().filter(|_| !revision.is_empty());
+    let update = |transaction: &mut Transaction| {
+        if let Some(branch) = moved_branch {
+            options
+                .expect
+                .iter()
+                .try_for_each(|tip| Store::expect_tip(transaction, repo, branch, Some(*tip)))?;
+            store.set_ref(transaction, repo, RefKind::Branch, branch, id)?;
+        }
+        store.adopt(transaction, repo, id)?;
+        transaction.set(&HEADS, &workspace.key(), &head)
+    };
+    let update: Option<Update> =
+        (moved_branch.is_some() || head != workspace.head).then_some(&update);
+    let intent = context.intent("rollback", format!("to {}", id.short()));
+    let to = Move { target: store.hold(id)?, how: options.how, intent, update };
+    with_copy(store, &workspace, copy, |copy| switch(store, task, &workspace, copy, to))
+}
+
+fn move_branch(
+    store: &Store,
+    task: &Task,
+    context: &Context,
+    revision: &str,
+    options: RollbackOptions,
+) -> Result<Switched> {
+    let (repo, branch) = (context.repo()?, &context.branch);
+    let previous = store.resolve(task, context, "")?.id;
+    let target = store.hold(store.resolve(task, context, revision)?.id)?;
+    let expected = options.expect.or(Some(previous));
+    let mut changes = Vec::new();
+    if options.how.dry_run {
+        changes = diff::trees(
+            store.objects().as_ref(),
+            Some(&store.hold(previous)?.tree),
+            &target.tree,
+            &[],
+        )?;
+    } else {
+        store.records().transact(
+            task,
+            context.intent("rollback", format!("{branch} to {}", target.id.short())),
+            |transaction| {
+                Store::expect_tip(transaction, repo, branch, expected)?;
+                store.set_ref(transaction, repo, RefKind::Branch, branch, target.id)?;
+                push_undo(transaction)
+            },
+        )?;
+    }
+    Ok(Switched { id: target.id, previous: Some(previous), workspace: None, saved: None, changes })
+}
+
+/// Makes the locked `workspace` hold `target`'s tree, and then logs `update`.
+///
+/// Unsaved work is durable before a file is touched, and refs move only after the last one, so
+/// the same command can be run again after an interruption.
+pub(crate) fn switch(
+    store: &Store,
+    task: &Task,
+    workspace: &Workspace,
+    copy: &mut dyn WorkingCopy,
+    Move { target, how, mut intent, update }: Move,
+) -> Result<Switched> {
+    parallel::run(|| {
+        let (head, discard) = (workspace.head.commit, how.unsaved == Unsaved::Discard);
+        let ingest = Ingest::new(store, task, discard || how.dry_run)?;
+        let goal = Goal {
+            target: Some(target.clone()),
+            exact: how.exact,
+            discarding: discard && !how.dry_run,
+            allow_changing: ingest.writer.is_dry(),
+            ..Goal::default()
+        };
+        let goal = ingest.goal(head, goal)?;
+        let present = copy.capture(&ingest.writer, &goal)?;
+        let changes = diff::trees(&ingest.writer, Some(&present.tree), &target.tree, &[])?;
+        let mut switched = Switched {
+            id: target.id,
+            previous: head,
+            workspace: Some(workspace.clone()),
+            saved: None,
+            changes,
+        };
+        if how.dry_run {
+            return Ok(switched);
+        }
+        let unsaved = match &goal.parent {
+            Some(parent) if parent.id == target.id => switched.changes.clone(),
+            _ => goal.unsaved(&ingest.writer, &present.tree)?,
+        };
+        if let Some(first) = unsaved
+            .first()
+            .filter(|_| how.unsaved == Unsaved::Refuse && !was_interrupted(store, workspace))
+        {
+            return Err(WorkspaceError::Unsaved {
+                count: unsaved.len(),
+                first: first.path.clone(),
+            }
+            .into());
+        }
+        if !discard && (head.is_none() || !unsaved.is_empty()) {
+            let saving = Intent {
+                command: "save".into(),
+                description: format!(
+                    "unsaved work before {} {}",
+                    intent.command, intent.description
+                ),
+                ..intent.clone()
+            };
+            switched.saved = Some(ingest.set_aside(
+                saving,
+                &workspace.tie.repo,
+                &present,
+                head,
+                Role::Saved,
+                copy,
+            )?);
+        }
+        intent.files_before = switched.saved.or(head);
+
+        let options = RestoreOptions { touch: how.touch, discard };
+        restore_marked(
+            store,
+            task,
+            workspace,
+            || copy.restore(task, &ingest.writer, Some(&present.tree), &target, options),
+            |lossy| {
+                // The files are in place, so a cancellation comes too late.
+                store.records().transact(&Task::new(task.actor()), intent, |transaction| {
+                    update.map_or(Ok(()), |update| update(transaction))?;
+                    if transaction.intent.command != "undo"
+                        && (transaction.has_changes()? || switched.saved.is_some())
+                    {
+                        push_undo_always(transaction)?;
+                    }
+                    lossy(transaction)
+                })
+            },
+        )?;
+        switched.workspace = Workspace::at(store.records(), &workspace.dir)?;
+        Ok(switched)
+    })
+}
+
+/// Fills an empty workspace that is already marked as interrupted.
+pub(super) fn fill(
+    store: &Store,
+    task: &Task,
+    workspace: &Workspace,
+    from: Option<&Tree>,
+    target: &Held,
+) -> Result<()> {
+    let restore = || {
+        host_copy(store, workspace)?.restore(
+            task,
+            store.objects().as_ref(),
+            from,
+            target,
+            RestoreOptions::default(),
+        )
+    };
+    let intent = Context::of_workspace(workspace.clone())
+        .intent("checkout", "without some owners or devices");
+    restore_marked(store, task, workspace, restore, |lossy| {
+        store.records().transact(task, intent, lossy)
+    })
+}
+
+/// Runs `restore` and then `log` under a mark that outlives a kill. `log` is given the change
+/// that records an incomplete restore.
+fn restore_marked(
+    store: &Store,
+    task: &Task,
+    workspace: &Workspace,
+    restore: impl FnOnce() -> Result<bool>,
+    log: impl FnOnce(Update) -> Result<()>,
+) -> Result<()> {
+    task.check()?;
+    mark_interrupted(store, workspace)?;
+    let complete = restore()?;
+    if !complete {
+        task.warn("some owners, devices or xattrs could not be restored by this user; commits from here keep the stored ones");
+    }
+    log(&|transaction| match complete {
+        true => Ok(()),
+        false => transaction.set(
+            &TIES,
+            workspace.path_key(),
+            &Tie { lossy: true, ..workspace.tie.clone() },
+        ),
+    })?;
+    clear_interrupted(store, workspace);
+    Ok(())
+}
+
+fn interruption_mark(store: &Store, workspace: &Workspace) -> PathBuf {
+    store.path().join(format!("cache/{:016x}.interrupted", workspace.tie.id))
+}
+
+pub(super) fn mark_interrupted(store: &Store, workspace: &Workspace) -> Result<()> {
+    let mark = interruption_mark(store, workspace);
+    std::fs::write(&mark, "").context("create", mark)
+}
+
+/// For a manager that has put its workspace back at `HEAD` by its own means.
+pub fn clear_interrupted(store: &Store, workspace: &Workspace) {
+    let _ = std::fs::remove_file(interruption_mark(store, workspace));
+}
+
+/// Whether its files are part-way between two commits.
+pub(crate) fn was_interrupted(store: &Store, workspace: &Workspace) -> bool {
+    interruption_mark(store, workspace).exists()
+}
