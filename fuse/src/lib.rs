@@ -15,5 +15,5 @@ mod view;
 pub use cow::{DeferredSync, Sealed, StoredImage};
 pub use images::{CowDisk, Images, MemoryFile};
 pub use kernel::{OverlayDriver, fuse_available};
-pub use lazy::{VmCopy, is_lazy, workspace_of_upper};
+pub use lazy::workspace_of_upper;
 pub use manager::{Mounts, View};

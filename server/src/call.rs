@@ -151,8 +151,9 @@ mod tests {
     use sbx_proto::Access;
     use sbx_store::Store;
     use sbx_store::history::Context;
+    use sbx_work::capture::DirectorySource;
     use sbx_work::verbs;
-    use sbx_work::verbs::{CommitOptions, DirectorySource};
+    use sbx_work::verbs::CommitOptions;
 
     use super::*;
 

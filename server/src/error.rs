@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use sbx_store as store;
+use sbx_work::driver::NeedsServer;
 use serde::Serialize;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::service::NEEDS_SERVER;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -168,6 +171,7 @@ impl std::error::Error for Error {}
 impl From<store::Error> for Error {
     fn from(source: store::Error) -> Self {
         let kind = match (&source, source.kind()) {
+            _ if source.fault::<NeedsServer>().is_some() => ErrorKind::Unavailable,
             (store::Error::BranchMoved { .. }, _) => ErrorKind::Conflict,
             (store::Error::Exists { .. }, _) => ErrorKind::Exists,
             (store::Error::Limit { .. }, _) | (_, store::ErrorKind::NoSpace) => {
@@ -196,6 +200,7 @@ impl From<store::Error> for Error {
             }
             store::Error::OutOfReach(_) => error.with_reason("PATH_DENIED"),
             store::Error::Limit { limit, .. } => error.with_detail("limit", limit),
+            _ if source.fault::<NeedsServer>().is_some() => error.with_reason(NEEDS_SERVER),
             _ if source.kind() == store::ErrorKind::NoSpace => error.with_reason("NO_SPACE"),
             _ => error,
         }

@@ -9,10 +9,10 @@
 #[macro_use]
 mod rpc;
 
-mod area;
 mod audit;
 mod call;
 mod client;
+mod drivers;
 mod error;
 mod grant;
 mod grpc;

@@ -1,4 +1,4 @@
-//! The service: an open store, the state of each area, and the calls that are running.
+//! The service: an open store, its drivers, and the calls that are running.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -9,11 +9,11 @@ use std::sync::{Arc, OnceLock, Weak};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use sbx_store::Store;
+use sbx_work::driver::{NeedsServer, Request};
 
-use crate::area::{Area, Offer};
 use crate::call::Call;
 use crate::rpc::{Method, Sink, Source};
-use crate::{Error, ErrorKind, Result, audit, maintenance, merges, mounts, remotes, vms};
+use crate::{Error, ErrorKind, Result, maintenance, mounts, remotes, vms};
 
 /// The reason of an error that makes the client start a server and call again.
 pub(crate) const NEEDS_SERVER: &str = "NEEDS_SERVER";
@@ -35,8 +35,7 @@ pub(crate) struct Service {
     pub mounts: mounts::State,
     pub vms: vms::State,
     pub maintenance: maintenance::State,
-    pub merges: merges::State,
-    pub audit: audit::State,
+
     pub remotes: remotes::State,
     pub store: Arc<Store>,
     /// Canonical.
@@ -82,15 +81,13 @@ impl Service {
             Err(error) => return Err(error.into()),
         };
         let (mounts, vms) = (mounts::State::new(&store)?, vms::State::new(&store)?);
-        let (merges, audit) = (merges::State::new(&store)?, audit::State::new(&store)?);
+
         let (maintenance, remotes) =
             (maintenance::State::new(&store)?, remotes::State::new(&store)?);
         Ok(Some(Arc::new_cyclic(|this| Self {
             mounts,
             vms,
             maintenance,
-            merges,
-            audit,
             remotes,
             store_dir: store.path().to_owned(),
             store,
@@ -112,9 +109,7 @@ impl Service {
     pub fn require_server(&self) -> Result<()> {
         match self.host {
             Host::Server => Ok(()),
-            Host::Command => Err(Error::new(ErrorKind::Unavailable, "this needs a server")
-                .with_reason(NEEDS_SERVER)
-                .with_hint("run `sbx serve`")),
+            Host::Command => Err(sbx_store::Error::from(NeedsServer).into()),
         }
     }
 
@@ -127,14 +122,40 @@ impl Service {
         }
     }
 
-    /// In the order in which they are offered requests and shut down. They start in reverse.
-    pub fn areas(&self) -> [&dyn Area; 6] {
-        [&self.vms, &self.mounts, &self.merges, &self.audit, &self.maintenance, &self.remotes]
+    /// For the verbs.
+    pub fn request<'a>(&'a self, call: &'a Call) -> Request<'a> {
+        let is_served = self.host == Host::Server;
+        Request { drivers: self, is_served, ..Request::new(&self.store, &call.task) }
     }
 
-    /// The answer of the first area that takes the request.
-    pub fn offer<T>(&self, mut ask: impl FnMut(&dyn Area) -> Offer<T>) -> Offer<T> {
-        self.areas().into_iter().find_map(|area| ask(area).transpose()).transpose()
+    /// Whether a server must take over before a command runs, as when a killed one has left
+    /// something to recover.
+    pub fn wants_server(&self) -> Result<bool> {
+        Ok(self.mounts.mounts.has_work()?)
+    }
+
+    /// Runs once in a server, before its first call. The server goes on without a part that fails.
+    pub fn start(&self) {
+        self.vms.start(self);
+        let mounts = self.mounts.mounts.resume().map_err(Error::from);
+        for started in [mounts, self.remotes.start(self), self.maintenance.start(self)] {
+            if let Err(error) = started {
+                tracing::error!(%error, "part of the server did not start");
+            }
+        }
+    }
+
+    /// Whether a server started on demand must stay. It is asked ten times a second.
+    pub fn holds_server(&self) -> bool {
+        self.vms.vms.is_busy() || self.mounts.mounts.is_in_use()
+    }
+
+    /// Runs once in a server, after its last call.
+    pub fn shut_down(&self) {
+        self.vms.vms.shut_down();
+        self.mounts.mounts.suspend();
+        self.maintenance.shutdown();
+        self.remotes.shutdown();
     }
 
     pub fn run(

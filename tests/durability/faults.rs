@@ -7,6 +7,7 @@ use sbx_store::history::{Context, RefKind, Scope};
 use sbx_store::maintenance::PurgeOptions;
 use sbx_store::objects::CommitId;
 use sbx_store::{Result, Store};
+use sbx_work::driver::Request;
 use sbx_work::verbs;
 use sbx_work::verbs::{CommitOptions, RollbackOptions};
 
@@ -61,11 +62,9 @@ impl World {
 
     fn commit(&self, store: &Store) -> Result<CommitId> {
         Ok(verbs::commit_workspace(
-            &store,
-            &task(),
+            &Request::new(store, &task()),
             &self.context(store)?,
             &CommitOptions::default(),
-            None,
         )?
         .id)
     }
@@ -162,8 +161,13 @@ fn a_commit_survives_every_fault() {
 fn a_rollback_survives_every_fault_and_saves_the_unsaved() {
     let rollback: Action = |world, store| {
         let (context, target) = (world.context(store)?, world.history[0].0.to_string());
-        verbs::rollback(&store, &task(), &context, &target, RollbackOptions::default(), None)
-            .map(|_| Vec::new())
+        verbs::rollback(
+            &Request::new(store, &task()),
+            &context,
+            &target,
+            RollbackOptions::default(),
+        )
+        .map(|_| Vec::new())
     };
     World::new(|_| {}).try_every_fault(rollback, 0.., |world, store| {
         assert_eq!(

@@ -9,8 +9,9 @@ use sbx_store::history::Context;
 use sbx_store::maintenance::{GcOptions, Policy, PruneOptions, Pruned};
 use sbx_store::objects::CommitId;
 use sbx_store::{Result, Store, Task};
+use sbx_work::capture::DirectorySource;
 use sbx_work::verbs;
-use sbx_work::verbs::{CommitOptions, DirectorySource};
+use sbx_work::verbs::CommitOptions;
 
 use crate::common::noise;
 
@@ -50,7 +51,7 @@ pub fn commit(store: &Store, branch: &str, dir: &Path, files: &Files) -> Result<
     put(dir, files);
     let (context, mut source) =
         (Context::of_branch(REPO, branch), DirectorySource::new(store, dir));
-    Ok(verbs::commit_to_branch(&store, &task(), &context, &CommitOptions::default(), &mut source)?
+    Ok(verbs::commit_to_branch(store, &task(), &context, &CommitOptions::default(), &mut source)?
         .id)
 }
 
@@ -60,7 +61,7 @@ pub fn fill_segments(store: &Store, count: usize) {
     let (context, wanted) = (Context::of_branch(REPO, "main"), segments() + count);
     for round in (0..).take_while(|_| segments() < wanted) {
         let notes = [("filler".to_owned(), format!("{round:04}").repeat(3000))].into();
-        verbs::annotate(&store, &task(), &context, "main", &notes).unwrap();
+        verbs::annotate(store, &task(), &context, "main", &notes).unwrap();
     }
 }
 

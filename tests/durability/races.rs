@@ -12,8 +12,10 @@ use sbx_store::history::{Context, RefKind, Thinned};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::{Disk, HostDisk, Writer};
 use sbx_store::{Result, Store};
+use sbx_work::capture::{Capture, Captured, DirectorySource, Goal};
+use sbx_work::driver::Request;
 use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, CommitOptions, DirectorySource, Goal};
+use sbx_work::verbs::CommitOptions;
 
 use crate::common::{TestEnv, seeds, wait_until};
 use crate::lab::{self, Files, NOW, REPO, assert_holds, task, version};
@@ -133,7 +135,17 @@ fn of_checkouts_into_one_directory_only_one_goes_ahead() {
     let ids = ids.map(|id| id.unwrap().to_string());
     for round in 0..5 {
         let (to, context) = (env.join(format!("out{round}")), Context::of_branch(REPO, "main"));
-        let checkout = |id| verbs::checkout_to(&store, &task(), &context, id, None, &to).is_ok();
+        let checkout = |id| {
+            verbs::checkout_to(
+                &Request::new(&store, &task()),
+                &context,
+                id,
+                None,
+                &to,
+                Default::default(),
+            )
+            .is_ok()
+        };
         let done = thread::scope(|scope| {
             ids.each_ref().map(|id| scope.spawn(|| checkout(id))).map(|one| one.join().unwrap())
         });

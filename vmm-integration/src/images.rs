@@ -10,7 +10,7 @@ use sbx_store::history::Held;
 use sbx_store::objects::{Content, Image};
 use sbx_store::storage::ObjectStore;
 use sbx_store::{IoContext, Result, Store, Task};
-use sbx_work::verbs::VmParts;
+use sbx_work::capture::VmParts;
 
 use crate::capture::MAX_VMSTATE_BYTES;
 use crate::error::Error;

@@ -18,8 +18,8 @@ mod working_set;
 
 pub use doctor::Check;
 pub use firecracker::root::Jailer;
-pub use live::{Boot, MemoryBackend, Restore, Settings, Vm, VmProcess, VmState, is_vm};
-pub use vms::{VmCommitted, Vms};
+pub use live::{Boot, MemoryBackend, Restore, Settings, Vm, VmDriver, VmProcess, VmState};
+pub use vms::Vms;
 
 /// The unit of dirty tracking, of holes in a Diff and of the store's images.
 const PAGE_SIZE: u64 = 4096;

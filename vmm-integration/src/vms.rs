@@ -6,11 +6,9 @@ use std::hash::Hash;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use sbx_store::{Result, Store};
-use sbx_work::verbs::Committed;
 
 use crate::capture::staging::Tmpfs;
 use crate::doctor::{self, Check};
@@ -19,12 +17,6 @@ use crate::files;
 use crate::lazy::LazyFiles;
 use crate::live::{Run, VmProcess};
 use crate::uffd::PageServer;
-
-/// A commit of a live VM.
-pub struct VmCommitted {
-    pub committed: Committed,
-    pub pause: Duration,
-}
 
 /// The folders of `vms/` in the store. None holds anything that a commit depends on.
 #[derive(Clone, Copy)]

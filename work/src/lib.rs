@@ -1,8 +1,11 @@
 //! Workspaces, and what users do with them. It prints nothing.
 //!
-//! The layers, each using only those before it: [`host`], [`ext4`], [`audit`], [`verbs`], [`merge`].
+//! The layers, each using only those before it: [`host`], [`ext4`], [`audit`], [`capture`], [`driver`],
+//! [`verbs`], [`merge`].
 
 pub mod audit;
+pub mod capture;
+pub mod driver;
 pub mod ext4;
 pub mod host;
 pub mod merge;

@@ -6,8 +6,8 @@ use sbx_store::history::{Context, Role};
 use sbx_store::objects::Content;
 use sbx_store::storage::Writer;
 use sbx_store::{ErrorKind, Task};
+use sbx_work::capture::{Capture, Captured, Goal, VmParts};
 use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, Goal, VmParts};
 use tempfile::TempDir;
 
 use super::layer::Record;

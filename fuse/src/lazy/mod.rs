@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sbx_store::history::{Held, Tie, Workspace};
+use sbx_store::history::{Held, Kind, Tie, Workspace};
 use sbx_store::{IoContext, Result, Store};
 
 pub use self::vm_copy::VmCopy;
@@ -23,17 +23,12 @@ use crate::images::Images;
 use crate::kernel;
 use crate::view::{Lower, Lowers};
 
-const MANAGER: &str = "lazy";
 const FOLDERS: &str = "lazy";
 const UPPER: &str = "upper";
 const ALLOW_OTHER: &str = "allow-other";
 const MADE_DIR: &str = "made-dir";
 /// A link to the workspace, for cleaning up when it has no record.
 const DIR: &str = "dir";
-
-pub fn is_lazy(workspace: &Workspace) -> bool {
-    workspace.tie.manager.as_deref() == Some(MANAGER)
-}
 
 /// The lazy workspace whose upper is at this canonical path, if there is one.
 pub fn workspace_of_upper(store_dir: &Path, path: &Path) -> Option<PathBuf> {
@@ -115,7 +110,7 @@ pub(crate) enum Mounted {
 impl Host {
     /// The tie for a new lazy workspace at `commit`.
     pub fn tie(&self, repo: &str, commit: &Held) -> Result<Tie> {
-        let mut tie = Tie { manager: Some(MANAGER.into()), ..Tie::new(repo, None) };
+        let mut tie = Tie { manager: Some(Kind::Lazy), ..Tie::new(repo, None) };
         if !is_vm(self.store.objects().as_ref(), &commit.tree)? {
             tie.overlay = Some(overlay::plan(&Folder::of(&self.store, tie.id), commit)?);
         }

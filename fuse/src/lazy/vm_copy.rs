@@ -10,8 +10,8 @@ use sbx_store::history::Held;
 use sbx_store::objects::{Body, CommitId, Content, Image, MEMORY, Meta, Timestamp, Tree};
 use sbx_store::storage::{Objects, Writer};
 use sbx_store::{Error, Result, Task};
-use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, Goal, RestoreOptions, WorkingCopy};
+use sbx_work::capture::{Capture, Captured, Goal, check_base};
+use sbx_work::driver::{RestoreOptions, WorkingCopy};
 
 use super::vm_files::{VmFiles, disk_image, is_vm, parts};
 use crate::cow::{Disk, Sealed, StoredImage};
@@ -50,7 +50,7 @@ impl VmCopy {
             let sealed = seals.next();
             let image = match &sealed {
                 Some(sealed) => {
-                    verbs::check_base(&files.host.store, &sealed.base().commit)?;
+                    check_base(&files.host.store, &sealed.base().commit)?;
                     sealed.store(writer)?
                 }
                 None => disk.store_unsealed(writer)?,
@@ -71,7 +71,7 @@ impl Capture for VmCopy {
         let files = Arc::clone(&self.files);
         let files = files.lock();
         if !writer.is_dry() {
-            verbs::check_base(&files.host.store, &files.shown)?;
+            check_base(&files.host.store, &files.shown)?;
         }
         if let Some(stray) = files.stray() {
             writer.task().warn(format!("{stray:?} is not stored: here only disks can change"));

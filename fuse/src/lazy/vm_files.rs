@@ -17,7 +17,7 @@ use sbx_store::history::{Held, Workspace, WorkspaceError};
 use sbx_store::objects::{Body, Content, DISKS, Entry, Image, Tree};
 use sbx_store::storage::Objects;
 use sbx_store::{IoContext, Result, Store};
-use sbx_work::verbs::VmParts;
+use sbx_work::capture::VmParts;
 
 use super::{ALLOW_OTHER, Folder, Host};
 use crate::cow::{Disk, StoredImage, sync_dir};

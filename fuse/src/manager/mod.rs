@@ -9,13 +9,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sbx_store::history::Kind;
 use sbx_store::{Result, Store, Task};
 
 use self::claims::Claims;
 pub use self::views::View;
 use crate::images::Images;
 use crate::kernel::{self, OverlayDriver, Session};
-use crate::lazy::{self, Folder, Host, Mounted};
+use crate::lazy::{Folder, Host, Mounted};
 use crate::view::Lowers;
 
 /// For what the server does of its own accord.
@@ -67,7 +68,7 @@ impl Mounts {
         let task = Task::new(ACTOR);
         let mut workspaces = self.store().workspaces(&task, None)?;
         self.remove_orphans(&workspaces)?;
-        workspaces.retain(lazy::is_lazy);
+        workspaces.retain(|workspace| workspace.kind() == Kind::Lazy);
         let views = self.views(&task)?;
         // By path, since one may lie inside another.
         let mut all = BTreeMap::new();

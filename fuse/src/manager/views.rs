@@ -8,8 +8,7 @@ use sbx_store::history::{Held, Workspace, WorkspaceError};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::{Intent, Lookup, Table};
 use sbx_store::{ErrorKind, Result, Task};
-use sbx_work::verbs;
-use sbx_work::verbs::NewWorkspace;
+use sbx_work::driver::{NewWorkspace, check_new_workspaces};
 use serde::{Deserialize, Serialize};
 
 use super::{ACTOR, Mounts};
@@ -64,7 +63,7 @@ impl Mounts {
         }
         self.check_no_view(dir)?;
         let new = NewWorkspace { dir: Some(dir.into()), branch: None, is_new_branch: false };
-        verbs::check_new_workspaces(&store, task, repo, &[new])?;
+        check_new_workspaces(store, task, repo, &[new])?;
         if Workspace::at(store.records(), dir)?.is_some_and(|old| !old.is_missing()) {
             return Err(WorkspaceError::NotEmpty(dir.into()).into());
         }

@@ -22,7 +22,7 @@ pub(super) fn bisect(
     let good: Vec<_> = request.good.iter().map(resolve).collect::<Result<_, _>>()?;
     let skipped = request.skipped.iter().map(resolve).collect::<Result<_, _>>()?;
     let bad = store.resolve(&call.task, &context, &request.bad)?;
-    let step = audit::bisect(&store, &call.task, &good, bad.id, &skipped)?;
+    let step = audit::bisect(store, &call.task, &good, bad.id, &skipped)?;
     let mut reply = BisectReply {
         next: step.next.map(convert::id).unwrap_or_default(),
         remaining: step.suspects.len() as u32,

@@ -135,10 +135,8 @@ fn in_process(
     observer: Option<&Observer>,
     sink: Sink<Bytes>,
 ) -> Result<()> {
-    for area in service.areas() {
-        if area.wants_server(&service)? {
-            service.require_server()?;
-        }
+    if service.wants_server()? {
+        service.require_server()?;
     }
     let method = rpc::find(path)
         .ok_or_else(|| Error::new(ErrorKind::Unsupported, format!("no method {path}")))?;

@@ -86,15 +86,9 @@ pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
         (Signals::install()?, Listeners::bind(&service.store_dir, &options)?)
     };
     service.addresses.get_or_init(|| listeners.tcp_addresses());
-    for area in service.areas().into_iter().rev() {
-        if let Err(error) = area.start(&service) {
-            tracing::error!(%error, "part of the server did not start");
-        }
-    }
+    service.start();
     let served = runtime.block_on(run(&service, listeners, signals, options));
-    for area in service.areas() {
-        area.shutdown(&service);
-    }
+    service.shut_down();
     runtime.shutdown_timeout(FLUSH_TIMEOUT);
     tracing::info!("stopped");
     served
@@ -172,7 +166,7 @@ async fn until_unneeded(service: &Arc<Service>) {
     loop {
         sleep(POLL).await;
         let (running, admitted) = service.activity();
-        let held = || service.areas().iter().any(|area| area.holds_server(service));
+        let held = || service.holds_server();
         if running > 0 || admitted != seen || tokio::task::block_in_place(held) {
             (seen, busy_at) = (admitted, Instant::now());
         } else if busy_at.elapsed() >= LINGER && service.drain_if_still(admitted) {

@@ -10,19 +10,20 @@ use sbx_store::content::Dialect;
 use sbx_store::history::{Context, parse_time};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::Writer;
+use sbx_work::capture::{
+    Below, Capture, Captured, DirectorySource, Goal, ImageInput, OverlaySource, SnapshotSource,
+};
 use sbx_work::host::{IdMap, Owners};
 use sbx_work::verbs;
-use sbx_work::verbs::{
-    Below, Capture, Captured, CommitOptions, Committed, DirectorySource, Goal, ImageInput,
-    OverlaySource, RequestId, SnapshotSource,
-};
+use sbx_work::verbs::{CommitOptions, Committed, RequestId};
 
 use super::convert;
 use super::place::{self, given};
 use crate::call::Call;
 use crate::error::Relay;
+use crate::grant::Need;
 use crate::service::Service;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Each is an open file.
 pub(super) const MAX_DISKS: usize = 256;
@@ -32,27 +33,13 @@ pub(super) fn commit(
     call: &Call,
     request: CommitRequest,
 ) -> Result<CommitReply> {
-    if let Some(Source::Firecracker(firecracker)) = &request.source {
-        call.host_path(&firecracker.socket)?;
-    }
-    match service.offer(|area| area.commit(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain(service, call, &request),
-    }
-}
-
-pub(crate) fn plain(
-    service: &Service,
-    call: &Call,
-    request: &CommitRequest,
-) -> Result<CommitReply> {
     let (store, context) = (&*service.store, place::context(service, call, &request.scope)?);
-    let options = options(service, call, &context, request)?;
+    let options = options(service, call, &context, &request)?;
     let to_branch = |source: &mut dyn Capture| {
-        verbs::commit_to_branch(&store, &call.task, &context, &options, source)
+        verbs::commit_to_branch(store, &call.task, &context, &options, source)
     };
     let committed = match &request.source {
-        None => verbs::commit_workspace(&store, &call.task, &context, &options, None)?,
+        None => verbs::commit_workspace(&service.request(call), &context, &options)?,
         Some(Source::Dir(dir)) => {
             to_branch(&mut DirectorySource::new(store, &call.host_path(dir)?))?
         }
@@ -62,8 +49,11 @@ pub(crate) fn plain(
             let committed = to_branch(&mut files);
             files.relay.finish(committed)?
         }
-        Some(Source::Firecracker(_)) => {
-            return Err(Error::new(ErrorKind::Unsupported, "this source cannot be committed here"));
+        Some(Source::Firecracker(source)) => {
+            let socket = call.host_path(&source.socket)?;
+            // Whatever answers on that socket gets to name the host files that are read.
+            call.require(Need::Owner)?;
+            service.vms.vms.commit_foreign(&call.task, &context, &options, &socket, source.diff)?
         }
     };
     reply(call, &context, committed)
@@ -105,6 +95,7 @@ pub(crate) fn reply(call: &Call, context: &Context, committed: Committed) -> Res
         branch: committed.branch.unwrap_or_default(),
         created: committed.created,
         replayed: committed.replayed,
+        paused_micros: committed.pause.as_micros() as u64,
         stats: Some(convert::stats(call, committed.added)),
         ..CommitReply::default()
     })

@@ -46,7 +46,7 @@ pub(crate) fn workspace(workspace: &Workspace) -> proto::Workspace {
         repo: workspace.tie.repo.clone(),
         branch: workspace.head.branch.clone().unwrap_or_default(),
         head: id(workspace.head.commit),
-        kind: workspace.kind().to_owned(),
+        kind: workspace.kind().to_string(),
         missing: workspace.is_missing(),
     }
 }

@@ -6,7 +6,7 @@ use prost::Message;
 use sbx_proto::{self as proto, ChangeKind, DiffDetail, DiffReply, DiffRequest};
 use sbx_store::history::Context;
 use sbx_work::verbs;
-use sbx_work::verbs::{Described, Detail, DiffOptions, WorkingCopy};
+use sbx_work::verbs::{Described, Detail, DiffOptions};
 
 use super::convert;
 use super::place::{self, given};
@@ -23,35 +23,20 @@ pub(super) fn diff(
     request: DiffRequest,
     sink: Sink<DiffReply>,
 ) -> Result<()> {
-    match service.offer(|area| area.diff(service, call, &request, sink))? {
-        Some(()) => Ok(()),
-        None => plain(service, call, &request, sink, None),
-    }
-}
-
-/// `copy` stands in for the workspace's own files.
-pub(crate) fn plain(
-    service: &Service,
-    call: &Call,
-    request: &DiffRequest,
-    sink: Sink<DiffReply>,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<()> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
-    let options = options(&context, request)?;
+    let options = options(&context, &request)?;
     let hold = |rev| place::hold(service, call, &context, rev);
-    let (mut batches, mut relay) = (Batches::new(request, sink), Relay::default());
+    let (mut batches, mut relay) = (Batches::new(&request, sink), Relay::default());
     let mut emit = |described| relay.pass(batches.push(change(described)));
     // With neither side named, only a workspace gives anything to compare.
     let compared = if request.new.is_empty()
         && (context.workspace.is_some() || request.old.is_empty())
     {
         let old = given(&request.old).map(hold).transpose()?;
-        verbs::diff_workspace(&store, &call.task, &context, old.as_ref(), &options, copy, &mut emit)
-            .map(drop)
+        verbs::diff_workspace(&service.request(call), &context, old.as_ref(), &options, &mut emit)
     } else {
         verbs::diff_commits(
-            &store,
+            store,
             &call.task,
             Some(&hold(&request.old)?),
             &hold(&request.new)?,

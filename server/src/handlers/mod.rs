@@ -1,7 +1,4 @@
 //! The handlers of the `Sbx` service. Each turns a request into a call of the store, and back.
-//!
-//! Those that an [`Area`](crate::area::Area) may take over come in two parts: the handler makes the
-//! offer, and a `plain` function does the work.
 
 pub(crate) mod admin;
 pub(crate) mod commit;

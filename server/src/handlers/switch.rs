@@ -6,47 +6,38 @@ use sbx_proto::{
 };
 use sbx_store::Store;
 use sbx_store::history::Context;
+use sbx_work::driver::Request;
 use sbx_work::verbs;
-use sbx_work::verbs::{CheckoutOptions, RollbackOptions, Switch, Unsaved, WorkingCopy};
+use sbx_work::verbs::{CheckoutOptions, ForkOptions, RollbackOptions, Switch, Switched, Unsaved};
 
 use super::place::{self, given};
 use super::{admin, convert};
 use crate::call::Call;
 use crate::grant::Need;
 use crate::service::Service;
-use crate::{Error, Result};
+use crate::{Error, Result, remotes};
 
 pub(super) fn checkout(
     service: &Service,
     call: &Call,
     request: CheckoutRequest,
 ) -> Result<CheckoutReply> {
-    call.optional_host_path(&request.to)?;
-    match service.offer(|area| area.checkout(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain_checkout(service, call, &request, None),
-    }
-}
-
-/// `copy` stands in for the workspace's own files, here and below.
-pub(crate) fn plain_checkout(
-    service: &Service,
-    call: &Call,
-    request: &CheckoutRequest,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<CheckoutReply> {
-    if request.lazy {
+    if request.lazy && request.to.is_empty() {
         return Err(Error::invalid("only a new workspace can be lazy").with_hint("give --to DIR"));
     }
-    let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
+    let to = call.optional_host_path(&request.to)?;
+    let context = place::context(service, call, &request.scope)?;
+    let asked = Request { force: request.force, ..service.request(call) };
     let new_branch = given(&request.new_branch);
-    if let Some(to) = call.optional_host_path(&request.to)? {
+    remotes::prefetch_checkout(service, call, &context, &request)?;
+    if let Some(to) = to {
+        let options = ForkOptions { lazy: request.lazy, allow_other: request.allow_other };
         let workspace =
-            verbs::checkout_to(&store, &call.task, &context, &request.rev, new_branch, &to)?;
+            verbs::checkout_to(&asked, &context, &request.rev, new_branch, &to, options)?;
         let done = call.task.progress();
         return Ok(CheckoutReply {
             workspace: Some(convert::workspace(&workspace)),
-            stats: Some(RestoreStats {
+            stats: (!request.lazy).then_some(RestoreStats {
                 written_paths: done.files,
                 removed_paths: 0,
                 written_bytes: done.bytes,
@@ -55,31 +46,25 @@ pub(crate) fn plain_checkout(
         });
     }
     let options = CheckoutOptions { new_branch: new_branch.map(str::to_owned), save: request.save };
-    let switched = verbs::checkout(&store, &call.task, &context, &request.rev, &options, copy)?;
+    let switched = verbs::checkout(&asked, &context, &request.rev, &options)?;
     Ok(CheckoutReply {
         workspace: switched.workspace.as_ref().map(convert::workspace),
         saved: convert::id(switched.saved),
-        stats: Some(convert::restore_stats(&switched.changes)),
+        stats: stats(&switched),
         ..CheckoutReply::default()
     })
+}
+
+/// `None` where no file is written.
+fn stats(switched: &Switched) -> Option<RestoreStats> {
+    let workspace = switched.workspace.as_ref()?;
+    (!workspace.kind().keeps_memory()).then(|| convert::restore_stats(&switched.changes))
 }
 
 pub(super) fn rollback(
     service: &Service,
     call: &Call,
     request: RollbackRequest,
-) -> Result<RollbackReply> {
-    match service.offer(|area| area.rollback(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain_rollback(service, call, &request, None),
-    }
-}
-
-pub(crate) fn plain_rollback(
-    service: &Service,
-    call: &Call,
-    request: &RollbackRequest,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<RollbackReply> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let expect =
@@ -91,12 +76,13 @@ pub(crate) fn plain_rollback(
         dry_run: request.dry_run,
     };
     let options = RollbackOptions { how, expect: expect.map(|resolved| resolved.id) };
-    let switched = verbs::rollback(&store, &call.task, &context, &request.rev, options, copy)?;
+    let asked = Request { force: request.force, ..service.request(call) };
+    let switched = verbs::rollback(&asked, &context, &request.rev, options)?;
     let mut reply = RollbackReply {
         id: convert::id(switched.id),
         previous: convert::id(switched.previous),
         saved: convert::id(switched.saved),
-        stats: switched.workspace.as_ref().map(|_| convert::restore_stats(&switched.changes)),
+        stats: stats(&switched),
         branch: switched
             .workspace
             .map_or(context.branch, |workspace| workspace.head.branch.unwrap_or_default()),
@@ -109,21 +95,9 @@ pub(crate) fn plain_rollback(
 }
 
 pub(super) fn undo(service: &Service, call: &Call, request: UndoRequest) -> Result<UndoReply> {
-    match service.offer(|area| area.undo(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain_undo(service, call, &request, None),
-    }
-}
-
-pub(crate) fn plain_undo(
-    service: &Service,
-    call: &Call,
-    request: &UndoRequest,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<UndoReply> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     call.require(need_to_undo(store, call, &context, given(&request.operation))?)?;
-    let undone = verbs::undo(&store, &call.task, &context, given(&request.operation), copy)?;
+    let undone = verbs::undo(&service.request(call), &context, given(&request.operation))?;
     Ok(UndoReply {
         undone: Some(convert::operation(store, &undone.operation)?),
         head: convert::id(undone.workspace.and_then(|workspace| workspace.head.commit)),

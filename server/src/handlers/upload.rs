@@ -11,8 +11,8 @@ use sbx_store::objects::{DISKS, MEMORY, VMSTATE};
 use sbx_store::storage::Writer;
 use sbx_store::{IoContext, Store};
 use sbx_sync::archive::TarSource;
+use sbx_work::capture::{Capture, Captured, Goal, ImageInput, SnapshotSource};
 use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, Goal, ImageInput, SnapshotSource};
 
 use super::commit::{self, MAX_DISKS};
 use super::place::{self, given};

@@ -8,15 +8,16 @@ use sbx_proto::{
     RemoveWorkspaceRequest, StatusReply, StatusRequest,
 };
 use sbx_store::history::RefKind;
+use sbx_work::driver::{NewWorkspace, Request};
 use sbx_work::verbs;
-use sbx_work::verbs::{NewWorkspace, WorkingCopy};
+use sbx_work::verbs::{ForkOptions, Status};
 
 use super::convert;
 use super::place::{self, given};
 use crate::call::Call;
 use crate::paging::Page;
 use crate::service::Service;
-use crate::{Error, Result};
+use crate::{Error, Result, merges, remotes};
 
 pub(super) fn init(service: &Service, call: &Call, request: InitRequest) -> Result<InitReply> {
     let (dir, repo) = (call.host_path(&request.dir)?, place::optional_repo(call, &request.repo)?);
@@ -32,48 +33,29 @@ pub(super) fn status(
     call: &Call,
     request: StatusRequest,
 ) -> Result<StatusReply> {
-    let mut reply = match service.offer(|area| area.status(service, call, &request))? {
-        Some(reply) => reply,
-        None => plain_status(service, call, &request, None)?,
-    };
-    for area in service.areas() {
-        area.amend_status(service, call, &mut reply)?;
-    }
-    Ok(reply)
-}
-
-/// `copy` stands in for the workspace's own files, here and below.
-pub(crate) fn plain_status(
-    service: &Service,
-    call: &Call,
-    request: &StatusRequest,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<StatusReply> {
     let context = place::context(service, call, &request.scope)?;
-    let (workspace, all) = verbs::status(&service.store, &call.task, &context, copy)?;
+    let Status { workspace, unsaved, activity } = verbs::status(&service.request(call), &context)?;
+    let is_live =
+        workspace.kind().keeps_memory() && activity.as_ref().is_some_and(|it| it.is_running);
     let tip = |branch| service.store.read_ref(&workspace.tie.repo, RefKind::Branch, branch);
-    let (changes, truncated) = convert::changes(&all, request.max_changes);
-    Ok(StatusReply {
+    let (changes, truncated) = convert::changes(&unsaved, request.max_changes);
+    let mut reply = StatusReply {
         workspace: Some(convert::workspace(&workspace)),
         branch_tip: convert::id(workspace.head.branch.as_deref().map(tip).transpose()?.flatten()),
-        clean: all.is_empty(),
+        clean: unsaved.is_empty() && !is_live,
+        vm_state: activity.map(|activity| activity.state).unwrap_or_default(),
         changes,
         truncated,
         merging: convert::id(workspace.head.merging),
         ..StatusReply::default()
-    })
-}
-
-pub(super) fn fork(service: &Service, call: &Call, request: ForkRequest) -> Result<ForkReply> {
-    planned_forks(call, &request)?;
-    match service.offer(|area| area.fork(service, call, &request))? {
-        Some(reply) => Ok(reply),
-        None => plain_fork(service, call, &request, None),
-    }
+    };
+    merges::amend_status(service, call, &mut reply)?;
+    remotes::amend_status(service, call, &mut reply)?;
+    Ok(reply)
 }
 
 /// The branches and directories that a request asks for.
-pub(crate) fn planned_forks(call: &Call, request: &ForkRequest) -> Result<Vec<NewWorkspace>> {
+fn planned_forks(call: &Call, request: &ForkRequest) -> Result<Vec<NewWorkspace>> {
     let to = call.optional_host_path(&request.to)?;
     let mut forks =
         NewWorkspace::numbered(request.count as usize, to.as_deref(), given(&request.prefix))?;
@@ -84,26 +66,17 @@ pub(crate) fn planned_forks(call: &Call, request: &ForkRequest) -> Result<Vec<Ne
     Ok(forks)
 }
 
-pub(crate) fn plain_fork(
-    service: &Service,
-    call: &Call,
-    request: &ForkRequest,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<ForkReply> {
-    if request.lazy {
+pub(super) fn fork(service: &Service, call: &Call, request: ForkRequest) -> Result<ForkReply> {
+    if request.lazy && request.to.is_empty() {
         return Err(
             Error::invalid("only forks with directories can be lazy").with_hint("give --to DIR")
         );
     }
+    let forks = planned_forks(call, &request)?;
     let context = place::context(service, call, &request.scope)?;
-    let forked = verbs::fork(
-        &service.store,
-        &call.task,
-        &context,
-        &request.rev,
-        planned_forks(call, request)?,
-        copy,
-    )?;
+    let asked = Request { force: request.force, ..service.request(call) };
+    let options = ForkOptions { lazy: request.lazy, allow_other: request.allow_other };
+    let forked = verbs::fork(&asked, &context, &request.rev, forks, options)?;
     let id = convert::id(forked.commit.id);
     let mut forks: Vec<_> = forked.workspaces.iter().map(convert::workspace).collect();
     forks.extend(forked.forks.into_iter().filter(|fork| fork.dir.is_none()).map(|fork| {
@@ -150,22 +123,13 @@ pub(super) fn attach(
     })
 }
 
-pub(super) fn remove(
+pub(crate) fn remove(
     service: &Service,
     call: &Call,
     request: RemoveWorkspaceRequest,
 ) -> Result<RemoveWorkspaceReply> {
     let dir = call.host_path(&request.dir)?;
-    if let Some(reply) = service.offer(|area| area.remove_workspace(service, call, &request))? {
-        return Ok(reply);
-    }
     let workspace = verbs::workspace_at(&service.store, &call.task, &dir)?;
     let options = convert::remove_options(&request);
-    Ok(convert::removed(&verbs::remove_workspace(
-        &service.store,
-        &call.task,
-        workspace,
-        options,
-        None,
-    )?))
+    Ok(convert::removed(&verbs::remove_workspace(&service.request(call), workspace, options)?))
 }

@@ -11,7 +11,6 @@ use std::time::Duration;
 use sbx_store::maintenance::Housekeeper;
 use sbx_store::{Store, Task};
 
-use crate::area::Area;
 use crate::service::Service;
 use crate::{Error, Result};
 
@@ -43,10 +42,8 @@ impl State {
     pub fn new(_store: &Arc<Store>) -> Result<Self> {
         Ok(Self { housekeeping: Mutex::default() })
     }
-}
 
-impl Area for State {
-    fn start(&self, service: &Service) -> Result<()> {
+    pub fn start(&self, service: &Service) -> Result<()> {
         let (store, task) = (Arc::clone(&service.store), Task::new("sbx"));
         let (running, stopped) = mpsc::channel();
         let own = task.clone();
@@ -71,7 +68,7 @@ impl Area for State {
         Ok(())
     }
 
-    fn shutdown(&self, _: &Service) {
+    pub fn shutdown(&self) {
         let housekeeping = self.housekeeping.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(Housekeeping { task, running, thread }) = housekeeping {
             task.cancel();

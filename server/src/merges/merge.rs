@@ -26,14 +26,7 @@ pub(super) fn merge(
         no_fast_forward: request.no_fast_forward,
         ..options(service, call, &context, request.options, &request.paths)?
     };
-    Ok(reply(merge::merge(
-        &service.store,
-        &call.task,
-        &context,
-        named(&request.rev)?,
-        &options,
-        None,
-    )?))
+    Ok(reply(merge::merge(&service.request(call), &context, named(&request.rev)?, &options)?))
 }
 
 pub(super) fn revert(
@@ -48,13 +41,11 @@ pub(super) fn revert(
     };
     let parent = request.parent.max(1) as usize;
     Ok(reply(merge::revert(
-        &service.store,
-        &call.task,
+        &service.request(call),
         &context,
         named(&request.rev)?,
         parent,
         &options,
-        None,
     )?))
 }
 
@@ -65,7 +56,7 @@ pub(super) fn finish(
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
     let options = options(service, call, &context, request.options, &[])?;
-    Ok(reply(merge::continue_merge(&service.store, &call.task, &context, &options, None)?))
+    Ok(reply(merge::continue_merge(&service.request(call), &context, &options)?))
 }
 
 pub(super) fn abort(
@@ -74,10 +65,10 @@ pub(super) fn abort(
     request: proto::AbortMergeRequest,
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
-    Ok(reply(merge::abort_merge(&service.store, &call.task, &context, None)?))
+    Ok(reply(merge::abort_merge(&service.request(call), &context)?))
 }
 
-pub(super) fn amend_status(
+pub(crate) fn amend_status(
     service: &Service,
     call: &Call,
     reply: &mut proto::StatusReply,
@@ -87,7 +78,7 @@ pub(super) fn amend_status(
     };
     let scope = proto::Scope { dir: workspace.dir.clone(), ..proto::Scope::default() };
     let context = place::context(service, call, &Some(scope))?;
-    let Some(unfinished) = merge::unfinished_merge(&service.store, &call.task, &context)? else {
+    let Some(unfinished) = merge::unfinished_merge(&service.request(call), &context)? else {
         reply.merging.clear();
         return Ok(());
     };

@@ -44,16 +44,14 @@ pub(super) fn restore(
         Some(dir) => {
             check_count(&request.paths)?;
             let paths: Vec<_> = request.paths.into_iter().map(BString::from).collect();
-            merge::restore_to(&store, task, &source, &paths, &dir)?
+            merge::restore_to(store, task, &source, &paths, &dir)?
         }
         None => merge::restore(
-            &store,
-            task,
+            &service.request(call),
             &context,
             &source,
             &tree_paths(&context, &request.paths)?,
             request.touch,
-            None,
         )?,
     };
     Ok(RestoreReply {

@@ -7,12 +7,12 @@ use sbx_proto::{
     self as proto, ListMountsReply, ListMountsRequest, MountInfo, MountReply, MountRequest,
     RemoveWorkspaceRequest, UnmountReply, UnmountRequest,
 };
+use sbx_store::history::{Kind, Workspace};
 
-use super::lazy;
 use crate::Result;
 use crate::call::Call;
-use crate::handlers::convert;
 use crate::handlers::place::{self, given};
+use crate::handlers::{convert, workspaces};
 use crate::paging::Page;
 use crate::service::Service;
 
@@ -51,7 +51,9 @@ pub(super) fn unmount(
     request: UnmountRequest,
 ) -> Result<UnmountReply> {
     let request = RemoveWorkspaceRequest { dir: request.dir, ..Default::default() };
-    if let Some(removed) = lazy::remove(service, call, &request)? {
+    let found = Workspace::at(service.store.records(), &call.host_path(&request.dir)?)?;
+    if found.is_some_and(|it| it.kind() == Kind::Lazy && call.task.sees(&it.tie.repo)) {
+        let removed = workspaces::remove(service, call, request)?;
         let mount = removed.workspace.map(of_workspace);
         return Ok(UnmountReply { mount, saved: removed.saved, ..Default::default() });
     }
@@ -69,7 +71,7 @@ pub(super) fn list(
     let mut all: Vec<_> = mounts.views(&call.task)?.into_iter().map(of_view).collect();
     all.retain(|view| repo.is_none_or(|repo| repo == view.repo));
     let workspaces = service.store.workspaces(&call.task, repo)?;
-    let lazy = workspaces.iter().filter(|workspace| sbx_fuse::is_lazy(workspace));
+    let lazy = workspaces.iter().filter(|workspace| workspace.kind() == Kind::Lazy);
     all.extend(lazy.map(convert::workspace).map(of_workspace));
     all.sort_by(|a, b| a.dir.cmp(&b.dir));
     let keyed = all.iter().map(|mount| (mount.dir.as_slice(), mount.clone()));

@@ -50,11 +50,11 @@ fn run(store: &Store, task: &Task) {
             let now = Instant::now();
             if now >= next_lease {
                 next_lease = now + LEASE_CHECK;
-                remote::renew_leases(&store, task)?;
+                remote::renew_leases(store, task)?;
             }
             if now >= next_trim {
                 next_trim = now + REST_AFTER_FUTILE_TRIM;
-                if remote::trim_cache(&store, task, &Credentials::default())?
+                if remote::trim_cache(store, task, &Credentials::default())?
                     .is_none_or(|evicted| evicted.freed_bytes > 0)
                 {
                     next_trim = Instant::now() + SIZE_CHECK.max(now.elapsed() * REST_PER_TRIM);

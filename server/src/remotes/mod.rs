@@ -15,7 +15,6 @@ use sbx_sync::remote;
 use sbx_sync::remote::Credentials;
 
 use crate::Result;
-use crate::area::{Area, Offer};
 use crate::call::Call;
 use crate::grant::Need;
 use crate::handlers::place;
@@ -42,7 +41,7 @@ pub(crate) struct State {
 impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
-        remote::set_ambient_credentials(&store, from_environment());
+        remote::set_ambient_credentials(store, from_environment());
         Ok(Self { background: Mutex::default() })
     }
 }
@@ -80,56 +79,56 @@ fn is_behind(store: &Store, context: &Context) -> Result<bool> {
     Ok(store.read_ref(&workspace.tie.repo, RefKind::Branch, branch)? != workspace.head.commit)
 }
 
-impl Area for State {
-    fn start(&self, service: &Service) -> Result<()> {
+impl State {
+    pub fn start(&self, service: &Service) -> Result<()> {
         *self.background.lock() = Some(background::Background::start(Arc::clone(&service.store))?);
         Ok(())
     }
 
-    fn shutdown(&self, _: &Service) {
+    pub fn shutdown(&self) {
         drop(self.background.lock().take());
     }
+}
 
-    fn amend_status(
-        &self,
-        service: &Service,
-        call: &Call,
-        reply: &mut proto::StatusReply,
-    ) -> Result<()> {
-        let Some(workspace) = &reply.workspace else {
-            return Ok(());
-        };
-        let unpushed =
-            remote::unpushed(&service.store, &call.task, &workspace.repo, &workspace.branch)?;
-        reply.unpushed.extend(
-            unpushed.into_iter().map(|(remote, commits)| proto::Unpushed { remote, commits }),
-        );
-        Ok(())
-    }
+pub(crate) fn amend_status(
+    service: &Service,
+    call: &Call,
+    reply: &mut proto::StatusReply,
+) -> Result<()> {
+    let Some(workspace) = &reply.workspace else {
+        return Ok(());
+    };
+    let unpushed =
+        remote::unpushed(&service.store, &call.task, &workspace.repo, &workspace.branch)?;
+    reply
+        .unpushed
+        .extend(unpushed.into_iter().map(|(remote, commits)| proto::Unpushed { remote, commits }));
+    Ok(())
+}
 
-    /// Fetches in bulk what the checkout would fetch piece by piece, and leaves it to the core.
-    fn checkout(
-        &self,
-        service: &Service,
-        call: &Call,
-        request: &proto::CheckoutRequest,
-    ) -> Offer<proto::CheckoutReply> {
-        let store = &service.store;
-        if request.lazy || !remote::has_borrowed(&store)? {
-            return Ok(None);
-        }
-        let context = place::context(service, call, &request.scope)?;
-        let Ok(target) = place::hold(service, call, &context, &request.rev) else {
-            return Ok(None);
-        };
-        let workspace = context.workspace.filter(|_| request.to.is_empty());
-        let head = workspace.and_then(|workspace| store.hold(workspace.head.commit?).ok());
-        remote::prefetch_tree(
-            &store,
-            &call.task,
-            &target.tree,
-            head.as_ref().map(|head| &head.tree),
-        )?;
-        Ok(None)
+/// Fetches in bulk what a checkout would fetch piece by piece.
+pub(crate) fn prefetch_checkout(
+    service: &Service,
+    call: &Call,
+    context: &Context,
+    request: &proto::CheckoutRequest,
+) -> Result<()> {
+    let store = &service.store;
+    let workspace = context.workspace.as_ref().filter(|_| request.to.is_empty());
+    if request.lazy
+        || workspace.is_some_and(|it| it.kind().keeps_memory())
+        || !remote::has_borrowed(store)?
+    {
+        return Ok(());
     }
+    let Ok(target) = place::hold(service, call, context, &request.rev) else {
+        return Ok(());
+    };
+    let head = workspace.and_then(|workspace| store.hold(workspace.head.commit?).ok());
+    Ok(remote::prefetch_tree(
+        store,
+        &call.task,
+        &target.tree,
+        head.as_ref().map(|head| &head.tree),
+    )?)
 }

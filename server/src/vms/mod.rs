@@ -2,13 +2,12 @@
 
 mod handlers;
 mod lazy;
-mod workspace;
 
 use std::env;
 use std::sync::{Arc, OnceLock, Weak};
 
 use sbx_store::Store;
-use sbx_vmm::Vms;
+use sbx_vmm::{VmDriver, Vms};
 
 use crate::Result;
 use crate::service::Service;
@@ -25,7 +24,8 @@ rpcs! { "Vms";
 }
 
 pub(crate) struct State {
-    vms: Arc<Vms>,
+    pub vms: Arc<Vms>,
+    pub driver: VmDriver,
     /// Set once this process is known to be a server, which alone can hold a mount.
     server: Arc<OnceLock<Weak<Service>>>,
 }
@@ -37,6 +37,10 @@ impl State {
         let lazy = lazy::OnMount { store: store.clone(), server: server.clone() };
         let tmpfs = env::var_os("SBX_STAGING_DIR").and_then(|dir| std::path::absolute(dir).ok());
         let vms = Vms::open(store.clone(), Box::new(lazy), tmpfs.unwrap_or("/dev/shm".into()));
-        Ok(Self { vms, server })
+        Ok(Self { driver: VmDriver(Arc::clone(&vms)), vms, server })
+    }
+
+    pub fn start(&self, service: &Service) {
+        self.server.get_or_init(|| Arc::downgrade(&service.handle()));
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Store, ensure_repo};
+use super::{Identity, Kind, Store, ensure_repo};
 use crate::content::{Dialect, path};
 use crate::objects::{CommitId, Timestamp};
 use crate::storage::{Lookup, Table, Transaction, key};
@@ -27,8 +27,8 @@ pub struct Tie {
     /// Of the directory, or of an overlay's upper. `None` when its manager answers for it.
     pub identity: Option<Identity>,
     pub overlay: Option<Overlay>,
-    /// What keeps it going, such as `lazy` or `vm`. With no overlay, its files are not content.
-    pub manager: Option<String>,
+    /// Its kind, if sbx keeps it going. With no overlay, its files are not content.
+    pub manager: Option<Kind>,
     /// Some owners, devices or xattrs could not be restored here.
     pub lossy: bool,
 }
@@ -76,8 +76,8 @@ pub enum WorkspaceError {
     NameTaken(String),
     #[error("the overlay that was mounted at {} is not there", .0.display())]
     NotMounted(PathBuf),
-    #[error("{} is a {manager} workspace, where this cannot be done", dir.display())]
-    Managed { dir: PathBuf, manager: String },
+    #[error("this cannot be done in {}, whose kind is {kind}", dir.display())]
+    WrongKind { dir: PathBuf, kind: Kind },
     #[error("{} is not an empty directory", .0.display())]
     NotEmpty(PathBuf),
     #[error("the workspace follows no branch")]
@@ -121,11 +121,11 @@ impl Fault for WorkspaceError {
             Self::NotMounted(_) => {
                 "mount it again, or forget the workspace with `sbx workspace rm`"
             }
-            Self::Managed { manager, .. } if manager == "vm" => {
+            Self::WrongKind { kind: Kind::Vm, .. } => {
                 "commit the VM and work on commits, as in `sbx diff HEAD~1 HEAD`; to merge, run \
                  `sbx merge` outside its workspace with --repo and --branch"
             }
-            Self::Managed { .. } => "see `sbx workspace list`",
+            Self::WrongKind { .. } => "see `sbx workspace list`",
             Self::NotEmpty(_) => "name an empty or absent directory",
             Self::NoBranch => "start one with `sbx commit -b NEW`",
             Self::NoCommit => "make one with `sbx commit`",
@@ -150,13 +150,14 @@ impl Fault for WorkspaceError {
 }
 
 impl Workspace {
-    /// `directory`, `overlay`, or its manager's name.
-    pub fn kind(&self) -> &str {
-        self.tie.manager.as_deref().unwrap_or(if self.tie.overlay.is_some() {
-            "overlay"
-        } else {
-            "directory"
-        })
+    pub fn kind(&self) -> Kind {
+        let own = if self.tie.overlay.is_some() { Kind::Overlay } else { Kind::Directory };
+        self.tie.manager.unwrap_or(own)
+    }
+
+    /// The refusal of something that its kind cannot do.
+    pub fn wrong_kind(&self) -> crate::Error {
+        WorkspaceError::WrongKind { dir: self.dir.clone(), kind: self.kind() }.into()
     }
 
     /// Whether its directory is gone, or another has taken its place.

@@ -6,9 +6,9 @@ use std::io::{Read, Seek};
 use sbx_store::history::{Context, Held, RefKind, Role, check_ref_name, check_repo_name, ref_key};
 use sbx_store::objects::CommitId;
 use sbx_store::{Error, Result, Store, Task, parallel};
+use sbx_work::capture::{Description, Ingest};
 use sbx_work::verbs;
 use sbx_work::verbs::CommitOptions;
-use sbx_work::verbs::capture::{Description, Ingest};
 use sbx_work::verbs::undo::push_undo;
 
 use super::compression::decompressed;

@@ -9,7 +9,7 @@ use sbx_store::history::Held;
 use sbx_store::objects::{Body, Content, Meta, Tree};
 use sbx_store::storage::Writer;
 use sbx_store::{Error, Result};
-use sbx_work::verbs::{Capture, Captured, Goal};
+use sbx_work::capture::{Capture, Captured, Goal};
 
 use super::ArchiveError;
 use super::compression::decompressed;

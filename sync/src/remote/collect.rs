@@ -156,7 +156,7 @@ impl Collecting<'_> {
                 return Ok(None);
             }
             peer.folder.keep(&next)?;
-            after_contact(&self.store, task, peer, &next, &options.credentials);
+            after_contact(self.store, task, peer, &next, &options.credentials);
         }
         task.begin("deleting", 0);
         peer.bucket.delete(

@@ -9,7 +9,7 @@ use sbx_store::history::NOTES;
 use sbx_store::objects::{CommitId, ObjectId};
 use sbx_store::storage::{Intent, Lookup, Table, Transaction, key};
 use sbx_store::{Result, Store, Task};
-use sbx_work::verbs::capture::check_metadata;
+use sbx_work::capture::check_metadata;
 
 use super::catalog::Catalog;
 

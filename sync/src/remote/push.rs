@@ -217,7 +217,7 @@ impl Pushing<'_> {
         if self.options.delete {
             return Ok(Outgoing::default());
         }
-        let notes = outgoing_notes(&self.store, self.task, self.repo, self.remote, &next.catalog)?;
+        let notes = outgoing_notes(self.store, self.task, self.repo, self.remote, &next.catalog)?;
         if !notes.changed.is_empty() {
             let listing = Listing { notes: notes.changed.clone(), ..Listing::default() };
             next.catalog.0.push(self.upload_index(&listing)?);

@@ -11,7 +11,7 @@ use sbx_store::history::{Cause, Held, Role, Thinning};
 use sbx_store::objects::{Commit, CommitId, ObjectId};
 use sbx_store::storage::{Added, Local, Transaction, Writer};
 use sbx_store::{Result, Store, Task};
-use sbx_work::verbs::capture::Description;
+use sbx_work::capture::Description;
 
 use super::RemoteError;
 use super::graph::{Levels, ancestry};

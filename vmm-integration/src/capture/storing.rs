@@ -12,7 +12,7 @@ use sbx_store::history::Held;
 use sbx_store::objects::{Content, Image, MEMORY};
 use sbx_store::storage::Writer;
 use sbx_store::{IoContext, Result};
-use sbx_work::verbs::{Captured, Goal, VmParts};
+use sbx_work::capture::{Captured, Goal, VmParts};
 
 use super::Snapshot;
 use crate::firecracker::api::SnapshotKind;

@@ -14,8 +14,9 @@ use sbx_store::history::{Context, Held};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::Writer;
 use sbx_store::{Result, Task};
+use sbx_work::capture::{Capture, Captured, Goal, VmParts};
 use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, CommitOptions, Goal, VmParts};
+use sbx_work::verbs::{CommitOptions, Committed};
 
 use self::marks::Mark;
 use self::target::Target;
@@ -25,7 +26,7 @@ use crate::files;
 use crate::firecracker::api::{Api, SnapshotKind};
 use crate::firecracker::config::Drive;
 use crate::machine::Machine;
-use crate::vms::{Folder, VmCommitted, Vms};
+use crate::vms::{Folder, Vms};
 
 impl Vms {
     /// Commits the VM behind `socket` to the context's branch. `diff` is the caller's promise that
@@ -37,7 +38,7 @@ impl Vms {
         options: &CommitOptions,
         socket: &Path,
         diff: bool,
-    ) -> Result<VmCommitted> {
+    ) -> Result<Committed> {
         let api = Api::connect(socket)?;
         let pid = api.pid().ok_or_else(|| {
             Error::Unsupported(
@@ -56,7 +57,7 @@ impl Vms {
         let mut vm =
             Foreign { vms: self, api, socket, target, diff, parent_file, pause: Duration::ZERO };
         let committed = verbs::commit_to_branch(&self.store, task, context, options, &mut vm)?;
-        Ok(VmCommitted { committed, pause: vm.pause })
+        Ok(Committed { pause: vm.pause, ..committed })
     }
 }
 

@@ -10,7 +10,7 @@ use sbx_store::history::{Held, Workspace};
 use sbx_store::objects::{Content, DISKS, Image};
 use sbx_store::{IoContext, Result, Task};
 use sbx_sync::remote;
-use sbx_work::verbs::VmParts;
+use sbx_work::capture::VmParts;
 use serde_json::{Value, json};
 
 use super::boot_config::{BootConfig, VSOCK_DIR, VSOCK_NAME};

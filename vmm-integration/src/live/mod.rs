@@ -3,17 +3,19 @@
 mod boot_config;
 mod console;
 mod disks;
+mod driver;
 mod launch;
+mod lifecycle;
 mod record;
 mod run;
 mod salvage;
 mod settings;
 mod start;
 mod supervisor;
-mod workflows;
 mod working_copy;
 
-pub use record::{Vm, VmProcess, VmState, is_vm};
+pub use driver::VmDriver;
+pub use record::{Vm, VmProcess, VmState};
 pub(crate) use run::Run;
 pub use settings::{MemoryBackend, Settings};
 pub use start::{Boot, Restore};

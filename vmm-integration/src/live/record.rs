@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use sbx_store::history::{Context, Workspace};
+use sbx_store::history::{Context, Kind, Workspace};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::{Lookup, Table};
 use sbx_store::{Result, Task};
@@ -12,9 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::settings::{MemoryBackend, Settings};
 use crate::error::Error;
 use crate::vms::Vms;
-
-/// A VM's workspace has this manager.
-pub(super) const MANAGER: &str = "vm";
 
 /// By workspace id.
 pub(super) const VMS: Table<Record> = Table::new("vm");
@@ -59,10 +56,6 @@ pub struct VmProcess {
     pub memory: Option<MemoryBackend>,
 }
 
-pub fn is_vm(workspace: &Workspace) -> bool {
-    workspace.tie.manager.as_deref() == Some(MANAGER)
-}
-
 impl Record {
     pub fn own_settings(&self) -> Settings {
         self.settings.numbered(self.number.unwrap_or_default())
@@ -85,7 +78,10 @@ impl Vms {
     /// The VMs of `repo`, or of every repo that `task` sees, by path.
     pub fn list(&self, task: &Task, repo: Option<&str>) -> Result<Vec<Vm>> {
         let workspaces = self.store.workspaces(task, repo)?.into_iter();
-        workspaces.filter(is_vm).map(|workspace| self.describe(&workspace)).collect()
+        workspaces
+            .filter(|workspace| workspace.kind() == Kind::Vm)
+            .map(|workspace| self.describe(&workspace))
+            .collect()
     }
 
     /// The VM of `workspace` as it is now.

@@ -11,7 +11,7 @@ use sbx_store::history::{Held, Workspace};
 use sbx_store::objects::{CommitId, Image};
 use sbx_store::storage::Writer;
 use sbx_store::{IoContext, Result, Store};
-use sbx_work::verbs::{Captured, Goal, VmParts};
+use sbx_work::capture::{Captured, Goal, VmParts};
 
 use super::disks::{Disk, Frozen};
 use super::record::VmProcess;

@@ -9,8 +9,8 @@ use sbx_store::history::{Context, Held, Role, Workspace};
 use sbx_store::objects::{CommitId, Image};
 use sbx_store::storage::Writer;
 use sbx_store::{IoContext, Result, Task};
+use sbx_work::capture::{Capture, Captured, Goal, VmParts};
 use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, Goal, VmParts};
 
 use super::console;
 use super::disks::{COW_DIR, PLAIN_DIR};
@@ -107,7 +107,7 @@ impl Vms {
             Context::of_workspace(workspace.clone()),
             "the disks of a VM that ended, without its memory",
         );
-        verbs::commit_aside(&store, &task, &context, head, Role::Saved, message, &mut disks)
+        verbs::commit_aside(store, &task, &context, head, Role::Saved, message, &mut disks)
             .map(Some)
     }
 }

@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sbx_store::history::{
-    Context, Head, Held, Identity, RefKind, Role, Tie, Workspace, WorkspaceError, check_ref_name,
-    check_repo_name,
+    Context, Head, Held, Identity, Kind, RefKind, Role, Tie, Workspace, WorkspaceError,
+    check_ref_name, check_repo_name,
 };
 use sbx_store::storage::{Intent, Lookup, Writer};
 use sbx_store::{IoContext, Result, Task};
+use sbx_work::capture::{Capture, Captured, Goal, ImageInput, VmParts};
+use sbx_work::driver::{Batch, NewWorkspace, check_new_workspaces};
 use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, Forked, Goal, ImageInput, NewWorkspace, VmParts};
 
 use super::boot_config::BootConfig;
 use super::console;
 use super::launch::Launcher;
-use super::record::{MANAGER, Record, VMS, Vm, VmState, is_vm};
+use super::record::{Record, VMS, Vm, VmState};
 use super::run::Run;
 use super::settings::Settings;
 use super::supervisor::on_all_cores;
@@ -47,14 +48,6 @@ pub struct Restore<'a> {
     pub to: &'a Path,
     /// Even if the snapshot does not fit this host.
     pub force: bool,
-}
-
-/// VMs that start from one commit, and are logged as one operation.
-struct Batch<'a> {
-    command: &'a str,
-    repo: &'a str,
-    commit: &'a Held,
-    new: &'a [NewWorkspace],
 }
 
 /// A workspace and its VM, until both are on record. Dropping it before then takes it all back.
@@ -111,7 +104,7 @@ impl Vms {
         vm.run = Some(launcher.boot(&config, &self.store.hold(base)?)?);
 
         let intent = Intent::new("vm start", Some(&repo), boot.to.to_string_lossy());
-        let started = self.enrol(task, intent, &[], vec![vm])?;
+        let started = self.enrol(task, intent, None, vec![vm])?;
         self.describe(&started[0])
     }
 
@@ -131,32 +124,16 @@ impl Vms {
             [NewWorkspace { dir: Some(to.into()), branch, is_new_branch: new_branch.is_some() }];
         self.check_new(task, repo, &new)?;
         let commit = &self.store.hold(resolved.id)?;
-        let batch = Batch { command: "vm start", repo, commit, new: &new };
+        let batch = &Batch {
+            command: "vm start",
+            repo,
+            commit,
+            new: &new,
+            source: None,
+            allow_other: false,
+        };
         let started = self.restore_all(task, batch, settings, force)?;
         self.describe(&started[0])
-    }
-
-    /// Starts `forks` with the settings of `workspace`. With no `revision` they start from its VM
-    /// as it is now.
-    pub fn fork(
-        self: &Arc<Self>,
-        task: &Task,
-        workspace: &Workspace,
-        revision: &str,
-        forks: Vec<NewWorkspace>,
-        force: bool,
-    ) -> Result<Forked> {
-        let repo = &workspace.tie.repo;
-        self.check_new(task, repo, &forks)?;
-        let (commit, settings) = self.with_vm(task, workspace, |vm| -> Result<_> {
-            let commit = verbs::fork_point(&self.store, task, &vm.context(), revision, Some(vm))?;
-            // A capture that matched HEAD made no commit of its own.
-            vm.stored(commit.id);
-            Ok((commit, vm.record.settings.clone()))
-        })?;
-        let batch = Batch { command: "fork", repo, commit: &commit, new: &forks };
-        let workspaces = self.restore_all(task, batch, &settings, force)?;
-        Ok(Forked { commit, forks, workspaces })
     }
 
     /// Refuses a commit that is not a VM, or that does not fit this host and `settings`.
@@ -174,20 +151,17 @@ impl Vms {
     }
 
     /// Either every VM starts, or none does and nothing is left.
-    fn restore_all(
+    pub(super) fn restore_all(
         self: &Arc<Self>,
         task: &Task,
-        Batch { command, repo, commit, new }: Batch,
+        batch: &Batch,
         settings: &Settings,
         force: bool,
     ) -> Result<Vec<Workspace>> {
-        let (stored, program) = self.examine(task, commit, settings, force)?;
+        let (stored, program) = self.examine(task, batch.commit, settings, force)?;
         let mut vms = Vec::new();
-        for (dir, branch) in
-            new.iter().filter_map(|new| Some((new.dir.as_ref()?, new.branch.clone())))
-        {
-            let head = Head { branch, commit: Some(commit.id), merging: None };
-            vms.push(Newborn::new(self, repo, dir, head, settings)?);
+        for (dir, head) in batch.places() {
+            vms.push(Newborn::new(self, batch.repo, dir, head, settings)?);
         }
         on_all_cores(&mut vms, |vm| {
             task.check()?;
@@ -198,12 +172,7 @@ impl Vms {
             );
             Ok(())
         })?;
-        let branches =
-            new.iter().filter(|new| new.is_new_branch).filter_map(|new| new.branch.as_deref());
-        let branches: Vec<_> = branches.map(|branch| (branch, commit)).collect();
-        let intent =
-            Intent::new(command, Some(repo), format!("{} from {}", new.len(), commit.id.short()));
-        self.enrol(task, intent, &branches, vms)
+        self.enrol(task, batch.intent(), Some(batch), vms)
     }
 
     /// Logs new branches and running VMs as one operation, and hands the VMs to supervisors.
@@ -211,19 +180,17 @@ impl Vms {
         self: &Arc<Self>,
         task: &Task,
         intent: Intent,
-        branches: &[(&str, &Held)],
+        batch: Option<&Batch>,
         mut vms: Vec<Newborn>,
     ) -> Result<Vec<Workspace>> {
-        let repo = intent.repo.clone().unwrap_or_default();
         // Taken first, so that nobody finds a workspace before it has its process.
         let cells: Vec<_> = vms.iter().map(|vm| self.runs.get(vm.workspace.tie.id)).collect();
         let mut locked: Vec<_> = cells.iter().map(|cell| cell.lock()).collect();
         self.store.records().transact(task, intent, |log| {
-            for (branch, commit) in branches {
-                self.store.add_ref(log, &repo, RefKind::Branch, branch, commit.id)?;
-            }
+            batch.iter().try_for_each(|batch| batch.add_branches(&self.store, log))?;
             for Newborn { workspace, record, .. } in &vms {
-                if Workspace::at(log, &workspace.dir)?.is_some_and(|other| is_vm(&other)) {
+                if Workspace::at(log, &workspace.dir)?.is_some_and(|other| other.kind() == Kind::Vm)
+                {
                     return Err(WorkspaceError::NotEmpty(workspace.dir.clone()).into());
                 }
                 self.store.put_workspace(log, workspace)?;
@@ -240,15 +207,16 @@ impl Vms {
         Ok(vms.iter().map(|vm| vm.workspace.clone()).collect())
     }
 
-    fn check_new(&self, task: &Task, repo: &str, new: &[NewWorkspace]) -> Result<()> {
+    pub(super) fn check_new(&self, task: &Task, repo: &str, new: &[NewWorkspace]) -> Result<()> {
         for dir in new.iter().filter_map(|new| new.dir.as_ref()) {
             // Its directory may be gone, but its VM may still be running.
             let old = Workspace::at(self.store.records(), dir)?;
-            if let Some(old) = old.filter(|old| is_vm(old) && task.sees(&old.tie.repo)) {
+            if let Some(old) = old.filter(|old| old.kind() == Kind::Vm && task.sees(&old.tie.repo))
+            {
                 return Err(WorkspaceError::AlreadyOne { dir: old.dir, repo: old.tie.repo }.into());
             }
         }
-        verbs::check_new_workspaces(&self.store, task, repo, new)
+        check_new_workspaces(&self.store, task, repo, new)
     }
 
     fn repo_for(&self, task: &Task, boot: &Boot) -> Result<String> {
@@ -282,7 +250,7 @@ impl<'a> Newborn<'a> {
     fn new(vms: &'a Vms, repo: &str, dir: &Path, head: Head, settings: &Settings) -> Result<Self> {
         let made_dir = !dir.exists();
         fs::create_dir_all(dir).context("create", dir)?;
-        let tie = Tie { manager: Some(MANAGER.into()), ..Tie::new(repo, Some(Identity::of(dir)?)) };
+        let tie = Tie { manager: Some(Kind::Vm), ..Tie::new(repo, Some(Identity::of(dir)?)) };
         // Of two that start in one directory at once, only one can make this.
         let log = dir.join(console::OUTPUT);
         File::create_new(log).map_err(|error| match error.kind() {

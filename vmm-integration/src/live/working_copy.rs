@@ -1,4 +1,4 @@
-//! A VM as the store's workflows see a workspace: something to capture, and to make hold a commit.
+//! A VM as the verbs see a workspace: something to capture, and to make hold a commit.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use sbx_store::history::{Context, Held, Workspace};
 use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::{Objects, Transaction, Writer};
 use sbx_store::{Result, Task};
-use sbx_work::verbs;
-use sbx_work::verbs::{Capture, Captured, Goal, RestoreOptions, VmParts, WorkingCopy};
+use sbx_work::capture::{Capture, Captured, Goal, VmParts};
+use sbx_work::driver::{RestoreOptions, WorkingCopy, interruption};
 
 use super::console;
 use super::launch::Launcher;
@@ -36,7 +36,7 @@ pub(super) struct LiveVm<'a> {
     /// The process ends with this work, so a capture leaves it paused. The state is logged with
     /// the capture's commit.
     pub ending: Option<VmState>,
-    pub pause: Duration,
+
     cell: &'a Arc<Mutex<Option<Run>>>,
     pending: Option<Pending>,
     /// The commit that this work's capture became.
@@ -54,13 +54,25 @@ enum Setback {
 }
 
 impl Vms {
-    /// Runs `work` on the VM of `workspace`. If that fails, a VM that ran runs again as it was.
-    pub(super) fn with_vm<T, E: From<sbx_store::Error>>(
+    /// Locks `workspace`, and runs `work` on its VM.
+    pub(super) fn with_vm<T>(
         self: &Arc<Self>,
         task: &Task,
         workspace: &Workspace,
-        work: impl FnOnce(&mut LiveVm) -> Result<T, E>,
-    ) -> Result<T, E> {
+        work: impl FnOnce(&mut LiveVm) -> Result<T>,
+    ) -> Result<T> {
+        let (_guard, workspace) =
+            self.store.lock_workspace(task, &Context::of_workspace(workspace.clone()))?;
+        self.with_locked_vm(task, &workspace, work)
+    }
+
+    /// If `work` fails, a VM that ran runs again as it was.
+    pub(super) fn with_locked_vm<T>(
+        self: &Arc<Self>,
+        task: &Task,
+        workspace: &Workspace,
+        work: impl FnOnce(&mut LiveVm) -> Result<T>,
+    ) -> Result<T> {
         let cell = self.runs.get(workspace.tie.id);
         let mut run = loop {
             task.check()?;
@@ -71,7 +83,7 @@ impl Vms {
         let workspace = self.reread(workspace)?;
         self.notice_exit(&workspace, &mut run);
         // Unlike files, a VM is never part-way between two commits.
-        verbs::clear_interrupted(&self.store, &workspace);
+        interruption::clear(&self.store, &workspace);
         let mut vm = LiveVm {
             vms: self,
             task,
@@ -81,7 +93,7 @@ impl Vms {
             force: false,
             must_run: false,
             ending: None,
-            pause: Duration::ZERO,
+
             cell: &cell,
             pending: None,
             saved: None,
@@ -160,7 +172,7 @@ impl LiveVm<'_> {
     }
 
     fn take_back(&mut self) {
-        verbs::clear_interrupted(&self.vms.store, &self.workspace);
+        interruption::clear(&self.vms.store, &self.workspace);
         self.pending = None;
         let outcome = match (self.setback.take(), self.run.as_mut()) {
             (Some(Setback::Paused), Some(run)) => resume_if_paused(run).map_err(Into::into),
@@ -228,9 +240,8 @@ impl Capture for LiveVm<'_> {
             (then, self.setback) = (Then::StayPaused, Some(Setback::Paused));
         }
         let (captured, pending) = run.capture(&self.vms.store, writer, goal, then)?;
-        self.pause = pending.pause;
-        self.pending = Some(pending);
-        Ok(captured)
+        let pause = self.pending.insert(pending).pause;
+        Ok(Captured { pause, ..captured })
     }
 
     fn record(&mut self, transaction: &mut Transaction, _: &str, commit: CommitId) -> Result<()> {

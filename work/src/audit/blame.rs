@@ -95,7 +95,7 @@ impl Blamer<'_> {
         }
         let (mut earlier, mut approximate) = (Vec::new(), false);
         for parent in &version.commit.parents {
-            let witness = witness(&self.store, self.task, Some(*parent), &version.path)?;
+            let witness = witness(self.store, self.task, Some(*parent), &version.path)?;
             approximate |= witness.after_gap;
             match witness.commit.map_or(Ok(None), |parent| self.version_in(parent, &version)) {
                 Ok(Some(same)) if same.text == version.text => {
@@ -130,7 +130,7 @@ impl Blamer<'_> {
             self.task.check()?;
             let summary = self.summaries.take(id)?;
             match summary.parents.first() {
-                Some(parent) if surely_kept(&self.store, &summary, path)? => id = *parent,
+                Some(parent) if surely_kept(self.store, &summary, path)? => id = *parent,
                 _ => return Ok(id),
             }
         }
@@ -154,7 +154,7 @@ impl Blamer<'_> {
             }
             _ => {}
         }
-        let view = ext4::view(&self.store, self.task);
+        let view = ext4::view(self.store, self.task);
         let content = view.lookup(&parent.tree, &child.path)?.and_then(|entry| entry.content());
         let text =
             content.map_or(Ok(None), |content| read::to_vec(&view, content, MAX_TEXT_BYTES))?;

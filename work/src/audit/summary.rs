@@ -78,7 +78,7 @@ impl<'a> Summaries<'a> {
         }
         let summary = Summary::of(self.store.read_commit(id)?);
         if self.uses_cache && summary.generation.is_multiple_of(SPAN) {
-            self.ahead.extend(batch(&self.store, self.task, id, summary.generation)?);
+            self.ahead.extend(batch(self.store, self.task, id, summary.generation)?);
         }
         Ok(self.ahead.remove(&id).unwrap_or(summary))
     }

@@ -1,15 +1,16 @@
 //! Rewriting part of a workspace, undoably and without moving `HEAD`.
 
 use sbx_store::content::diff;
-use sbx_store::history::{Held, Role, Workspace, WorkspaceError};
+use sbx_store::history::{Held, Role, Workspace};
 use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::{Intent, Objects, Transaction, Writer};
 use sbx_store::{Error, Result, Store, Task, parallel};
 
+use crate::capture::{Capture, Captured, Description, Goal, Ingest};
+use crate::driver::{RestoreOptions, WorkingCopy, interruption};
 use crate::verbs;
-use crate::verbs::capture::{Description, Ingest};
 use crate::verbs::switch::Move;
-use crate::verbs::{Capture, Captured, Goal, RestoreOptions, Switch, Switched, WorkingCopy};
+use crate::verbs::{Switch, Switched};
 
 /// From what is there to what should be.
 pub(super) type Edit<'a> = &'a (dyn Fn(&Writer, &Captured) -> Result<Captured> + Sync);
@@ -70,9 +71,7 @@ pub(super) fn edit_workspace(
     copy: &mut dyn WorkingCopy,
     Rewrite { edit, source, touch, intent }: Rewrite,
 ) -> Result<Option<Switched>> {
-    if verbs::was_interrupted(store, workspace) {
-        return Err(WorkspaceError::Interrupted(workspace.dir.clone()).into());
-    }
+    interruption::refuse_marked(store, workspace)?;
     parallel::run(|| {
         let (repo, head) = (&workspace.tie.repo, workspace.head.commit);
         let ingest = Ingest::new(store, task, false)?;

@@ -9,7 +9,7 @@ use sbx_store::{Error, Result};
 use super::graft::Grafter;
 use super::tree::Merger;
 use super::{Conflict, ConflictKind, Resolution, Three, Version, agreed, try_each};
-use crate::verbs::Captured;
+use crate::capture::Captured;
 
 pub(super) const PARTS: [&str; 3] = [MEMORY, VMSTATE, DISKS];
 

@@ -21,11 +21,12 @@ use super::graft::Grafter;
 use super::plan::{Planner, Recipe};
 use super::text::Markers;
 use super::{Choices, Conflict, ConflictKind, MergeError, MergeOptions, Merged, Outcome, links};
+use crate::capture::{Captured, Goal, Ingest};
+use crate::driver::{Purpose, Request, WorkingCopy};
 use crate::host::beneath;
 use crate::verbs;
-use crate::verbs::capture::Ingest;
 use crate::verbs::switch::Move;
-use crate::verbs::{Captured, CommitOptions, Goal, Switch, WorkingCopy};
+use crate::verbs::{CommitOptions, Switch};
 
 const METADATA_KEY: &str = "sbx.pending";
 const MAX_CONFLICTS: usize = 10_000;
@@ -197,29 +198,26 @@ impl Draft {
 }
 
 /// `None` when the context's workspace is not in a merge.
-pub fn unfinished_merge(
-    store: &Store,
-    task: &Task,
-    context: &Context,
-) -> Result<Option<Unfinished>> {
+pub fn unfinished_merge(request: &Request, context: &Context) -> Result<Option<Unfinished>> {
+    let Request { store, task, .. } = *request;
     let (_guard, workspace) = store.lock_workspace(task, context)?;
     if workspace.head.merging.is_none() {
         return Ok(None);
     }
     let draft = Draft::of(store, &workspace)?;
-    let open = draft.look(store, task, &workspace, &mut verbs::host_copy(store, &workspace)?)?;
+    let open = request
+        .with_copy(&workspace, Purpose::Diff, |copy| draft.look(store, task, &workspace, copy))?;
     let conflicts = open.into_iter().map(|open| (open.path.clone(), open.kind)).collect();
     Ok(Some(Unfinished { other: draft.commit.parents.get(1).copied(), conflicts }))
 }
 
 /// Commits the workspace as the end of its merge, after settling what `options` has a choice for.
 pub fn continue_merge(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     options: &MergeOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Merged> {
+    let Request { store, task, .. } = *request;
     let (_guard, workspace) = store.lock_workspace(task, context)?;
     let context = &Context::of_workspace(workspace.clone());
     let draft = &Draft::of(store, &workspace)?;
@@ -239,7 +237,7 @@ pub fn continue_merge(
         command: Some(pending.command()),
         ..CommitOptions::default()
     };
-    let (committed, saved) = verbs::with_copy(store, &workspace, copy, |copy| {
+    let (committed, saved) = request.with_copy(&workspace, Purpose::Edit, |copy| {
         let (chosen, saved) = settle(store, task, &workspace, draft, ours.id, options, copy)?;
         let head = Head { merging: None, ..workspace.head.clone() };
         let mut source = ReadBy {
@@ -322,18 +320,14 @@ fn settle(
 }
 
 /// Returns the workspace to `HEAD`. What it holds becomes a safety commit.
-pub fn abort_merge(
-    store: &Store,
-    task: &Task,
-    context: &Context,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<Merged> {
+pub fn abort_merge(request: &Request, context: &Context) -> Result<Merged> {
+    let Request { store, task, .. } = *request;
     let (_guard, workspace) = store.lock_workspace(task, context)?;
     let ours = workspace.head.merging.and(workspace.head.commit).ok_or(MergeError::NotMerging)?;
     let head = Head { merging: None, ..workspace.head.clone() };
     let update = |transaction: &mut Transaction| transaction.set(&HEADS, &workspace.key(), &head);
     let intent = context.intent("merge", "--abort");
-    let switched = verbs::with_copy(store, &workspace, copy, |copy| {
+    let switched = request.with_copy(&workspace, Purpose::Edit, |copy| {
         let (target, how) = (store.hold(ours)?, Switch::default());
         verbs::switch(
             store,

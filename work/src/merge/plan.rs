@@ -14,7 +14,7 @@ use super::machine::{self, Machine};
 use super::text::Markers;
 use super::tree::{Merger, Report};
 use super::{Choices, MergeError, Three, bases, links};
-use crate::verbs::Captured;
+use crate::capture::Captured;
 
 /// Past this many merges of bases, the newest base stands for the rest.
 const MAX_BASE_MERGES: usize = 200;

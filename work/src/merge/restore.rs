@@ -7,15 +7,17 @@ use sbx_store::content::{dir, path};
 use sbx_store::history::{Context, Held};
 use sbx_store::objects::{Body, CommitId, Content, Entry, Tree};
 use sbx_store::storage::{Objects, Writer};
-use sbx_store::{Error, Result, Store, Task};
+use sbx_store::{Error, Result, Store};
 
 use super::edit::{Edit, Rewrite, edit_workspace};
 use super::graft::{self, Grafter};
 use super::machine::Machine;
 use super::plan::contents;
 use super::{MergeError, links};
+use crate::capture::{Capture, Captured, Goal};
+use crate::driver::{Purpose, Request};
 use crate::ext4::View;
-use crate::verbs::{Capture, Captured, CommitOptions, Goal, WorkingCopy};
+use crate::verbs::CommitOptions;
 use crate::{ext4, verbs};
 
 #[derive(Clone, Debug, Default)]
@@ -62,14 +64,13 @@ pub(super) fn guest_entry(
 /// Makes `paths` what they are in `source`. A workspace keeps its other unsaved work, and nothing
 /// is committed; without one, the context's branch gets a commit.
 pub fn restore(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     source: &Held,
     paths: &[BString],
     touch: bool,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Restored> {
+    let Request { store, task, .. } = *request;
     let edit =
         |writer: &Writer, present: &Captured| with_paths(store, writer, present, source, paths);
     let description = match paths.len() {
@@ -80,7 +81,7 @@ pub fn restore(
         let (_guard, workspace) = store.lock_workspace(task, context)?;
         let intent = context.intent("restore", description);
         let rewrite = Rewrite { edit: &edit, source, touch, intent };
-        let switched = verbs::with_copy(store, &workspace, copy, |copy| {
+        let switched = request.with_copy(&workspace, Purpose::Edit, |copy| {
             edit_workspace(store, task, &workspace, copy, rewrite)
         })?;
         let restored =

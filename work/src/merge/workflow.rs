@@ -16,11 +16,12 @@ use super::edit::rehearse;
 use super::pending::Pending;
 use super::plan::{Plan, Planner, Recipe};
 use super::{Choices, Conflict, ConflictKind, MergeError, bases};
+use crate::capture::{Description, Ingest, Written};
+use crate::driver::{Purpose, Request, WorkingCopy};
 use crate::verbs;
-use crate::verbs::capture::{Description, Ingest, Written};
 use crate::verbs::switch::Move;
 use crate::verbs::undo::push_undo;
-use crate::verbs::{Switch, Unsaved, WorkingCopy};
+use crate::verbs::{Switch, Unsaved};
 
 #[derive(Clone, Debug, Default)]
 pub struct MergeOptions {
@@ -106,38 +107,33 @@ struct Target {
 
 /// Merges `revision` into the context's workspace, or with none into its branch.
 pub fn merge(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     revision: &str,
     options: &MergeOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Merged> {
-    run_merge(store, task, context, revision, Action::Merge, options, copy)
+    run_merge(request, context, revision, Action::Merge, options)
 }
 
 /// Commits the inverse of what `revision` changed since its parent number `parent`, from 1.
 pub fn revert(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     revision: &str,
     parent: usize,
     options: &MergeOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Merged> {
-    run_merge(store, task, context, revision, Action::Revert(parent), options, copy)
+    run_merge(request, context, revision, Action::Revert(parent), options)
 }
 
 fn run_merge(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     revision: &str,
     action: Action,
     options: &MergeOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Merged> {
+    let Request { store, task, .. } = *request;
     let author = options.author.as_deref();
     Description { message: &options.message, author, metadata: &options.metadata, time: None }
         .check()?;
@@ -168,7 +164,7 @@ fn run_merge(
     let job = Job { store, task, context, options, action, other, label: &label, tip };
     match workspace.filter(|_| !options.dry_run) {
         None => parallel::run(|| job.run(ours, None)),
-        Some(workspace) => verbs::with_copy(store, workspace, copy, |copy| {
+        Some(workspace) => request.with_copy(workspace, Purpose::Edit, |copy| {
             parallel::run(|| job.run_in(workspace, ours, copy))
         }),
     }

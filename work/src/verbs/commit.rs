@@ -1,6 +1,7 @@
 //! Making a commit, and moving a branch to it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use sbx_store::history::{
     Answered, Context, HEADS, Head, REQUESTS, RefKind, Role, Workspace, WorkspaceError,
@@ -10,12 +11,10 @@ use sbx_store::objects::{CommitId, Timestamp};
 use sbx_store::storage::{Added, Lookup, Transaction, key};
 use sbx_store::{Error, ErrorKind, Fault, Result, Store, Task, parallel};
 
-use super::capture::{Description, Ingest};
-use super::directory::with_copy;
-use super::switch::was_interrupted;
 use super::undo::push_undo;
-use super::{Capture, Goal, WorkingCopy};
 use crate::audit;
+use crate::capture::{Capture, Description, Goal, Ingest};
+use crate::driver::{Purpose, Request, interruption};
 use crate::host::Owners;
 
 const MAX_REQUEST_ID_BYTES: usize = 1024;
@@ -76,6 +75,8 @@ pub struct Committed {
     /// This is the answer that an earlier request with the same id got.
     pub replayed: bool,
     pub added: Added,
+    /// For how long programs stood still for it.
+    pub pause: Duration,
 }
 
 /// Where a commit goes.
@@ -95,16 +96,15 @@ struct Committing<'a> {
     options: &'a CommitOptions,
 }
 
-/// Commits the context's workspace: `copy`, or else its own files.
+/// Commits the context's workspace.
 pub fn commit_workspace(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     options: &CommitOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Committed> {
+    let Request { store, task, .. } = *request;
     let (_guard, workspace) = store.lock_workspace(task, context)?;
-    with_copy(store, &workspace, copy, |copy| {
+    request.with_copy(&workspace, Purpose::Commit, |copy| {
         commit_locked(store, task, context, Some(&workspace), options, copy)
     })
 }
@@ -122,7 +122,7 @@ pub fn commit_to_branch(
 }
 
 /// For a caller that holds `workspace`'s lock.
-pub(crate) fn commit_locked(
+pub fn commit_locked(
     store: &Store,
     task: &Task,
     context: &Context,
@@ -210,6 +210,7 @@ impl Committing<'_> {
             branch: to.branch.clone(),
             created: written.is_some(),
             replayed: false,
+            pause: captured.pause,
             added: written.map(|written| written.added).unwrap_or_default(),
         };
         let summary: String =
@@ -286,7 +287,7 @@ impl Committing<'_> {
             .filter(|_| created)
             .map(|member| member.added)
             .unwrap_or_default();
-        Ok(Some(Committed { id, branch, created, replayed: true, added }))
+        Ok(Some(Committed { id, branch, created, replayed: true, added, pause: Duration::ZERO }))
     }
 
     fn destination(&self) -> Result<Destination> {
@@ -304,7 +305,7 @@ impl Committing<'_> {
             return moved(expected);
         }
         let parent = match self.workspace {
-            Some(workspace) if was_interrupted(store, workspace) => {
+            Some(workspace) if interruption::is_marked(store, workspace) => {
                 return Err(WorkspaceError::Interrupted(workspace.dir.clone()).into());
             }
             Some(workspace) if workspace.head.merging.is_some() && options.merged.is_none() => {

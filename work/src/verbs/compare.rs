@@ -12,10 +12,8 @@ use sbx_store::history::{Context, Held, Workspace};
 use sbx_store::objects::{Body, Content, Entry, Image, Tree};
 use sbx_store::{IoContext, Result, Store, Task, parallel};
 
-use super::capture::Ingest;
-use super::directory::with_copy;
-use super::switch::was_interrupted;
-use super::{Goal, WorkingCopy};
+use crate::capture::{Goal, Ingest};
+use crate::driver::{Activity, Purpose, Request, interruption};
 use crate::ext4;
 use crate::ext4::{Descent, View};
 use crate::host::beneath;
@@ -61,47 +59,60 @@ impl From<Change> for Described {
     }
 }
 
-/// The workspace as it is now, and what is unsaved in it.
-pub fn status(
-    store: &Store,
-    task: &Task,
-    context: &Context,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<(Workspace, Vec<Change>)> {
-    let mut changes = Vec::new();
-    let workspace = diff_workspace(
-        store,
-        task,
+pub struct Status {
+    pub workspace: Workspace,
+    pub unsaved: Vec<Change>,
+    pub activity: Option<Activity>,
+}
+
+pub fn status(request: &Request, context: &Context) -> Result<Status> {
+    let mut unsaved = Vec::new();
+    let collect = &mut |described: Described| {
+        unsaved.push(described.change);
+        Ok(())
+    };
+    let workspace = compare_workspace(
+        request,
         context,
+        Purpose::Status,
         None,
         &DiffOptions::default(),
-        copy,
-        &mut |described| {
-            changes.push(described.change);
-            Ok(())
-        },
+        collect,
     )?;
-    if was_interrupted(store, &workspace) {
-        task.warn("a checkout or rollback here was interrupted; run it again, or `sbx rollback`");
+    if interruption::is_marked(request.store, &workspace) {
+        request
+            .task
+            .warn("a checkout or rollback here was interrupted; run it again, or `sbx rollback`");
     }
-    Ok((workspace, changes))
+    let activity = request.driver(workspace.kind())?.activity(&workspace)?;
+    Ok(Status { workspace, unsaved, activity })
 }
 
 /// Compares `from`, by default `HEAD`, with the workspace as it is now. Nothing is stored.
 pub fn diff_workspace(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     from: Option<&Held>,
     options: &DiffOptions,
-    copy: Option<&mut dyn WorkingCopy>,
+    emit: Emit,
+) -> Result<()> {
+    compare_workspace(request, context, Purpose::Diff, from, options, emit).map(drop)
+}
+
+fn compare_workspace(
+    request: &Request,
+    context: &Context,
+    purpose: Purpose,
+    from: Option<&Held>,
+    options: &DiffOptions,
     emit: Emit,
 ) -> Result<Workspace> {
+    let Request { store, task, .. } = *request;
     let (guard, workspace) = store.lock_workspace(task, context)?;
     let ingest = Ingest::new(store, task, true)?;
     let goal =
         ingest.goal(workspace.head.commit, Goal { allow_changing: true, ..Goal::default() })?;
-    let present = with_copy(store, &workspace, copy, |copy| {
+    let present = request.with_copy(&workspace, purpose, |copy| {
         parallel::run(|| copy.capture(&ingest.writer, &goal))
     })?;
     drop(guard);

@@ -9,10 +9,9 @@ use sbx_store::objects::CommitId;
 use sbx_store::storage::{Intent, Lookup, key};
 use sbx_store::{Error, Result, Store, Task};
 
-use super::capture::check_metadata;
-use super::overlay;
 use super::undo::{LAST, push_undo, push_undo_always};
 use super::workspaces::check_unfollowed;
+use crate::capture::{check_metadata, overlay};
 
 /// Makes a branch or a tag at `revision`; with `force`, moves one that exists.
 pub fn create_ref(

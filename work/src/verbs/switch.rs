@@ -1,19 +1,17 @@
 //! Checkout and rollback: saving what a workspace holds, then making it hold something else.
 
-use std::path::PathBuf;
-
 use sbx_store::content::diff::{self, Change};
 use sbx_store::history::{
-    Context, HEADS, Head, Held, RefKind, Role, TIES, Tie, Workspace, WorkspaceError, check_ref_name,
+    Context, HEADS, Head, Held, RefKind, Role, Workspace, WorkspaceError, check_ref_name,
 };
-use sbx_store::objects::{CommitId, Tree};
+use sbx_store::objects::CommitId;
 use sbx_store::storage::{Intent, Transaction};
-use sbx_store::{Error, IoContext, Result, Store, Task, parallel};
+use sbx_store::{Error, Result, Store, Task, parallel};
 
-use super::capture::Ingest;
-use super::directory::{host_copy, with_copy};
 use super::undo::{push_undo, push_undo_always};
-use super::{Goal, RestoreOptions, WorkingCopy};
+use crate::capture::{Goal, Ingest};
+use crate::driver::interruption::{Update, restore_marked};
+use crate::driver::{Purpose, Request, RestoreOptions, WorkingCopy, interruption};
 
 /// What to do about unsaved work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,9 +60,6 @@ pub struct Switched {
     pub changes: Vec<Change>,
 }
 
-/// Changes records in the operation that ends a switch.
-pub(crate) type Update<'a> = &'a (dyn Fn(&mut Transaction) -> Result<()> + Sync);
-
 /// Where a switch goes, and what is logged once it is there.
 pub(crate) struct Move<'a> {
     pub target: Held,
@@ -75,17 +70,17 @@ pub(crate) struct Move<'a> {
 
 /// Switches the context's workspace to `revision`, and follows it if it is a branch.
 pub fn checkout(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     revision: &str,
     options: &CheckoutOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Switched> {
+    let Request { store, task, .. } = *request;
     let (_guard, workspace) = store.lock_workspace(task, context)?;
     let context = Context::of_workspace(workspace.clone());
     let (repo, resolved) = (&workspace.tie.repo, store.resolve(task, &context, revision)?);
-    if workspace.head.merging.is_some() && !options.save {
+    let save = options.save || workspace.kind().keeps_memory();
+    if workspace.head.merging.is_some() && !save {
         return Err(WorkspaceError::Merging.into());
     }
     let head = Head {
@@ -108,24 +103,21 @@ pub fn checkout(
     };
     let intent = context
         .intent("checkout", format!("to {}", head.branch.clone().unwrap_or(resolved.id.short())));
-    let how = Switch {
-        unsaved: if options.save { Unsaved::Save } else { Unsaved::Refuse },
-        ..Switch::default()
-    };
+    let how =
+        Switch { unsaved: if save { Unsaved::Save } else { Unsaved::Refuse }, ..Switch::default() };
     let to = Move { target: store.hold(resolved.id)?, how, intent, update: Some(&update) };
-    with_copy(store, &workspace, copy, |copy| switch(store, task, &workspace, copy, to))
+    request.with_copy(&workspace, Purpose::Switch, |copy| switch(store, task, &workspace, copy, to))
 }
 
 /// Puts the workspace and its branch at `revision`; with an empty one, the files at `HEAD`.
 /// With no workspace, moves only the context's branch.
 pub fn rollback(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     context: &Context,
     revision: &str,
     options: RollbackOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Switched> {
+    let Request { store, task, .. } = *request;
     if context.workspace.is_none() && !revision.is_empty() {
         return move_branch(store, task, context, revision, options);
     }
@@ -152,7 +144,13 @@ pub fn rollback(
         (moved_branch.is_some() || head != workspace.head).then_some(&update);
     let intent = context.intent("rollback", format!("to {}", id.short()));
     let to = Move { target: store.hold(id)?, how: options.how, intent, update };
-    with_copy(store, &workspace, copy, |copy| switch(store, task, &workspace, copy, to))
+    if options.how.dry_run && workspace.kind().keeps_memory() {
+        task.warn(
+            "this compares HEAD; whatever its processes have done since would be replaced too",
+        );
+    }
+    let purpose = if options.how.dry_run { Purpose::Status } else { Purpose::Switch };
+    request.with_copy(&workspace, purpose, |copy| switch(store, task, &workspace, copy, to))
 }
 
 fn move_branch(
@@ -226,10 +224,9 @@ pub(crate) fn switch(
             Some(parent) if parent.id == target.id => switched.changes.clone(),
             _ => goal.unsaved(&ingest.writer, &present.tree)?,
         };
-        if let Some(first) = unsaved
-            .first()
-            .filter(|_| how.unsaved == Unsaved::Refuse && !was_interrupted(store, workspace))
-        {
+        if let Some(first) = unsaved.first().filter(|_| {
+            how.unsaved == Unsaved::Refuse && !interruption::is_marked(store, workspace)
+        }) {
             return Err(WorkspaceError::Unsaved {
                 count: unsaved.len(),
                 first: first.path.clone(),
@@ -280,72 +277,31 @@ pub(crate) fn switch(
     })
 }
 
-/// Fills an empty workspace that is already marked as interrupted.
-pub(super) fn fill(
+/// Stores the locked `workspace` as a commit off its branch, unless nothing is unsaved.
+pub(crate) fn save_unsaved(
     store: &Store,
     task: &Task,
     workspace: &Workspace,
-    from: Option<&Tree>,
-    target: &Held,
-) -> Result<()> {
-    let restore = || {
-        host_copy(store, workspace)?.restore(
-            task,
-            store.objects().as_ref(),
-            from,
-            target,
-            RestoreOptions::default(),
-        )
-    };
-    let intent = Context::of_workspace(workspace.clone())
-        .intent("checkout", "without some owners or devices");
-    restore_marked(store, task, workspace, restore, |lossy| {
-        store.records().transact(task, intent, lossy)
+    copy: &mut dyn WorkingCopy,
+    intent: Intent,
+    role: Role,
+    exact: bool,
+) -> Result<Option<CommitId>> {
+    parallel::run(|| {
+        let ingest = Ingest::new(store, task, false)?;
+        let goal = ingest.goal(workspace.head.commit, Goal { exact, ..Goal::default() })?;
+        let present = copy.capture(&ingest.writer, &goal)?;
+        if let Some(parent) = &goal.parent
+            && goal.unsaved(&ingest.writer, &present.tree)?.is_empty()
+        {
+            if parent.tree == present.tree {
+                ingest.writer.flush()?;
+                copy.stored(parent.id);
+            }
+            return Ok(None);
+        }
+        ingest
+            .set_aside(intent, &workspace.tie.repo, &present, workspace.head.commit, role, copy)
+            .map(Some)
     })
-}
-
-/// Runs `restore` and then `log` under a mark that outlives a kill. `log` is given the change
-/// that records an incomplete restore.
-fn restore_marked(
-    store: &Store,
-    task: &Task,
-    workspace: &Workspace,
-    restore: impl FnOnce() -> Result<bool>,
-    log: impl FnOnce(Update) -> Result<()>,
-) -> Result<()> {
-    task.check()?;
-    mark_interrupted(store, workspace)?;
-    let complete = restore()?;
-    if !complete {
-        task.warn("some owners, devices or xattrs could not be restored by this user; commits from here keep the stored ones");
-    }
-    log(&|transaction| match complete {
-        true => Ok(()),
-        false => transaction.set(
-            &TIES,
-            workspace.path_key(),
-            &Tie { lossy: true, ..workspace.tie.clone() },
-        ),
-    })?;
-    clear_interrupted(store, workspace);
-    Ok(())
-}
-
-fn interruption_mark(store: &Store, workspace: &Workspace) -> PathBuf {
-    store.path().join(format!("cache/{:016x}.interrupted", workspace.tie.id))
-}
-
-pub(super) fn mark_interrupted(store: &Store, workspace: &Workspace) -> Result<()> {
-    let mark = interruption_mark(store, workspace);
-    std::fs::write(&mark, "").context("create", mark)
-}
-
-/// For a manager that has put its workspace back at `HEAD` by its own means.
-pub fn clear_interrupted(store: &Store, workspace: &Workspace) {
-    let _ = std::fs::remove_file(interruption_mark(store, workspace));
-}
-
-/// Whether its files are part-way between two commits.
-pub(crate) fn was_interrupted(store: &Store, workspace: &Workspace) -> bool {
-    interruption_mark(store, workspace).exists()
 }

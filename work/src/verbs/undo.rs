@@ -12,11 +12,11 @@ use sbx_store::objects::CommitId;
 use sbx_store::storage::{
     Intent, Logged, Lookup, Operation, RecordChange, Table, Transaction, key,
 };
-use sbx_store::{Error, ErrorKind, Fault, Result, Store, Task};
+use sbx_store::{Error, ErrorKind, Fault, Result, Store};
 
-use super::directory::with_copy;
+use super::Switch;
 use super::switch::{Move, switch};
-use super::{Switch, WorkingCopy};
+use crate::driver::{Purpose, Request};
 
 /// By repo and workspace id.
 pub(super) const LAST: Table<u64> = Table::new("undo");
@@ -86,13 +86,8 @@ fn reversible_changes(operation: &Operation) -> Vec<&RecordChange> {
 }
 
 /// Reverses `operation`, a number or a hash prefix, or with none the context's last.
-pub fn undo(
-    store: &Store,
-    task: &Task,
-    context: &Context,
-    operation: Option<&str>,
-    copy: Option<&mut dyn WorkingCopy>,
-) -> Result<Undone> {
+pub fn undo(request: &Request, context: &Context, operation: Option<&str>) -> Result<Undone> {
+    let Request { store, task, .. } = *request;
     let locked =
         context.workspace.as_ref().map(|_| store.lock_workspace(task, context)).transpose()?;
     let logged = match operation {
@@ -118,7 +113,10 @@ pub fn undo(
             check_reversible(store, store.records(), undone)?;
             let (target, how) = (store.hold(before)?, Switch::default());
             let to = Move { target, how, intent, update: Some(&reverse) };
-            with_copy(store, workspace, copy, |copy| switch(store, task, workspace, copy, to))?
+            request
+                .with_copy(workspace, Purpose::Switch, |copy| {
+                    switch(store, task, workspace, copy, to)
+                })?
                 .saved
         }
         _ => return Err(UndoError::Elsewhere(undone.number).into()),
@@ -146,13 +144,11 @@ fn check_reversible(store: &Store, records: &impl Lookup, operation: &Operation)
         }
         let Some(value) = change.old.as_ref().or(change.new.as_ref()) else { continue };
         if change.table == TIES.name
-            && let Some(manager) = TIES.decode(value)?.manager
+            && let Some(kind) = TIES.decode(value)?.manager
         {
-            return Err(WorkspaceError::Managed {
-                dir: path::as_host(&change.key).into(),
-                manager,
-            }
-            .into());
+            return Err(
+                WorkspaceError::WrongKind { dir: path::as_host(&change.key).into(), kind }.into()
+            );
         }
         // What comes back must still have its contents.
         match &change.old {

@@ -3,28 +3,26 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sbx_store::content::{Dialect, diff, dir};
+use sbx_store::content::Dialect;
 use sbx_store::history::{
     Context, Head, Identity, Overlay, REFS, REPOS, RefKind, Role, Tie, Workspace, WorkspaceError,
     check_ref_name, check_repo_name, ref_key,
 };
-use sbx_store::objects::{CommitId, Tree};
+use sbx_store::objects::CommitId;
 use sbx_store::storage::{Intent, Lookup, Writer, key};
-use sbx_store::{Error, IoContext, Result, Store, Task, parallel};
+use sbx_store::{Error, IoContext, Result, Store, Task};
 
-use super::capture::Ingest;
 use super::commit::commit_aside;
-use super::directory::{host_copy, with_copy};
-use super::fork::save_unsaved;
-use super::overlay::merge_lowers;
-use super::switch::clear_interrupted;
+use super::switch::save_unsaved;
 use super::undo::LAST;
-use super::{Capture, Captured, DirectorySource, Goal, WorkingCopy};
-use crate::host::{self, ApplyOptions, Mounted, StatCache};
+use crate::capture::overlay::merge_lowers;
+use crate::capture::{Capture, Captured, DirectorySource, Goal};
+use crate::driver::{Purpose, Removal, Request, interruption};
+use crate::host::{self, Mounted};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RemoveOptions {
-    /// Also remove the files, unless a manager keeps them.
+    /// Also remove the directory.
     pub delete: bool,
     pub with_branch: bool,
     /// Make no safety commit.
@@ -119,8 +117,8 @@ pub fn attach(
     let former = former_workspace(store, task, dir)?;
     let dir = Store::canonical(dir)?;
     if let Some(old) = Workspace::at(store.records(), &dir)? {
-        if let Some(manager) = old.tie.manager {
-            return Err(WorkspaceError::Managed { dir, manager }.into());
+        if old.tie.manager.is_some() {
+            return Err(old.wrong_kind());
         } else if !task.sees(&old.tie.repo) && !old.is_missing() {
             return Err(WorkspaceError::NotEmpty(dir).into());
         }
@@ -203,107 +201,45 @@ pub fn workspace_at(store: &Store, task: &Task, dir: &Path) -> Result<Workspace>
 
 /// Saves unsaved work, then forgets the workspace.
 pub fn remove_workspace(
-    store: &Store,
-    task: &Task,
+    request: &Request,
     workspace: Workspace,
     options: RemoveOptions,
-    copy: Option<&mut dyn WorkingCopy>,
 ) -> Result<Removed> {
+    let Request { store, task, .. } = *request;
     let context = Context::of_workspace(workspace);
     let (_guard, workspace) = store.lock_workspace(task, &context)?;
-    let (repo, dir) = (&workspace.tie.repo, &workspace.dir);
-    let is_there = copy.is_some()
-        || (!workspace.is_missing()
-            && (workspace.tie.manager.is_some() || host_copy(store, &workspace).is_ok()));
-    let delete = options.delete && is_there && workspace.tie.manager.is_none();
-    if delete && workspace.tie.overlay.is_some() {
-        return Err(WorkspaceError::Managed {
-            dir: dir.clone(),
-            manager: "mounted overlay".into(),
-        }
-        .into());
-    }
+    let (repo, driver) = (&workspace.tie.repo, request.driver(workspace.kind())?);
     let branch = workspace.head.branch.as_ref().filter(|_| options.with_branch);
     branch
         .iter()
         .try_for_each(|branch| check_unfollowed(store, task, repo, branch, Some(&workspace)))?;
     let mut saved = None;
-    if is_there && !options.discard {
+    if driver.has_contents(&workspace) && !options.discard {
         // Files that are about to be deleted are saved even if ignored.
+        let exact = options.delete || driver.owns_files();
         let intent = context.intent("save", "unsaved work before the workspace was removed");
-        saved = with_copy(store, &workspace, copy, |copy| {
-            save_unsaved(store, task, &workspace, copy, intent, Role::Saved, options.delete)
+        saved = request.with_copy(&workspace, Purpose::Remove, |copy| {
+            save_unsaved(store, task, &workspace, copy, intent, Role::Saved, exact)
         })?;
     }
-    if let Ok(files) = host_copy(store, &workspace) {
-        files.forget_cache();
-    }
-    if delete {
-        delete_files(
-            store,
-            task,
-            &workspace,
-            saved.or(workspace.head.commit).filter(|_| !options.discard),
-        )?;
-    }
-    let intent = Intent::new("workspace rm", Some(repo), dir.to_string_lossy());
-    store.records().transact(task, intent, |transaction| {
-        Store::drop_workspace(transaction, &workspace);
-        transaction.remove(&LAST, &key(&[repo.as_bytes(), &workspace.key()]));
-        branch
-            .iter()
-            .for_each(|branch| transaction.remove(&REFS, &ref_key(repo, RefKind::Branch, branch)));
-        Ok(())
-    })?;
-    clear_interrupted(store, &workspace);
+    let forget = &|| {
+        let intent = Intent::new("workspace rm", Some(repo), workspace.dir.to_string_lossy());
+        store.records().transact(task, intent, |transaction| {
+            Store::drop_workspace(transaction, &workspace);
+            transaction.remove(&LAST, &key(&[repo.as_bytes(), &workspace.key()]));
+            branch.iter().for_each(|branch| {
+                transaction.remove(&REFS, &ref_key(repo, RefKind::Branch, branch))
+            });
+            Ok(())
+        })
+    };
+    let stored = saved.or(workspace.head.commit).filter(|_| !options.discard);
+    driver.remove(
+        request,
+        Removal { workspace: &workspace, delete: options.delete, stored, forget },
+    )?;
+    interruption::clear(store, &workspace);
     Ok(Removed { workspace, saved })
-}
-
-/// Removes the directory, stopping at anything that `stored`, if given, does not hold.
-fn delete_files(
-    store: &Store,
-    task: &Task,
-    workspace: &Workspace,
-    stored: Option<CommitId>,
-) -> Result<()> {
-    parallel::run(|| {
-        let ingest = Ingest::new(store, task, true)?;
-        let goal = Goal {
-            exact: true,
-            discarding: stored.is_none(),
-            allow_changing: stored.is_none(),
-            ..Goal::default()
-        };
-        let goal = ingest.goal(stored, goal)?;
-        let mut files = host_copy(store, workspace)?;
-        let present = files.capture(&ingest.writer, &goal)?.tree;
-        files.forget_cache();
-        if let Some(stored) = &goal.parent
-            && let Some(change) =
-                diff::trees(&ingest.writer, Some(&stored.tree), &present, &[])?.pop()
-        {
-            return Err(Error::ChangedMeanwhile(change.path));
-        }
-        let empty = Tree {
-            meta: present.meta.clone(),
-            root: dir::write(&ingest.writer, &[], None)?,
-            links: Default::default(),
-        };
-        let options = ApplyOptions { touch: false, discard: stored.is_none() };
-        host::apply(
-            &ingest.writer,
-            task,
-            &workspace.dir,
-            Some(&present),
-            &empty,
-            &mut StatCache::default(),
-            options,
-        )
-    })?;
-    if let Err(error) = std::fs::remove_dir(&workspace.dir) {
-        task.warn(format!("{} is kept: {error}", workspace.dir.display()));
-    }
-    Ok(())
 }
 
 /// Fails if a workspace other than `but` follows `branch`.

@@ -1,51 +1,19 @@
-//! The commands of a VM's workspace. The store's workflows move the refs.
+//! The commands that only a VM has.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sbx_store::history::{Context, Role, Workspace, WorkspaceError};
+use sbx_store::history::{Role, Workspace, WorkspaceError};
 use sbx_store::objects::CommitId;
 use sbx_store::{Result, Task};
 use sbx_work::verbs;
-use sbx_work::verbs::{CommitOptions, RemoveOptions, Removed, WorkingCopy};
+use sbx_work::verbs::CommitOptions;
 
-use super::console;
-use super::record::{VMS, Vm, VmState};
+use super::record::{Vm, VmState};
 use super::working_copy::LiveVm;
-use crate::vms::{VmCommitted, Vms};
+use crate::vms::Vms;
 
 impl Vms {
-    pub fn commit(
-        self: &Arc<Self>,
-        task: &Task,
-        workspace: &Workspace,
-        options: &CommitOptions,
-    ) -> Result<VmCommitted> {
-        self.with_vm(task, workspace, |vm| {
-            // Not refused here: a repeated request gets its first answer even if the VM has ended.
-            vm.must_run = true;
-            let committed =
-                verbs::commit_workspace(&self.store, task, &vm.context(), options, Some(vm))?;
-            Ok(VmCommitted { committed, pause: vm.pause })
-        })
-    }
-
-    /// Lends the VM to one of the store's workflows, such as a checkout, a rollback or an undo.
-    /// If that fails, a VM that ran runs again as it was. `force` restores what does not fit.
-    pub fn with_copy<T, E: From<sbx_store::Error>>(
-        self: &Arc<Self>,
-        task: &Task,
-        workspace: &Workspace,
-        force: bool,
-        work: impl FnOnce(&mut dyn WorkingCopy) -> Result<T, E>,
-    ) -> Result<T, E> {
-        self.with_vm(task, workspace, |vm| {
-            vm.force = force;
-            work(vm)
-        })
-    }
-
     /// Commits the VM and ends its process.
     pub fn suspend(
         self: &Arc<Self>,
@@ -124,60 +92,24 @@ impl Vms {
             Ok((self.describe(workspace)?, saved))
         })
     }
-
-    /// Saves and stops the VM, then forgets its workspace.
-    pub fn remove(
-        self: &Arc<Self>,
-        task: &Task,
-        workspace: &Workspace,
-        options: RemoveOptions,
-    ) -> Result<Removed> {
-        let removed = self.with_vm(task, workspace, |vm| -> Result<_> {
-            vm.ending = Some(VmState::Stopped);
-            let options = RemoveOptions { discard: options.discard || vm.run.is_none(), ..options };
-            let removed = verbs::remove_workspace(
-                &self.store,
-                task,
-                vm.workspace.clone(),
-                options,
-                Some(vm),
-            )?;
-            vm.end_process();
-            Ok(removed)
-        })?;
-        if options.delete
-            && !workspace.is_missing()
-            && !(console::remove_all(&workspace.dir) && fs::remove_dir(&workspace.dir).is_ok())
-        {
-            task.warn(format!(
-                "{:?} is kept, since it has files that are not the VM's",
-                workspace.dir
-            ));
-        }
-        let intent = Context::of_workspace(workspace.clone()).intent("vm", "removed");
-        self.store.records().transact(&Task::new(task.actor()), intent, |log| {
-            log.remove(&VMS, &workspace.key());
-            Ok(())
-        })?;
-        Ok(removed)
-    }
 }
 
 impl LiveVm<'_> {
     /// A commit that must not be refused: if the branch cannot take it, `HEAD` leaves the branch.
     pub(super) fn checkpoint(&mut self, message: &str, command: &'static str) -> Result<()> {
         let (store, task, context) = (&self.vms.store, self.task, self.context());
-        let detach = self.workspace.head.branch.is_none();
+        let workspace = self.workspace.clone();
+        let detach = workspace.head.branch.is_none();
         let options = CommitOptions {
             message: message.into(),
             command: Some(command),
             detach,
             ..CommitOptions::default()
         };
-        match verbs::commit_workspace(&store, task, &context, &options, Some(self)) {
+        match verbs::commit_locked(store, task, &context, Some(&workspace), &options, self) {
             Err(sbx_store::Error::BranchMoved { branch, .. }) => {
                 task.warn(format!("branch {branch:?} has moved on, so the workspace leaves it; name its commit with `sbx branch NAME`"));
-                verbs::commit_workspace(&store, task, &context, &CommitOptions { detach: true, ..options }, Some(self))
+                verbs::commit_locked(store, task, &context, Some(&workspace), &CommitOptions { detach: true, ..options }, self)
             }
             outcome => outcome,
         }

@@ -15,8 +15,7 @@ use sbx_store::objects::{
 use sbx_store::storage::{Objects, Writer};
 use sbx_store::{Error, ErrorKind, Fault, IoContext, Result, Store, unless_lost};
 
-use super::directory::check_base;
-use super::{Capture, Captured, DirectorySource, Goal};
+use super::{Capture, Captured, DirectorySource, Goal, check_base};
 use crate::host::ImageCache;
 
 const MAX_MACHINE_BYTES: usize = 1 << 20;
@@ -260,7 +259,7 @@ impl Capture for SnapshotSource<'_> {
             .as_ref()
             .filter(|_| !goal.reusable && self.inputs().any(|input| input.is_diff))
         {
-            check_base(&self.store, parent)?;
+            check_base(self.store, parent)?;
         }
         let states = self.inputs().map(ImageInput::state).collect::<Result<Vec<_>>>()?;
         let allocated = self
@@ -306,6 +305,7 @@ impl Capture for SnapshotSource<'_> {
             .collect();
         parts.files = files.map(|files| files.tree);
         Ok(Captured {
+            pause: Default::default(),
             tree: parts.write(writer, parent)?,
             machine: self.machine.clone(),
             unsettled,

@@ -1,13 +1,21 @@
-//! Where trees come from, and where they go back to.
+//! Where trees come from, and how one becomes a commit.
+
+mod directory;
+pub(crate) mod overlay;
+mod snapshot;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bstr::BString;
+pub use directory::DirectorySource;
+pub use overlay::{Below, OverlaySource, check_base};
 use sbx_store::content::diff::{self, Change};
 use sbx_store::history::{Held, Role, check_text};
 use sbx_store::objects::{Commit, CommitId, Kind, Timestamp, Tree};
 use sbx_store::storage::{Added, Intent, Objects, Transaction, Writer};
 use sbx_store::{Error, Result, Store, Task, unless_lost};
+pub use snapshot::{ImageInput, SnapshotSource, VmParts};
 
 use crate::host::Owners;
 
@@ -50,11 +58,13 @@ pub struct Captured {
     pub machine: Option<String>,
     /// Files that were stored although they kept changing.
     pub unsettled: Vec<BString>,
+    /// For how long its programs stood still.
+    pub pause: Duration,
 }
 
 impl From<Tree> for Captured {
     fn from(tree: Tree) -> Self {
-        Self { tree, machine: None, unsettled: Vec::new() }
+        Self { tree, machine: None, unsettled: Vec::new(), pause: Duration::ZERO }
     }
 }
 
@@ -82,28 +92,6 @@ impl Capture for Captured {
     fn capture(&mut self, _: &Writer, _: &Goal) -> Result<Captured> {
         Ok(self.clone())
     }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RestoreOptions {
-    /// Give rewritten files the present time.
-    pub touch: bool,
-    /// What is there was not saved, on purpose.
-    pub discard: bool,
-}
-
-/// What a workspace holds: a directory, an overlay, or something live.
-pub trait WorkingCopy: Capture {
-    /// Makes it hold `to`. `from` is what the capture just before gave, or `None` when it is empty;
-    /// `objects` has both. Returns whether every owner, device and xattr could be restored.
-    fn restore(
-        &mut self,
-        task: &Task,
-        objects: &dyn Objects,
-        from: Option<&Tree>,
-        to: &Held,
-        options: RestoreOptions,
-    ) -> Result<bool>;
 }
 
 /// What a commit says of itself.

@@ -9,17 +9,16 @@ use sbx_store::storage::{Lookup, Table, Transaction, Writer, key};
 use sbx_store::{Error, ErrorKind, Fault, Result, Store};
 use serde::{Deserialize, Serialize};
 
-use super::directory::check_base;
 use super::{Capture, Captured, DirectorySource, Goal};
 
 /// The kernel's own limit.
 const MAX_LOWERS: usize = 500;
 
 /// What each upper was last committed over, by repo and the upper's identity.
-pub(super) const UPPERS: Table<KnownBase> = Table::new("upper");
+pub(crate) const UPPERS: Table<KnownBase> = Table::new("upper");
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct KnownBase {
+pub(crate) struct KnownBase {
     root: DirId,
     lowers: Vec<Identity>,
 }
@@ -60,7 +59,7 @@ impl<'a> OverlaySource<'a> {
 }
 
 /// Merges `lowers`, top first, and adds their sources to `layers`.
-pub(super) fn merge_lowers<'a>(
+pub(crate) fn merge_lowers<'a>(
     store: &'a Store,
     writer: &Writer,
     goal: &Goal,
@@ -86,7 +85,7 @@ impl Capture for OverlaySource<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let (base, lowers) = match &self.below {
             Below::Commit(base) => {
-                check_base(&self.store, base).map(|()| (base.tree.clone(), Vec::new()))?
+                check_base(self.store, base).map(|()| (base.tree.clone(), Vec::new()))?
             }
             Below::Lowers(lowers) => (
                 merge_lowers(self.store, writer, goal, lowers, self.dialect, &mut self.layers)?,
@@ -115,4 +114,15 @@ impl Capture for OverlaySource<'_> {
     fn stored(&mut self, _: CommitId) {
         self.layers.iter_mut().for_each(DirectorySource::save_cache);
     }
+}
+
+/// Fails unless every object of `base` is in the store.
+pub fn check_base(store: &Store, base: &Held) -> Result<()> {
+    if store.is_reusable(base)? {
+        return Ok(());
+    }
+    Err(Error::DamagedObject {
+        id: base.id.0,
+        reason: "it lacks data, so nothing can be laid over it",
+    })
 }

@@ -1,0 +1,148 @@
+//! A host directory as a source.
+
+use std::path::{Path, PathBuf};
+
+use sbx_store::content::{Dialect, apply_layer};
+use sbx_store::history::{Held, Identity, Validity};
+use sbx_store::objects::{CommitId, Tree};
+use sbx_store::storage::{Objects, Writer};
+use sbx_store::{IoContext, Result, Store, Task};
+
+use super::{Capture, Captured, Goal};
+use crate::host::{self, Applied, ApplyOptions, Owners, ScanOptions, StatCache};
+
+/// Any directory, with the stat cache that makes reading it again cheap.
+pub struct DirectorySource<'a> {
+    pub(crate) store: &'a Store,
+    dir: PathBuf,
+    pub(crate) lossy: bool,
+    cache: Option<Cached>,
+}
+
+struct Cached {
+    file: PathBuf,
+    validity: Validity,
+    contents: StatCache,
+    is_saved: bool,
+}
+
+impl<'a> DirectorySource<'a> {
+    pub fn new(store: &'a Store, dir: &Path) -> Self {
+        Self { store, dir: dir.into(), lossy: false, cache: None }
+    }
+
+    /// Reads the directory as it lies, with `previous` as what it held before.
+    pub(crate) fn scan(
+        &mut self,
+        writer: &Writer,
+        goal: &Goal,
+        previous: Option<&Tree>,
+        below: Option<&Tree>,
+    ) -> Result<Captured> {
+        let mut cached = self.cached(&goal.owners, previous.filter(|_| goal.reusable))?;
+        let options = ScanOptions {
+            previous,
+            reusable: goal.reusable,
+            target: goal.target.as_ref().map(|target| &target.tree),
+            below,
+            use_ignore_files: !goal.exact,
+            allow_changing: goal.allow_changing,
+            discarding: goal.discarding,
+            lossy: self.lossy,
+            owners: &goal.owners,
+            store: self.store.path(),
+        };
+        if goal.parent.is_none() {
+            writer.hurry();
+        }
+        writer.task().begin("reading", 0);
+        let scanned = host::scan(writer, &self.dir, &cached.contents, options)?;
+        cached.is_saved = cached.contents == scanned.cache;
+        cached.contents = scanned.cache;
+        self.cache = Some(cached);
+        Ok(Captured { unsettled: scanned.unsettled, ..scanned.tree.into() })
+    }
+
+    /// Reads it as one layer of an overlay, and lays that over `base`.
+    pub(crate) fn layer(
+        &mut self,
+        writer: &Writer,
+        goal: &Goal,
+        base: Option<&Tree>,
+        dialect: Dialect,
+    ) -> Result<Captured> {
+        host::check_readable(dialect)?;
+        // The parent may have files that are gone from the layer, which does no harm to a hint.
+        let previous = goal.parent.as_ref().map(|parent| &parent.tree).filter(|_| !self.lossy);
+        let layer = self.scan(writer, goal, previous, base)?;
+        Ok(Captured { tree: apply_layer(writer, base, &layer.tree, dialect)?, ..layer })
+    }
+
+    fn cached(&self, owners: &Owners, alive: Option<&Tree>) -> Result<Cached> {
+        let name = format!(
+            "{:?} {} {owners:?}",
+            self.dir.canonicalize().context("open", &self.dir)?,
+            Identity::of(&self.dir)?.key()
+        );
+        let file = self
+            .store
+            .path()
+            .join(format!("cache/{}.stat", &blake3::hash(name.as_bytes()).to_hex()[..32]));
+        let validity = self.store.validity()?;
+        let contents = StatCache::load(&file, validity, alive.map(|tree| tree.root));
+        Ok(Cached { file, validity, contents, is_saved: true })
+    }
+
+    /// Call it only once all that the last scan made is in the store.
+    pub(crate) fn save_cache(&mut self) {
+        if let Some(cached) = self.cache.as_mut().filter(|cached| !cached.is_saved) {
+            cached.contents.save(&cached.file, cached.validity);
+            cached.is_saved = true;
+        }
+    }
+
+    /// Makes the directory hold `to`, and keeps the stat cache in step.
+    pub(crate) fn apply(
+        &mut self,
+        task: &Task,
+        objects: &dyn Objects,
+        from: Option<&Tree>,
+        to: &Held,
+        options: ApplyOptions,
+    ) -> Result<Applied> {
+        let mut cached =
+            self.cache.take().map_or_else(|| self.cached(&Owners::default(), None), Ok)?;
+        if from.is_none() {
+            cached.contents = StatCache::default();
+        }
+        let applied =
+            host::apply(objects, task, &self.dir, from, &to.tree, &mut cached.contents, options)?;
+        cached.is_saved &= from == Some(&to.tree);
+        self.cache = Some(cached);
+        if self.store.is_reusable(to)? {
+            self.save_cache();
+        }
+        Ok(applied)
+    }
+
+    pub(crate) fn forget_cache(&self) {
+        if let Ok(cached) = self.cached(&Owners::default(), None) {
+            let _ = std::fs::remove_file(cached.file);
+        }
+    }
+}
+
+impl Capture for DirectorySource<'_> {
+    fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        let previous = goal.parent.as_ref().map(|parent| &parent.tree);
+        let captured = self.scan(writer, goal, previous, None)?;
+        if goal.reusable && previous.is_some_and(|tree| tree.root == captured.tree.root) {
+            self.save_cache();
+        }
+        Ok(captured)
+    }
+
+    fn stored(&mut self, _: CommitId) {
+        self.save_cache();
+    }
+}

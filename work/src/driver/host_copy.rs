@@ -1,0 +1,103 @@
+//! The files of a directory or an overlay, as a working copy.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use sbx_store::content::{Dialect, dir, path};
+use sbx_store::history::{Held, Identity, Overlay, Workspace, WorkspaceError};
+use sbx_store::objects::{CommitId, Tree, VMSTATE};
+use sbx_store::storage::{Objects, Writer};
+use sbx_store::{IoContext, Result, Store, Task, unless_lost};
+
+use super::{RestoreOptions, WorkingCopy};
+use crate::capture::{Capture, Captured, DirectorySource, Goal, check_base};
+use crate::host::{self, Applied, ApplyOptions, Mounted, Settling, StatCache};
+
+/// The files of a directory or overlay workspace.
+pub struct HostCopy<'a> {
+    dir: PathBuf,
+    /// The directory itself, or the overlay's upper.
+    source: DirectorySource<'a>,
+    overlay: Option<(Held, Dialect)>,
+    /// Kept to the end, so that logging the operation fills most of the wait.
+    settling: Option<Settling>,
+}
+
+impl<'a> HostCopy<'a> {
+    pub fn open(store: &'a Store, workspace: &Workspace) -> Result<Self> {
+        let Workspace { dir, tie, .. } = workspace;
+        let (mut source, mut overlay) = (DirectorySource::new(store, dir), None);
+        source.lossy = tie.lossy;
+        if let Some(mounted) = &tie.overlay {
+            source = DirectorySource::new(store, path::as_host(&mounted.upper));
+            overlay = Some((store.hold(mounted.base)?, mounted.dialect));
+        }
+        Ok(Self { dir: dir.clone(), source, overlay, settling: None })
+    }
+
+    pub fn forget_cache(&self) {
+        self.source.forget_cache();
+    }
+}
+
+pub(super) fn is_mounted(dir: &Path, overlay: &Overlay) -> bool {
+    let Some(Mounted::Overlay { upper, lowers, .. }) = host::overlay_at(dir) else { return false };
+    let lowers = lowers.iter().map(|lower| Identity::of(lower).ok());
+    upper == path::as_host(&overlay.upper) && lowers.eq(overlay.lowers.iter().copied().map(Some))
+}
+
+impl Capture for HostCopy<'_> {
+    fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        let Some((base, dialect)) = &self.overlay else {
+            let captured = self.source.capture(writer, goal)?;
+            // A VM checked out as files stays that VM while its device state does.
+            let vmstate = |tree: &Tree| {
+                dir::find(writer, tree.root, VMSTATE.as_bytes())
+                    .map(|entry| entry.map(|entry| entry.body))
+            };
+            let machine = match goal.parent.as_ref().filter(|parent| parent.machine.is_some()) {
+                Some(parent)
+                    if unless_lost(vmstate(&parent.tree), !goal.reusable)?
+                        == Some(vmstate(&captured.tree)?) =>
+                {
+                    parent.machine.clone()
+                }
+                _ => None,
+            };
+            return Ok(Captured { machine, ..captured });
+        };
+        check_base(self.source.store, base)?;
+        self.source.layer(writer, goal, Some(&base.tree), *dialect)
+    }
+
+    fn stored(&mut self, _: CommitId) {
+        self.source.save_cache();
+    }
+}
+
+impl WorkingCopy for HostCopy<'_> {
+    fn restore(
+        &mut self,
+        task: &Task,
+        objects: &dyn Objects,
+        from: Option<&Tree>,
+        to: &Held,
+        options: RestoreOptions,
+    ) -> Result<bool> {
+        let options = ApplyOptions { touch: options.touch, discard: options.discard };
+        task.begin("writing", 0);
+        if self.overlay.is_some() {
+            let device = |dir: &Path| dir.metadata().map(|meta| meta.dev()).context("open", dir);
+            if device(&self.dir)? == device(&self.dir.join(".."))? {
+                return Err(WorkspaceError::NotMounted(self.dir.clone()).into());
+            }
+            let cache = &mut StatCache::default();
+            let applied = host::apply(objects, task, &self.dir, from, &to.tree, cache, options)?;
+            return Ok(applied.is_complete);
+        }
+        let Applied { is_complete, settling } =
+            self.source.apply(task, objects, from, to, options)?;
+        self.settling = Some(settling);
+        Ok(is_complete)
+    }
+}
