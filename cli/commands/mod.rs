@@ -15,8 +15,10 @@ mod du;
 mod exec;
 mod export;
 mod fork;
+mod gateway;
 mod gc;
 mod gc_remote;
+mod holder;
 mod import;
 mod init;
 mod log;
@@ -120,6 +122,8 @@ commands! {
     Token(token),
     Completions(completions),
     Man(man),
+    Gateway(gateway),
+    Holder(holder),
 }
 
 impl Command {

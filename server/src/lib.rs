@@ -22,6 +22,7 @@ mod merges;
 mod mounts;
 mod paging;
 mod remotes;
+mod sandboxes;
 mod service;
 mod socket;
 mod vms;

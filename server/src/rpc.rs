@@ -75,11 +75,12 @@ macro_rules! rpcs {
 }
 
 fn methods() -> impl Iterator<Item = &'static Method> {
-    use crate::{audit, handlers, maintenance, merges, mounts, remotes, vms};
+    use crate::{audit, handlers, maintenance, merges, mounts, remotes, sandboxes, vms};
     let tables = [
         handlers::METHODS,
         mounts::METHODS,
         vms::METHODS,
+        sandboxes::METHODS,
         maintenance::METHODS,
         merges::METHODS,
         audit::METHODS,

@@ -13,7 +13,7 @@ use sbx_work::driver::{NeedsServer, Request};
 
 use crate::call::Call;
 use crate::rpc::{Method, Sink, Source};
-use crate::{Error, ErrorKind, Result, maintenance, mounts, remotes, vms};
+use crate::{Error, ErrorKind, Result, maintenance, mounts, remotes, sandboxes, vms};
 
 /// The reason of an error that makes the client start a server and call again.
 pub(crate) const NEEDS_SERVER: &str = "NEEDS_SERVER";
@@ -34,6 +34,7 @@ pub(crate) enum Host {
 pub(crate) struct Service {
     pub mounts: mounts::State,
     pub vms: vms::State,
+    pub sandboxes: sandboxes::State,
     pub maintenance: maintenance::State,
 
     pub remotes: remotes::State,
@@ -84,7 +85,9 @@ impl Service {
 
         let (maintenance, remotes) =
             (maintenance::State::new(&store)?, remotes::State::new(&store)?);
+        let sandboxes = sandboxes::State::new(&store)?;
         Ok(Some(Arc::new_cyclic(|this| Self {
+            sandboxes,
             mounts,
             vms,
             maintenance,
@@ -138,7 +141,12 @@ impl Service {
     pub fn start(&self) {
         self.vms.start(self);
         let mounts = self.mounts.mounts.resume().map_err(Error::from);
-        for started in [mounts, self.remotes.start(self), self.maintenance.start(self)] {
+        for started in [
+            mounts,
+            self.sandboxes.start(self),
+            self.remotes.start(self),
+            self.maintenance.start(self),
+        ] {
             if let Err(error) = started {
                 tracing::error!(%error, "part of the server did not start");
             }
@@ -147,11 +155,12 @@ impl Service {
 
     /// Whether a server started on demand must stay. It is asked ten times a second.
     pub fn holds_server(&self) -> bool {
-        self.vms.vms.is_busy() || self.mounts.mounts.is_in_use()
+        self.vms.vms.is_busy() || self.mounts.mounts.is_in_use() || self.sandboxes.holds_server()
     }
 
     /// Runs once in a server, after its last call.
     pub fn shut_down(&self) {
+        self.sandboxes.shut_down();
         self.vms.vms.shut_down();
         self.mounts.mounts.suspend();
         self.maintenance.shutdown();

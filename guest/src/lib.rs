@@ -1,0 +1,1 @@
+//! The agent inside a sandbox, and its protocol.

@@ -1,0 +1,1 @@
+//! The process that keeps mounts and sandboxes while the server is away.
