@@ -16,7 +16,7 @@ use error::ArchiveError;
 pub use export::{Export, Exported, export, export_to_file};
 pub use import::{ImportOptions, Imported, import};
 pub use tar_source::TarSource;
-pub use tar_writer::write_tar;
+pub use tar_writer::{write_layer, write_tar};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

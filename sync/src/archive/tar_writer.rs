@@ -44,7 +44,7 @@ pub fn write_tar(
 }
 
 /// Writes the OCI layer that turns `base` into `tree`.
-pub(super) fn write_layer(
+pub fn write_layer(
     objects: &dyn Objects,
     task: &Task,
     base: Option<&Tree>,
