@@ -11,6 +11,7 @@ impl Drivers for Service {
             Kind::Directory | Kind::Overlay => &HostDriver,
             Kind::Lazy => &self.mounts.mounts,
             Kind::Vm => &self.vms.driver,
+            Kind::Container | Kind::Gvisor => return None,
         })
     }
 }

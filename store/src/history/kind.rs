@@ -13,12 +13,14 @@ pub enum Kind {
     Overlay,
     Lazy,
     Vm,
+    Container,
+    Gvisor,
 }
 
 impl Kind {
     /// Whether its commits hold running processes. While those run, something is always unsaved.
     pub fn keeps_memory(self) -> bool {
-        self == Self::Vm
+        matches!(self, Self::Vm | Self::Gvisor)
     }
 
     /// The kind of its forks.

@@ -1,0 +1,155 @@
+//! The table of jobs, and how each sort starts.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::files::How;
+use super::process::Process;
+use super::users::User;
+use super::{children, files, lock, spawn, sys};
+use crate::protocol::{Command, Job, MAX_PROCESSES};
+use crate::wire::Bytes;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Detached jobs that have ended stay known this long, so that a repeated start runs nothing.
+const MAX_ENDED: usize = 32;
+
+/// Oldest first.
+static JOBS: Mutex<Vec<(u64, Arc<Process>)>> = Mutex::new(Vec::new());
+
+pub fn find(id: u64) -> io::Result<Arc<Process>> {
+    let found = lock(&JOBS).iter().find(|job| job.0 == id).map(|job| Arc::clone(&job.1));
+    Ok(found.ok_or(Errno::SRCH)?)
+}
+
+pub fn forget(id: u64) {
+    forget_if(|job| job.0 == id);
+}
+
+pub fn forget_attached() {
+    forget_if(|job| !job.1.is_detached());
+}
+
+fn forget_if(is_meant: impl Fn(&(u64, Arc<Process>)) -> bool) {
+    let forgotten: Vec<_> = lock(&JOBS).extract_if(.., |job| is_meant(job)).collect();
+    forgotten.iter().for_each(|(_, process)| process.detach());
+}
+
+pub fn start(id: u64, job: Job, detach: bool) -> io::Result<()> {
+    let mut jobs = lock(&JOBS);
+    if jobs.iter().any(|job| job.0 == id) {
+        return Ok(());
+    }
+    let is_over = |job: &(u64, Arc<Process>)| job.1.is_detached() && job.1.has_ended();
+    let excess = jobs.iter().filter(|job| is_over(job)).count().saturating_sub(MAX_ENDED);
+    jobs.extract_if(.., |job| is_over(job)).take(excess).for_each(drop);
+    if jobs.len() >= MAX_PROCESSES {
+        return Err(io::Error::other(format!("it already runs {MAX_PROCESSES} commands")));
+    }
+    let path_of = |path: &Bytes| PathBuf::from(text(path));
+    let process = match job {
+        Job::Run { command } => run(&command, detach)?,
+        Job::Pack { path } => work(move |_, output| files::pack(&path_of(&path), output))?,
+        Job::Unpack { path, owner } => {
+            let how = How::Copy(User::find(&owner)?);
+            work(move |input, _| files::unpack(input, &path_of(&path), &how))?
+        }
+        Job::Apply { path } => {
+            let how = How::Layer(clock_gettime(ClockId::RealtimeCoarse));
+            work(move |input, _| files::unpack(input, &path_of(&path), &how))?
+        }
+    };
+    jobs.push((id, process));
+    Ok(())
+}
+
+fn text(bytes: &Bytes) -> &OsStr {
+    OsStr::from_bytes(&bytes.0)
+}
+
+fn pipe() -> io::Result<(File, File)> {
+    io::pipe().map(|(from, to)| (OwnedFd::from(from).into(), OwnedFd::from(to).into()))
+}
+
+fn pump(process: &Arc<Process>, streams: Vec<File>) -> io::Result<()> {
+    let process = Arc::clone(process);
+    spawn(move || process.pump(streams))
+}
+
+/// A job that a thread of the agent does, with pipes as a command has them.
+fn work(
+    work: impl FnOnce(File, File) -> io::Result<()> + Send + 'static,
+) -> io::Result<Arc<Process>> {
+    let (input, output, mut errors) = (pipe()?, pipe()?, pipe()?);
+    let process = Arc::new(Process::new(Some(input.1), None, false)?);
+    pump(&process, vec![output.0, errors.0])?;
+    let worker = Arc::clone(&process);
+    spawn(move || {
+        let failed = work(input.0, output.1).inspect_err(|it| drop(write!(errors.1, "{it}")));
+        drop(errors.1);
+        worker.ended(failed.is_err().into());
+    })?;
+    Ok(process)
+}
+
+fn run(command: &Command, detach: bool) -> io::Result<Arc<Process>> {
+    let user = User::find(&command.user)?;
+    let (program, arguments) = command.words.split_first().ok_or(Errno::NOENT)?;
+    let dir = Path::new("/").join(text(&command.dir));
+    if !dir.is_dir() {
+        return Err(io::Error::other(format!("there is no directory {dir:?} to run it in")));
+    }
+    let mut env = BTreeMap::from(
+        [("PATH", DEFAULT_PATH), ("HOME", &user.home)]
+            .map(|(name, value)| (OsStr::new(name), OsStr::new(value))),
+    );
+    env.extend(command.env.iter().filter_map(|pair| {
+        let at = pair.0.iter().position(|byte| *byte == b'=')?;
+        Some((OsStr::from_bytes(&pair.0[..at]), OsStr::from_bytes(&pair.0[at + 1..])))
+    }));
+    let mut child = std::process::Command::new(text(program));
+    child.args(arguments.iter().map(text)).env_clear().envs(env).current_dir(dir);
+
+    let (process, streams) = if let Some(size) = command.terminal {
+        let (ours, theirs) = sys::open_terminal()?;
+        let _ = std::os::unix::fs::fchown(&theirs, Some(user.uid), None);
+        child.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+        let process = Process::new(Some(ours.try_clone()?), Some(ours.try_clone()?), detach)?;
+        process.resize(size)?;
+        (process, vec![ours])
+    } else {
+        let (output, errors) = (pipe()?, pipe()?);
+        let (theirs, ours) = command.stdin.then(pipe).transpose()?.unzip();
+        // Or a user other than the agent's could not open `/dev/stdout`.
+        for end in [&output.1, &errors.1].into_iter().chain(&theirs) {
+            let _ = std::os::unix::fs::fchown(end, Some(user.uid), None);
+        }
+        child.stdin(theirs.map_or(Stdio::null(), Stdio::from)).stdout(output.1).stderr(errors.1);
+        (Process::new(ours, None, detach)?, vec![output.0, errors.0])
+    };
+    sys::prepare(
+        &mut child,
+        (!command.user.is_empty()).then_some(&user),
+        command.terminal.is_some(),
+    );
+    let process = Arc::new(process);
+    children::start(&mut child, &process)?;
+    drop(child);
+    pump(&process, streams)?;
+    if command.timeout_ms > 0 {
+        let (process, timeout) = (Arc::clone(&process), Duration::from_millis(command.timeout_ms));
+        spawn(move || process.kill_after(timeout))?;
+    }
+    Ok(process)
+}
