@@ -1,7 +1,11 @@
 //! `.sbxignore`, with git as the oracle for its syntax.
 
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+
 use crate::ask::{Ask, history};
-use crate::common::TestEnv;
+use crate::common::{TestEnv, seeds};
 
 #[test]
 fn patterns_mean_what_they_mean_to_git_however_the_file_was_saved() {
@@ -91,4 +95,74 @@ fn an_ignore_file_that_is_no_regular_file_is_stored_and_not_read() {
            mkfifo a/.sbxignore; mkdir b/.sbxignore; ln -s ../../outside c/.sbxignore");
     ws.commit("odd");
     ws.fresh("HEAD").snapshot().assert_eq(&ws.snapshot());
+}
+
+fn pick(rng: &mut Rng, choices: &[&str], count: std::ops::RangeInclusive<usize>) -> String {
+    (0..rng.usize(count)).map(|_| choices[rng.usize(..choices.len())]).collect()
+}
+
+fn random_name(rng: &mut Rng) -> String {
+    let odd = ["a", "b", "A", "1", "é", " ", "\t", "\r", "-", "!", "#", "[", "]", "{", "}", ",", "\\", "*"];
+    if rng.bool() { pick(rng, &["a", "b"], 1..=2) } else { pick(rng, &odd, 1..=2) }
+}
+
+fn random_pattern(rng: &mut Rng) -> String {
+    let members = [
+        "a", "b", "-", "]", "[", ":", "!", "^", "\\", "/", "A", "é", "[:alpha:]", "[:space:]", "[:blank:]",
+        "[:punct:]", "[:upper:]", "[:odd:]", "[:",
+    ];
+    let piece = |rng: &mut Rng| match rng.u8(..10) {
+        0..3 => random_name(rng),
+        3..6 => pick(rng, &["*", "*", "?", "a", "b"], 1..=1),
+        6 | 7 => format!("[{}{}]", pick(rng, &["!", "^"], 0..=1), pick(rng, &members, 1..=3)),
+        _ => pick(rng, &["\\", "\\ ", "\\*", "\\/", " ", "{a,b}", "{}", "**"], 1..=1),
+    };
+    let name = |rng: &mut Rng| match rng.u8(..6) {
+        0 => "**".to_owned(),
+        _ => (0..rng.usize(1..=2)).map(|_| piece(rng)).collect(),
+    };
+    let names = Vec::from_iter((0..[1, 1, 2, 2, 3, 4][rng.usize(..6)]).map(|_| name(rng)));
+    let start = pick(rng, &["", "", "", "!", "/", "!/"], 1..=1);
+    let pattern = start + &names.join("/") + &pick(rng, &["", "", "", "/", " ", "\r"], 1..=1);
+    // Versions of git differ on `a**/b`. Its manual says that those are plain stars.
+    let before = &pattern[..pattern.find(['*', '?', '[', '\\']).unwrap_or(0)];
+    let is_disputed = pattern[before.len()..].starts_with("**") && !(before.ends_with('/') || matches!(before, "" | "!"));
+    if is_disputed { random_pattern(rng) } else { pattern }
+}
+
+#[test]
+fn random_patterns_agree_with_git_check_ignore() {
+    for seed in seeds(2) {
+        let (env, mut rng) = (TestEnv::new(), Rng::with_seed(seed));
+        let (ws, mut files) = (env.workspace("ws"), BTreeSet::new());
+        for case in 0..150 {
+            let mut dirs = vec![format!("{case}")];
+            for _ in 0..24 {
+                let path = format!("{}/{}", dirs[rng.usize(..dirs.len())], random_name(&mut rng));
+                if rng.u8(..3) == 0 && !files.contains(&path) {
+                    dirs.push(path);
+                } else if !dirs.contains(&path) {
+                    ws.write(&path, "");
+                    files.insert(path);
+                }
+            }
+            for dir in [&dirs[0], &dirs[rng.usize(..dirs.len())]] {
+                let lines = Vec::from_iter((0..rng.usize(1..6)).map(|_| random_pattern(&mut rng)));
+                for name in [".sbxignore", ".gitignore"] {
+                    ws.write(format!("{dir}/{name}"), lines.join("\n") + "\n");
+                }
+            }
+        }
+        ws.commit("some");
+        let copy = ws.fresh("HEAD");
+        ws.sh("git init -q");
+        let asked = String::from_iter(files.iter().map(|path| format!("{path}\0")));
+        let answer = ws.call("git").args(["check-ignore", "--stdin", "-z"]).stdin(asked).ok();
+        let ignored = BTreeSet::from_iter(answer.split_terminator('\0'));
+        assert!((files.len() / 10..files.len() * 9 / 10).contains(&ignored.len()));
+        for path in &files {
+            let rules = || ws.sh(&format!("grep -r --include=.gitignore '' {}", path.split('/').next().unwrap()));
+            assert_eq!(!copy.has(path), ignored.contains(&path[..]), "seed {seed}: {path:?} under {:?}", rules());
+        }
+    }
 }

@@ -4,6 +4,9 @@ pub mod blob;
 pub mod diff;
 pub mod dir;
 mod edit;
+mod filter;
+mod glob;
+mod ignore;
 pub mod image;
 mod layer;
 pub mod links;
@@ -14,6 +17,9 @@ mod source;
 pub mod walk;
 
 pub use edit::TreeEditor;
+pub use filter::PathFilter;
+pub use glob::{BadGlob, Glob};
+pub use ignore::IgnoreFile;
 pub use layer::{Dialect, apply_layer};
 pub use source::{FileSource, Source};
 
