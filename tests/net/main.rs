@@ -1,0 +1,11 @@
+//! A sandbox's network, in namespaces that have no way out.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod world;
+
+mod root {
+    mod lifetime;
+    mod outbound;
+    mod ports;
+}
