@@ -134,7 +134,7 @@ impl Drop for Scratch<'_> {
         if self.dir().exists() {
             let dir = bytes(self.dir());
             let request =
-                RemoveWorkspaceRequest { dir, delete: true, discard: true, with_branch: false };
+                RemoveWorkspaceRequest { dir, delete: true, discard: true, ..Default::default() };
             if let Err(failure) = self.cx.call(request) {
                 failure.report(self.cx.json);
             }

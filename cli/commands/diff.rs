@@ -59,6 +59,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         paths: args.paths.into_iter().map(bytes).collect(),
         detail: detail.into(),
         all: args.all,
+        ..DiffRequest::default()
     };
     let mut whole = DiffReply::default();
     cx.stream(request, |mut part| {
