@@ -2,6 +2,7 @@
 
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::errno::Errno;
@@ -22,11 +23,11 @@ const PASSED_ON: [Signal; 7] = [
     Signal::SIGALRM,
 ];
 
-#[derive(Clone, Copy)]
 enum Stage {
     /// A signal ends this process.
     Alone,
     Running(Pid),
+    Diverted(Sender<Signal>),
     /// The signal that ended the command may reach us late, and must not cost its commit.
     JustEnded,
 }
@@ -56,6 +57,7 @@ impl Supervisor {
                 let mut stage = shared.lock().unwrap_or_else(PoisonError::into_inner);
                 match *stage {
                     Stage::Alone => std::process::exit(128 + signal as i32),
+                    Stage::Diverted(ref to) => drop(to.send(signal)),
                     Stage::JustEnded => *stage = Stage::Alone,
                     Stage::Running(_) if info.ssi_code == SI_KERNEL && reached_group(signal) => {}
                     Stage::Running(child) => drop(signal::kill(child, signal)),
@@ -71,6 +73,15 @@ impl Supervisor {
     /// A commit wants all the descriptors that it can get, and the command what it was given.
     fn limit_files(&self, current: Option<u64>) {
         let _ = setrlimit(Resource::Nofile, Rlimit { current, ..self.original_file_limit });
+    }
+
+    /// Hands the signals that come during `work` to `to`, for a command that runs elsewhere.
+    pub fn divert<T>(&self, to: Sender<Signal>, work: impl FnOnce() -> T) -> T {
+        let stage = || self.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        *stage() = Stage::Diverted(to);
+        let result = work();
+        *stage() = Stage::JustEnded;
+        result
     }
 
     /// Returns the exit code as a shell gives it: 128 + N for signal N.
