@@ -10,6 +10,7 @@ use sbx_store::Store;
 use sbx_store::content::diff;
 use sbx_store::history::{Context, RefKind, parse_time};
 use sbx_store::objects::{Commit, CommitId};
+use sbx_work::relocate::HOME_KEY;
 use sbx_work::verbs;
 use sbx_work::verbs::LogQuery;
 
@@ -139,7 +140,7 @@ impl<'a> Describer<'a> {
             time: convert::time(commit.time),
             author: commit.author.clone(),
             message: commit.message.clone(),
-            metadata: commit.metadata.clone(),
+            metadata: commit.metadata.clone().into_iter().filter(|(key, _)| key != HOME_KEY).collect(),
             annotations: self.store.annotations(self.repo, id)?,
             machine: commit.machine.clone().unwrap_or_default(),
             branches: self.branches.get(&id).cloned().unwrap_or_default(),
