@@ -32,6 +32,9 @@ pub struct Args {
     /// Store unsaved changes as a safety commit instead of refusing
     #[arg(long, conflicts_with = "to")]
     save: bool,
+    /// End the processes that are in the way
+    #[arg(long, conflicts_with = "to")]
+    kill: bool,
     /// Mount instead of copying
     #[arg(long, requires = "to")]
     lazy: bool,
@@ -53,6 +56,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         lazy: args.lazy,
         allow_other: args.allow_other,
         force: args.force,
+        kill: args.kill,
     })?;
     let workspace = reply.workspace.clone().unwrap_or_default();
     cx.note_saved(&reply.saved)?;

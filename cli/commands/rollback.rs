@@ -31,9 +31,12 @@ pub struct Args {
     /// Make no safety commit: unsaved work is lost
     #[arg(long)]
     discard: bool,
-    /// Give rewritten files the present time, so that make notices them
+    /// Give every rewritten file the present time, build output too
     #[arg(long)]
     touch: bool,
+    /// End the processes that are in the way
+    #[arg(long)]
+    kill: bool,
     /// Refuse unless the branch is at REV
     #[arg(long, value_name = "REV", value_parser = parse::revision)]
     expect: Option<String>,
@@ -51,6 +54,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         discard: args.discard,
         touch: args.touch,
         force: args.force,
+        kill: args.kill,
         max_changes: u32::MAX,
         expect: args.expect.unwrap_or_default(),
     })?;

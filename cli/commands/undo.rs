@@ -19,11 +19,17 @@ pub struct Args {
     /// The number or hash of an operation in `sbx op log`
     #[arg(value_name = "OP", value_parser = parse::non_empty)]
     operation: Option<String>,
+    /// End the processes that are in the way
+    #[arg(long)]
+    kill: bool,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply =
-        cx.call(UndoRequest { scope: cx.scope(), operation: args.operation.unwrap_or_default() })?;
+    let reply = cx.call(UndoRequest {
+        scope: cx.scope(),
+        operation: args.operation.unwrap_or_default(),
+        kill: args.kill,
+    })?;
     let undone = reply.undone.clone().unwrap_or_default();
     cx.note_saved(&reply.saved)?;
     cx.print(&reply, &reply.head, |out| {

@@ -50,6 +50,9 @@ enum Command {
         /// Make no safety commit: with --delete, unsaved work is lost
         #[arg(long)]
         discard: bool,
+        /// End the processes that are in the way
+        #[arg(long)]
+        kill: bool,
     },
 }
 
@@ -76,12 +79,13 @@ pub fn run(cx: &Context, args: Args) -> Result {
                 writeln!(out, "Attached {} to repo {}", Text(&workspace.dir), Text(&workspace.repo))
             })
         }
-        Command::Rm { dir, delete, with_branch, discard } => {
+        Command::Rm { dir, delete, with_branch, discard, kill } => {
             let reply = cx.call(RemoveWorkspaceRequest {
                 dir: cx.host_path(dir)?,
                 delete,
                 with_branch,
                 discard,
+                kill,
             })?;
             let workspace = reply.workspace.clone().unwrap_or_default();
             cx.note_saved(&reply.saved)?;

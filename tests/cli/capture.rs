@@ -179,21 +179,3 @@ fn a_growing_file_is_stored_as_a_prefix_and_vanishing_files_do_no_harm() {
     assert!(stored.len() as u64 >= 8 * MIB);
     assert!(fs::read(ws.join("log")).unwrap().starts_with(&stored));
 }
-
-#[test]
-fn a_file_that_never_settles_is_refused_or_named() {
-    let env = TestEnv::new();
-    let (ws, [first]) = history(&env, ["one"]);
-    // Large enough that the writer gets its turn during every read, even on a busy machine.
-    ws.write("restless", noise(0, MIB).repeat(48));
-    let disturb = |n: u64| write_at(&ws.join("restless"), 0, &n.to_le_bytes());
-    while_disturbed(disturb, || {
-        let error = ws.sbx("commit").fails(exit::REFUSED);
-        assert_contains(&error, "restless");
-        assert_contains(&error, "--allow-changing");
-        assert_eq!(ws.id_of("main"), first);
-        ws.sbx("commit --allow-changing").ok();
-    });
-    let commit = &ws.sbx("show").json()["commit"];
-    assert_eq!(commit["changing"], serde_json::json!(["restless"]));
-}

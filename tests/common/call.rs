@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::io::{Read, Seek, Write};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::JoinHandle;
@@ -52,6 +53,12 @@ impl Call {
         input.write_all(bytes.as_ref()).unwrap();
         input.rewind().unwrap();
         self.0.stdin(input);
+        self
+    }
+
+    /// For a command of an unprivileged test that sets something up, and then gives up root itself.
+    pub fn with_root(mut self) -> Self {
+        self.0.uid(0).gid(0);
         self
     }
 

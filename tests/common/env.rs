@@ -169,6 +169,9 @@ fn search_path() -> Vec<PathBuf> {
         dir => dir.into(),
     };
     let mut dirs = vec![cache.join("sbx/venv/bin"), cache.join("sbx/tools/bin")];
+    // Debian keeps PostgreSQL's server off the path.
+    let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    dirs.extend(versions.map(|version| version.path().join("bin")));
     dirs.extend(["/usr/bin", "/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
     dirs.extend(std::env::split_paths(&var("PATH")));
     dirs

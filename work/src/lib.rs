@@ -4,9 +4,11 @@
 //! [`verbs`], [`merge`].
 
 pub mod audit;
+pub mod builds;
 pub mod capture;
 pub mod driver;
 pub mod ext4;
 pub mod host;
 pub mod merge;
+pub mod processes;
 pub mod verbs;

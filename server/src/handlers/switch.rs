@@ -46,7 +46,9 @@ pub(super) fn checkout(
         });
     }
     let options = CheckoutOptions { new_branch: new_branch.map(str::to_owned), save: request.save };
-    let switched = verbs::checkout(&asked, &context, &request.rev, &options)?;
+    let switched = verbs::ending_users(&call.task, request.kill, || {
+        verbs::checkout(&asked, &context, &request.rev, &options)
+    })?;
     Ok(CheckoutReply {
         workspace: switched.workspace.as_ref().map(convert::workspace),
         saved: convert::id(switched.saved),
@@ -74,10 +76,13 @@ pub(super) fn rollback(
         exact: request.exact,
         touch: request.touch,
         dry_run: request.dry_run,
+        is_edit: false,
     };
     let options = RollbackOptions { how, expect: expect.map(|resolved| resolved.id) };
     let asked = Request { force: request.force, ..service.request(call) };
-    let switched = verbs::rollback(&asked, &context, &request.rev, options)?;
+    let switched = verbs::ending_users(&call.task, request.kill, || {
+        verbs::rollback(&asked, &context, &request.rev, options)
+    })?;
     let mut reply = RollbackReply {
         id: convert::id(switched.id),
         previous: convert::id(switched.previous),
@@ -97,7 +102,9 @@ pub(super) fn rollback(
 pub(super) fn undo(service: &Service, call: &Call, request: UndoRequest) -> Result<UndoReply> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     call.require(need_to_undo(store, call, &context, given(&request.operation))?)?;
-    let undone = verbs::undo(&service.request(call), &context, given(&request.operation))?;
+    let undone = verbs::ending_users(&call.task, request.kill, || {
+        verbs::undo(&service.request(call), &context, given(&request.operation))
+    })?;
     Ok(UndoReply {
         undone: Some(convert::operation(store, &undone.operation)?),
         head: convert::id(undone.workspace.and_then(|workspace| workspace.head.commit)),

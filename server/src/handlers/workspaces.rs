@@ -131,5 +131,6 @@ pub(crate) fn remove(
     let dir = call.host_path(&request.dir)?;
     let workspace = verbs::workspace_at(&service.store, &call.task, &dir)?;
     let options = convert::remove_options(&request);
-    Ok(convert::removed(&verbs::remove_workspace(&service.request(call), workspace, options)?))
+    let remove = || verbs::remove_workspace(&service.request(call), workspace.clone(), options);
+    Ok(convert::removed(&verbs::ending_users(&call.task, request.kill, remove)?))
 }

@@ -15,7 +15,11 @@ use crate::host::{self, Applied, ApplyOptions, Owners, ScanOptions, StatCache};
 pub struct DirectorySource<'a> {
     pub(crate) store: &'a Store,
     dir: PathBuf,
+    /// Where programs see its files.
+    pub(crate) seen_at: PathBuf,
     pub(crate) lossy: bool,
+    /// Whether the last scan left out ignored files.
+    pub(crate) has_ignored: bool,
     cache: Option<Cached>,
 }
 
@@ -28,7 +32,8 @@ struct Cached {
 
 impl<'a> DirectorySource<'a> {
     pub fn new(store: &'a Store, dir: &Path) -> Self {
-        Self { store, dir: dir.into(), lossy: false, cache: None }
+        let (dir, seen_at) = (dir.into(), dir.into());
+        Self { store, dir, seen_at, lossy: false, has_ignored: false, cache: None }
     }
 
     /// Reads the directory as it lies, with `previous` as what it held before.
@@ -51,6 +56,7 @@ impl<'a> DirectorySource<'a> {
             lossy: self.lossy,
             owners: &goal.owners,
             store: self.store.path(),
+            seen_at: &self.seen_at,
         };
         if goal.parent.is_none() {
             writer.hurry();
@@ -60,7 +66,8 @@ impl<'a> DirectorySource<'a> {
         cached.is_saved = cached.contents == scanned.cache;
         cached.contents = scanned.cache;
         self.cache = Some(cached);
-        Ok(Captured { unsettled: scanned.unsettled, ..scanned.tree.into() })
+        self.has_ignored = scanned.has_ignored;
+        Ok(Captured { unsettled: scanned.unsettled, pause: scanned.pause, ..scanned.tree.into() })
     }
 
     /// Reads it as one layer of an overlay, and lays that over `base`.

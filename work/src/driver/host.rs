@@ -16,7 +16,7 @@ use super::{
     interruption,
 };
 use crate::capture::{Capture, Goal, Ingest};
-use crate::host::{self, ApplyOptions, StatCache};
+use crate::host::{self, ApplyOptions, Rewrite, StatCache};
 
 pub struct HostDriver;
 
@@ -121,18 +121,21 @@ fn delete_files(
         let mut files = HostCopy::open(store, workspace)?;
         let present = files.capture(&ingest.writer, &goal)?.tree;
         files.forget_cache();
+        let empty = Tree {
+            meta: present.meta.clone(),
+            root: dir::write(&ingest.writer, &[], None)?,
+            links: Default::default(),
+        };
+        let changes = &diff::trees(&ingest.writer, Some(&present), &empty, &[])?;
+        let way = Rewrite { task, dir: &workspace.dir, changes, can_probe: true, is_removal: true }
+            .find_way()?;
         if let Some(stored) = &goal.parent
             && let Some(change) =
                 diff::trees(&ingest.writer, Some(&stored.tree), &present, &[])?.pop()
         {
             return Err(Error::ChangedMeanwhile(change.path));
         }
-        let empty = Tree {
-            meta: present.meta.clone(),
-            root: dir::write(&ingest.writer, &[], None)?,
-            links: Default::default(),
-        };
-        let options = ApplyOptions { touch: false, discard: stored.is_none() };
+        let options = ApplyOptions { discard: stored.is_none(), way, ..ApplyOptions::default() };
         host::apply(
             &ingest.writer,
             task,

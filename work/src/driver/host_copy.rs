@@ -3,15 +3,16 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use sbx_store::content::{Dialect, dir, path};
+use sbx_store::content::{Dialect, diff, dir, path};
 use sbx_store::history::{Held, Identity, Overlay, Workspace, WorkspaceError};
-use sbx_store::objects::{CommitId, Tree, VMSTATE};
+use sbx_store::objects::{CommitId, Timestamp, Tree, VMSTATE};
 use sbx_store::storage::{Objects, Writer};
 use sbx_store::{IoContext, Result, Store, Task, unless_lost};
 
-use super::{RestoreOptions, WorkingCopy};
+use super::{RestoreOptions, Times, WorkingCopy};
+use crate::builds::{Retimed, Rewriting};
 use crate::capture::{Capture, Captured, DirectorySource, Goal, check_base};
-use crate::host::{self, Applied, ApplyOptions, Mounted, Settling, StatCache};
+use crate::host::{self, Applied, ApplyOptions, Mounted, Rewrite, Settling, StatCache, Way};
 
 /// The files of a directory or overlay workspace.
 pub struct HostCopy<'a> {
@@ -21,6 +22,8 @@ pub struct HostCopy<'a> {
     overlay: Option<(Held, Dialect)>,
     /// Kept to the end, so that logging the operation fills most of the wait.
     settling: Option<Settling>,
+    opened: Timestamp,
+    way: Way,
 }
 
 impl<'a> HostCopy<'a> {
@@ -30,9 +33,11 @@ impl<'a> HostCopy<'a> {
         source.lossy = tie.lossy;
         if let Some(mounted) = &tie.overlay {
             source = DirectorySource::new(store, path::as_host(&mounted.upper));
+            source.seen_at = dir.clone();
             overlay = Some((store.hold(mounted.base)?, mounted.dialect));
         }
-        Ok(Self { dir: dir.clone(), source, overlay, settling: None })
+        let (opened, way) = (Timestamp::now(), Way::default());
+        Ok(Self { dir: dir.clone(), source, overlay, settling: None, opened, way })
     }
 
     pub fn forget_cache(&self) {
@@ -76,6 +81,20 @@ impl Capture for HostCopy<'_> {
 }
 
 impl WorkingCopy for HostCopy<'_> {
+    fn make_way(
+        &mut self,
+        task: &Task,
+        objects: &dyn Objects,
+        from: &Tree,
+        to: &Tree,
+    ) -> Result<()> {
+        let changes = &diff::trees(objects, Some(from), to, &[])?;
+        let can_probe = self.overlay.is_none();
+        self.way =
+            Rewrite { task, dir: &self.dir, changes, can_probe, is_removal: false }.find_way()?;
+        Ok(())
+    }
+
     fn restore(
         &mut self,
         task: &Task,
@@ -84,7 +103,15 @@ impl WorkingCopy for HostCopy<'_> {
         to: &Held,
         options: RestoreOptions,
     ) -> Result<bool> {
-        let options = ApplyOptions { touch: options.touch, discard: options.discard };
+        let way = std::mem::take(&mut self.way);
+        let times = match options.times {
+            Times::Whole if self.source.has_ignored || !way.mounts.is_empty() => Times::Edited,
+            times => times,
+        };
+        let retimed = from.map_or(Ok(Retimed::new()), |from| {
+            Rewriting { objects, from, to: &to.tree, began: self.opened }.times(times)
+        })?;
+        let options = ApplyOptions { discard: options.discard, way, retimed };
         task.begin("writing", 0);
         if self.overlay.is_some() {
             let device = |dir: &Path| dir.metadata().map(|meta| meta.dev()).context("open", dir);

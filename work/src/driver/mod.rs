@@ -13,6 +13,7 @@ use sbx_store::{ErrorKind, Fault, Result, Store, Task};
 pub use self::batch::{Batch, NewWorkspace, check_new_workspaces};
 pub use self::host::HostDriver;
 pub use self::host_copy::HostCopy;
+pub use crate::builds::Times;
 use crate::capture::Capture;
 
 /// What a verb wants with a working copy.
@@ -35,14 +36,25 @@ pub enum Purpose {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RestoreOptions {
-    /// Give rewritten files the present time.
-    pub touch: bool,
+    pub times: Times,
     /// What is there was not saved, on purpose.
     pub discard: bool,
 }
 
 /// What a workspace holds: a directory, an overlay, or something live.
 pub trait WorkingCopy: Capture {
+    /// Refuses, with nothing changed, if running programs or mounts would make the restore that
+    /// follows go wrong.
+    fn make_way(&mut self, _: &Task, _: &dyn Objects, _from: &Tree, _to: &Tree) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes sure that the store can read back what becoming `to` would destroy, or with `None`
+    /// what removal would. `stored` is what the last capture gave, and is durable.
+    fn secure(&mut self, _: &Task, _stored: &Tree, _to: Option<&Tree>) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes it hold `to`. `from` is what the capture just before gave, or `None` when it is empty;
     /// `objects` has both. Returns whether every owner, device and xattr could be restored.
     fn restore(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bstr::BString;
+use bstr::{BString, ByteSlice};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
@@ -18,19 +18,21 @@ use sbx_store::storage::Objects;
 use sbx_store::{Error, Result, Task, parallel};
 
 use super::attributes::{DEFAULT_ACL, Handle, Present, is_beyond_us};
-use super::beneath;
 use super::fill::Filler;
 use super::listing::Listing;
 use super::stat::{Settling, Stamp, Stat};
 use super::stat_cache::{Seen, StatCache, path_key};
+use super::way::Way;
 use super::written_pages::WrittenPages;
+use super::{beneath, logs};
+use crate::builds::Retimed;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(crate) struct ApplyOptions {
-    /// Rewritten files keep the present time, and others' mtimes are left alone.
-    pub touch: bool,
     /// Overwrite even what changed since the directory was read.
     pub discard: bool,
+    pub way: Way,
+    pub retimed: Retimed,
 }
 
 pub(crate) struct Applied {
@@ -75,6 +77,8 @@ pub(crate) fn apply(
         newest_ctime: Mutex::default(),
     };
     parallel::run(|| {
+        let ApplyOptions { way, discard, .. } = &applier.options;
+        logs::put_back(applier.objects, task, (root, root_dir.as_fd()), way, *discard)?;
         applier.dir(root_dir.as_fd(), b"", from.map(|tree| tree.root), Some(to.root), 0)?;
         applier.finish_dir(root_dir.as_fd(), b"", &to.meta)?;
         applier.make_late_links()
@@ -181,6 +185,13 @@ impl Applier<'_> {
             return Ok(Some(stamp));
         }
         self.task.advance(0, 1)?;
+        let Way { mounts, logs, .. } = &self.options.way;
+        if mounts.contains(spot.path) {
+            self.task.warn(format!("{:?} is a mount, and is left as it is", spot.path));
+        }
+        if mounts.contains(spot.path) || logs.iter().any(|log| log.path == *spot.path) {
+            return Ok(Some(Stamp::UNTRUSTED));
+        }
         let is_dir = |entry: Option<&Entry>| entry.map(|entry| entry.dir().is_some());
         if let Some(gone) = old.take_if(|old| is_dir(Some(old)) != is_dir(new)) {
             self.remove(spot, gone, depth)?;
@@ -219,12 +230,13 @@ impl Applier<'_> {
 
     fn finish_dir(&self, dir: BorrowedFd, path: &[u8], meta: &Meta) -> Result<()> {
         let stat = Stat::of(dir).map_err(self.failure("read", path))?;
-        self.restore(Handle::Open(dir), path, meta, Present::existing(&stat), true)
+        self.restore(Handle::Open(dir), path, meta, Present::existing(&stat))
     }
 
     fn reattribute(&self, spot: Spot, old: &Entry, new: &Entry, stamp: Stamp) -> Result<Stamp> {
         let handle = Handle::Named(spot.dir, spot.name);
-        if self.options.touch && old.meta.equal_but_for_mtime(&new.meta) {
+        let keeps_mtime = self.options.retimed.get(spot.path) == Some(&old.meta.mtime);
+        if keeps_mtime && old.meta.equal_but_for_mtime(&new.meta) {
             return Ok(Stamp::UNTRUSTED);
         }
         let stat = match handle.stat() {
@@ -235,7 +247,7 @@ impl Applier<'_> {
         if stat.links > 1 || self.group_of.contains_key(spot.path) {
             return self.make(spot, Some(old), new, true);
         }
-        self.restore(handle, spot.path, &new.meta, Present::existing(&stat), !self.options.touch)?;
+        self.restore(handle, spot.path, &new.meta, Present::existing(&stat))?;
         // The data was not written here, so only an unbroken chain of stamps vouches for it.
         if stat.stamp(spot.name, None) == stamp {
             self.stamp(handle, spot, None)
@@ -320,7 +332,7 @@ impl Applier<'_> {
         let handle = file
             .as_ref()
             .map_or(Handle::Named(spot.dir, spot.name), |file| Handle::Open(file.as_fd()));
-        self.restore(handle, spot.path, &new.meta, spot.fresh, !self.options.touch)?;
+        self.restore(handle, spot.path, &new.meta, spot.fresh)?;
         self.stamp(handle, spot, None)
     }
 
@@ -347,7 +359,7 @@ impl Applier<'_> {
         }
         .patch(from, to)?;
         let handle = Handle::Open(file.as_fd());
-        self.restore(handle, spot.path, &new.meta, Present::existing(&stat), !self.options.touch)?;
+        self.restore(handle, spot.path, &new.meta, Present::existing(&stat))?;
         self.stamp(handle, spot, None).map(Some)
     }
 
@@ -385,6 +397,9 @@ impl Applier<'_> {
                     None,
                     depth + 1,
                 )?,
+            }
+            if self.options.way.kept_dirs.contains(spot.path) {
+                return Ok(());
             }
             AtFlags::REMOVEDIR
         } else {
@@ -440,16 +455,11 @@ impl Applier<'_> {
         Ok(stat)
     }
 
-    fn restore(
-        &self,
-        handle: Handle,
-        path: &[u8],
-        meta: &Meta,
-        present: Present,
-        with_mtime: bool,
-    ) -> Result<()> {
+    fn restore(&self, handle: Handle, path: &[u8], meta: &Meta, present: Present) -> Result<()> {
+        let retimed = self.options.retimed.get(path.as_bstr());
+        let retimed = retimed.map(|&mtime| Meta { mtime, ..meta.clone() });
         let complete = handle
-            .restore(meta, present, with_mtime)
+            .restore(retimed.as_ref().unwrap_or(meta), present, true)
             .map_err(self.failure("set the attributes of", path))?;
         self.incomplete.fetch_or(!complete, Relaxed);
         Ok(())
@@ -457,7 +467,7 @@ impl Applier<'_> {
 
     fn stamp(&self, handle: Handle, spot: Spot, contents: Option<DirId>) -> Result<Stamp> {
         let stat = handle.stat().map_err(self.failure("read", spot.path))?;
-        if stat.has_coarse_times() || (self.options.touch && contents.is_none()) {
+        if stat.has_coarse_times() || self.options.retimed.contains_key(spot.path) {
             return Ok(Stamp::UNTRUSTED);
         }
         let mut newest = self.newest_ctime.lock();

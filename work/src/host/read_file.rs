@@ -1,17 +1,13 @@
-//! Storing one regular file that other programs may be writing.
+//! Taking the bytes of one regular file that other programs may be writing.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use sbx_store::content::{FileSource, PAGE_BYTES, blob, image};
-use sbx_store::objects::{Content, Meta};
+use sbx_store::content::{FileSource, PAGE_BYTES, Source, blob, image};
+use sbx_store::objects::Content;
 use sbx_store::storage::Writer;
 use sbx_store::{Error, IoContext, Result, writeback};
-
-use super::attributes::Handle;
-use super::stat::{Stat, file_clock};
 
 /// How a filesystem tells of stores through a shared mapping. Once a mapped page is dirty they
 /// move no timestamp, until the page has been written back.
@@ -24,71 +20,74 @@ pub(super) enum MappedWrites {
     Unseen,
 }
 
-pub(super) enum Outcome {
-    /// `trusted` when any later change will show in the status.
-    Steady {
-        trusted: bool,
-    },
-    /// Only more was added, so the part read is a state that the file had.
-    Grew,
-    Changed,
-}
-
-pub(super) struct Reading {
-    pub stat: Stat,
-    pub meta: Meta,
-    /// `None` when the file shrank under the read.
-    pub content: Option<Content>,
-    pub outcome: Outcome,
-}
-
-/// Reads `file` once. `earlier` decides whether it is an image, and if `reusable` helps to store it.
-pub(super) fn read(
-    writer: &Writer,
-    file: &File,
-    path: &Path,
-    earlier: Option<Content>,
-    reusable: bool,
-    mapped: MappedWrites,
-) -> Result<Reading> {
-    let clock = file_clock();
-    let stat = Stat::of(file).context("read", path)?;
-    let watched = match mapped {
-        _ if stat.size == 0 => true,
+/// Returns whether every later change of the file will show in its status.
+pub(super) fn watch(source: &FileSource, mapped: MappedWrites) -> bool {
+    match mapped {
+        _ if source.size == 0 => true,
         MappedWrites::SeenAfterWriteback => {
-            writeback::rearm_timestamps(file);
+            writeback::rearm_timestamps(source.file);
             true
         }
         // Syncing every file would be slow, and databases that map theirs keep whole pages.
         MappedWrites::SeenAfterSync => {
-            !stat.size.is_multiple_of(PAGE_BYTES as u64) || file.sync_data().is_ok()
+            !source.size.is_multiple_of(PAGE_BYTES as u64) || source.file.sync_data().is_ok()
         }
         MappedWrites::Unseen => false,
-    };
-    let meta = stat.meta(Handle::Open(file.as_fd()).xattrs().context("read the xattrs of", path)?);
-    let source = FileSource { file, path, size: stat.size };
-    let store = || {
-        let content = match earlier {
-            Some(Content::Image(like)) => {
-                image::write(writer, &source, reusable.then_some(like)).map(Content::Image)
-            }
-            like => blob::write(writer, &source, like.filter(|_| reusable)).map(Content::Blob),
-        };
-        match content {
-            Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::UnexpectedEof => {
-                Ok(None)
-            }
-            content => content.map(Some),
+    }
+}
+
+/// A write moves the times before it moves the data. Looking for data waits for one under way.
+pub(super) fn await_writes(file: &File) {
+    let _ = rustix::fs::seek(file, rustix::fs::SeekFrom::Data(0));
+}
+
+/// What a file held before. It decides whether the file is an image, and if `reusable` helps to
+/// store it.
+#[derive(Clone, Copy)]
+pub(super) struct Earlier {
+    pub content: Option<Content>,
+    pub reusable: bool,
+}
+
+/// `None` when the file shrank under the read.
+pub(super) fn store(
+    writer: &Writer,
+    source: &FileSource,
+    Earlier { content, reusable }: Earlier,
+) -> Result<Option<Content>> {
+    let content = match content {
+        Some(Content::Image(like)) => {
+            image::write(writer, source, reusable.then_some(like)).map(Content::Image)
         }
+        like => blob::write(writer, source, like.filter(|_| reusable)).map(Content::Blob),
     };
-    let content = store()?;
-    let after = Stat::of(file).context("read", path)?;
-    let outcome = match content {
-        Some(_) if after == stat => {
-            Outcome::Steady { trusted: watched && stat.was_settled_at(clock) }
+    match content {
+        Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
+        content => content.map(Some),
+    }
+}
+
+/// A nameless copy in `folder`: a clone, or else a real one if `may_copy` allows its size.
+pub(super) fn copy(
+    source: &FileSource,
+    folder: &Path,
+    may_copy: impl FnOnce(u64) -> bool,
+) -> Result<Option<File>> {
+    let mut copy = tempfile::tempfile_in(folder).context("create a file in", folder)?;
+    if rustix::fs::ioctl_ficlone(&copy, source.file).is_err() {
+        let extents = source.extents()?;
+        if !may_copy(extents.iter().map(|extent| extent.end - extent.start).sum()) {
+            return Ok(None);
         }
-        Some(_) if after.size > stat.size && store()? == content => Outcome::Grew,
-        _ => Outcome::Changed,
-    };
-    Ok(Reading { stat, meta, content, outcome })
+        let mut file = source.file;
+        for extent in extents {
+            let at = SeekFrom::Start(extent.start);
+            file.seek(at)
+                .and(copy.seek(at))
+                .and_then(|_| io::copy(&mut file.take(extent.end - extent.start), &mut copy))
+                .context("copy", source.path)?;
+        }
+    }
+    copy.set_len(source.size).context("copy", source.path)?;
+    Ok(Some(copy))
 }

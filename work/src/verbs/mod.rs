@@ -11,6 +11,7 @@ pub(crate) mod switch;
 pub mod undo;
 mod workspaces;
 
+pub use crate::processes::ending_users;
 pub use commit::{
     CommitOptions, Committed, RequestId, commit_aside, commit_locked, commit_to_branch,
     commit_workspace,

@@ -11,7 +11,7 @@ use sbx_store::{Error, Result, Store, Task, parallel};
 use super::undo::{push_undo, push_undo_always};
 use crate::capture::{Goal, Ingest};
 use crate::driver::interruption::{Update, restore_marked};
-use crate::driver::{Purpose, Request, RestoreOptions, WorkingCopy, interruption};
+use crate::driver::{Purpose, Request, RestoreOptions, Times, WorkingCopy, interruption};
 
 /// What to do about unsaved work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +30,8 @@ pub struct Switch {
     pub exact: bool,
     /// Give rewritten files the present time.
     pub touch: bool,
+    /// The target mixes commits, or comes from another line of work: it is not a way back.
+    pub is_edit: bool,
     /// Only report what would change.
     pub dry_run: bool,
 }
@@ -233,6 +235,7 @@ pub(crate) fn switch(
             }
             .into());
         }
+        copy.make_way(task, &ingest.writer, &present.tree, &target.tree)?;
         if !discard && (head.is_none() || !unsaved.is_empty()) {
             let saving = Intent {
                 command: "save".into(),
@@ -253,7 +256,12 @@ pub(crate) fn switch(
         }
         intent.files_before = switched.saved.or(head);
 
-        let options = RestoreOptions { touch: how.touch, discard };
+        let times = match how {
+            Switch { touch: true, .. } => Times::Now,
+            Switch { is_edit: true, .. } => Times::Edited,
+            _ => Times::Whole,
+        };
+        let options = RestoreOptions { times, discard };
         restore_marked(
             store,
             task,

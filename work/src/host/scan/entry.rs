@@ -1,22 +1,24 @@
 //! Reading one entry of a directory, again if it changes meanwhile.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bstr::BString;
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use sbx_store::content::{dir, path};
 use sbx_store::objects::{Body, Entry, Meta};
 use sbx_store::{Error, Result};
 
+use super::unfinished::{Later, Slot};
 use super::{Found, Names, Place, Scanner, Scope, Status};
 use crate::host::attributes::{Handle, SET_ID_BITS};
-use crate::host::read_file::{self, Outcome};
+
 use crate::host::stat::{Stamp, Stat, file_clock};
 use crate::host::{beneath, mounts};
 
-/// Readings of a file that keeps changing; the pause between them doubles from a millisecond.
+/// Readings of an entry that keeps being replaced; the pause between them doubles from a millisecond.
 const ATTEMPTS: u32 = 8;
 
 impl Scanner<'_> {
@@ -33,7 +35,9 @@ impl Scanner<'_> {
         };
         for attempt in 1..=ATTEMPTS {
             let status = match glanced.take().map_or_else(look, Ok) {
-                Err(Errno::NOENT) => return Ok(Found::Nothing),
+                Err(Errno::NOENT) => {
+                    return self.recheck(place.dir, place.path).map(|()| Found::Nothing);
+                }
                 status => status
                     .map_err(|error| self.failure("read", &path::join(place.path, name), error))?,
             };
@@ -42,7 +46,7 @@ impl Scanner<'_> {
             let found = match stat.kind {
                 FileType::Directory => self.subdir(place, name, status, scope, known)?,
                 _ if let Some(found) = known(stat.stamp(name, None)) => Some(found),
-                FileType::RegularFile => self.file(place, name, &mut stat, attempt == ATTEMPTS)?,
+                FileType::RegularFile => self.file(place, name, &mut stat)?,
                 _ => self.special(place, name, status)?,
             };
             if let Some(found) = found {
@@ -56,8 +60,8 @@ impl Scanner<'_> {
                         stat,
                         consistent: true,
                     });
-                    names.consistent &=
-                        names.stat == stat && !matches!(found, Found::Read(_, Stamp::UNTRUSTED));
+                    names.consistent &= names.stat == stat
+                        && !matches!(&found, Found::Read(slot) if slot.stamp == Stamp::UNTRUSTED);
                     names.paths.push(path::join(place.path, name));
                 }
                 return Ok(found);
@@ -84,11 +88,14 @@ impl Scanner<'_> {
             Some(entry) if entry.dir().is_none() => Some(Scope::Everything),
             _ if !ignored => Some(place.scope),
             Some(_) => Some(Scope::OnlyInTheWay),
-            None => None,
+            None => {
+                self.gathered.has_ignored.store(true, Relaxed);
+                None
+            }
         })
     }
 
-    /// This and the next two give `None` when the entry changed under them.
+    /// This and the next give `None` when the entry changed under them.
     fn subdir(
         &self,
         place: &Place,
@@ -122,87 +129,37 @@ impl Scanner<'_> {
             mounts::filesystem(dir.as_fd())
         };
         let contents = match filesystem {
-            Some(filesystem) => self.dir(Place {
-                dir: dir.as_fd(),
-                path: &path,
-                depth: place.depth + 1,
-                status,
-                filesystem,
-                rules: place.rules,
-                scope,
-                previous: &place.previous.child(name),
-                target: &place.target.child(name),
-                below: &place.below.child(name),
-            })?,
+            Some(filesystem) => {
+                self.pass.notice(&stat, || path.clone());
+                self.dir(Place {
+                    dir: dir.as_fd(),
+                    path: &path,
+                    depth: place.depth + 1,
+                    status,
+                    filesystem,
+                    rules: place.rules,
+                    scope,
+                    previous: &place.previous.child(name),
+                    target: &place.target.child(name),
+                    below: &place.below.child(name),
+                })?
+            }
             None => {
                 self.writer.task().warn(format!(
                     "{path:?} is a kernel filesystem, and is stored as an empty directory"
                 ));
-                dir::write(self.writer, &[], None)?
+                Some(dir::write(self.writer, &[], None)?)
             }
         };
-        if let Some(found) = known(stat.stamp(name, Some(contents))) {
+        if let Some(found) = contents.and_then(|_| known(stat.stamp(name, contents))) {
             return Ok(Some(found));
         }
-        let xattrs = Handle::Open(dir.as_fd())
-            .xattrs()
-            .map_err(|error| self.failure("read the xattrs of", &path, error))?;
-        self.found(
-            place,
-            name,
-            stat.meta(xattrs),
-            Body::Dir(contents),
-            status.stamp(name, Some(contents)),
-        )
-    }
-
-    fn file(
-        &self,
-        place: &Place,
-        name: &[u8],
-        stat: &mut Stat,
-        is_last_try: bool,
-    ) -> Result<Option<Found>> {
-        let path = path::join(place.path, name);
-        let opened = self.open(place, name, *stat, 0o400, || {
-            beneath::open_file(place.dir, name, OFlags::RDONLY)
-        })?;
-        let Some(file) =
-            opened.filter(|file| Stat::of(file).is_ok_and(|now| now.kind == FileType::RegularFile))
-        else {
-            return Ok(None);
-        };
-        let previous = place.previous.get(name)?.and_then(Entry::content);
-        let reusable = self.options.reusable && previous.is_some();
-        let earlier = if previous.is_some() {
-            previous
-        } else {
-            place.target.get(name)?.and_then(Entry::content)
-        };
-        let reading = read_file::read(
-            self.writer,
-            &file,
-            &self.host_path(&path),
-            earlier,
-            reusable,
-            place.filesystem.mapped,
-        )?;
-        *stat = reading.stat;
-        let stamp = match reading.outcome {
-            Outcome::Steady { trusted } => trusted.then(|| stat.stamp(name, None)),
-            Outcome::Grew => None,
-            Outcome::Changed
-                if self.options.allow_changing
-                    && reading.content.is_some()
-                    && (is_last_try || self.writer.is_dry()) =>
-            {
-                self.gathered.unsettled.lock().push(path);
-                None
-            }
-            Outcome::Changed => return Ok(None),
-        };
-        let Some(content) = reading.content else { return Ok(None) };
-        self.found(place, name, reading.meta, Body::File(content), stamp)
+        let meta = stat.meta(self.dir_xattrs(dir.as_fd(), &path)?);
+        let stamp = contents.and_then(|_| status.stamp(name, contents));
+        let mut slot =
+            self.slot(place, name, meta, contents.map_or(Body::Fifo, Body::Dir), stamp)?;
+        slot.later = contents.is_none().then_some(Later::Dir(status));
+        Ok(Some(Found::Read(slot)))
     }
 
     fn special(&self, place: &Place, name: &[u8], status: Status) -> Result<Option<Found>> {
@@ -218,16 +175,18 @@ impl Scanner<'_> {
                 return Ok(Some(Found::Nothing));
             }
         };
+        self.pass.notice(&stat, || path.clone());
         let read = body.and_then(|body| Ok((body, Handle::Named(place.dir, name).xattrs()?)));
         if Stat::at(place.dir, name) != Ok(stat) {
             return Ok(None);
         }
         let (body, xattrs) = read.map_err(|error| self.failure("read", &path, error))?;
-        self.found(place, name, stat.meta(xattrs), body, status.stamp(name, None))
+        let slot = self.slot(place, name, stat.meta(xattrs), body, status.stamp(name, None))?;
+        Ok(Some(Found::Read(slot)))
     }
 
     /// `None` when `name` is gone or has another type by now. `needs` are the mode bits to read it.
-    fn open<T>(
+    pub(super) fn open<T>(
         &self,
         place: &Place,
         name: &[u8],
@@ -252,21 +211,21 @@ impl Scanner<'_> {
         }
     }
 
-    fn found(
+    pub(super) fn slot(
         &self,
         place: &Place,
         name: &[u8],
         meta: Meta,
         body: Body,
         stamp: Option<Stamp>,
-    ) -> Result<Option<Found>> {
+    ) -> Result<Box<Slot>> {
         let previous = if self.options.lossy { place.previous.get(name)? } else { None };
         let entry = Entry {
             name: name.into(),
             meta: self.adjust(meta, previous.map(|entry| &entry.meta)),
             body,
         };
-        Ok(Some(Found::Read(Box::new(entry), stamp.unwrap_or(Stamp::UNTRUSTED))))
+        Ok(Box::new(Slot { entry, stamp: stamp.unwrap_or(Stamp::UNTRUSTED), later: None }))
     }
 
     /// `meta` as it is to be stored.

@@ -1,11 +1,16 @@
 //! Reading a directory into a tree, on all cores, without writing anything inside it.
 
 mod entry;
+mod file;
+mod instant;
+mod unfinished;
 
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bstr::BString;
 use foldhash::HashMap;
@@ -14,10 +19,12 @@ use rayon::prelude::*;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 use sbx_store::content::{dir, links, path, read};
-use sbx_store::objects::{Body, DirId, Entry, Timestamp, Tree};
+use sbx_store::objects::{Body, DirId, Entry, Meta, Timestamp, Tree};
 use sbx_store::storage::Writer;
 use sbx_store::{Error, IoContext, Result, parallel};
 
+use self::instant::{Manner, Pass};
+use self::unfinished::{Slot, Unfinished};
 use super::attributes::Handle;
 use super::ignore_rules::{self, Rules};
 use super::lazy_dir::LazyDir;
@@ -48,69 +55,43 @@ pub(crate) struct ScanOptions<'a> {
     pub lossy: bool,
     pub owners: &'a Owners,
     pub store: &'a Path,
+    /// Where programs see the files: for an overlay's upper, the mount.
+    pub seen_at: &'a Path,
 }
 
 pub(crate) struct Scanned {
     pub tree: Tree,
     pub unsettled: Vec<BString>,
     pub cache: StatCache,
+    /// For how long its writers stood still.
+    pub pause: Duration,
+    /// Whether anything was left out by an ignore file.
+    pub has_ignored: bool,
 }
 
+/// Reads the directory as it was at one instant, unless `writer` is dry.
 pub(crate) fn scan(
     writer: &Writer,
     root: &Path,
     cache: &StatCache,
     options: ScanOptions,
 ) -> Result<Scanned> {
-    let root_dir = beneath::open_reachable(writer.task(), root)?;
-    let clock = file_clock();
-    let stat = Stat::of(&root_dir).context("read", root)?;
-    let store = Stat::at(rustix::fs::CWD, options.store.as_os_str().as_encoded_bytes())
-        .context("read", options.store)?
-        .inode;
-    let scanner = Scanner { writer, root, cache, options, store, gathered: Gathered::default() };
     if options.store.starts_with(root.canonicalize().context("open", root)?) {
-        return Err(scanner.store_inside());
+        return Err(Error::StoreInside { store: options.store.into(), dir: root.into() });
     }
-    let side =
-        |tree: Option<&Tree>, may_lack| LazyDir::new(writer, tree.map(|tree| tree.root), may_lack);
-    let place = Place {
-        dir: root_dir.as_fd(),
-        path: b"",
-        depth: 0,
-        status: Status { stat, clock },
-        filesystem: mounts::filesystem(root_dir.as_fd()).unwrap_or(Filesystem::UNTRUSTED),
-        rules: None,
-        scope: if options.use_ignore_files { Scope::Ruled } else { Scope::Everything },
-        previous: &side(options.previous, !options.reusable),
-        target: &side(options.target, false),
-        below: &side(options.below, false),
-    };
-    let root_id = parallel::run(|| scanner.dir(place))?;
-    let meta =
-        stat.meta(Handle::Open(root_dir.as_fd()).xattrs().context("read the xattrs of", root)?);
-    let meta = scanner.adjust(meta, options.previous.map(|tree| &tree.meta));
-    let Gathered { seen, inodes, unsettled } = scanner.gathered;
-    let mut tree = Tree { meta, root: root_id, links: Default::default() };
-    let (groups, racy): (Vec<_>, Vec<_>) =
-        inodes.into_inner().into_values().partition(|names| names.consistent);
-    let mut groups: Vec<_> = groups.into_iter().map(|names| names.paths).collect();
-    groups.extend(links::regroup(
-        writer,
-        &tree,
-        racy.into_iter().map(|names| names.paths).collect(),
-    )?);
-    tree.links = links::write(writer, groups)?;
-    let mut unsettled = unsettled.into_inner();
-    unsettled.sort();
-    Ok(Scanned { tree, unsettled, cache: StatCache(seen.into_inner()) })
+    parallel::run(|| instant::scan(writer, root, cache, options))
 }
 
+/// One pass over the directory.
 struct Scanner<'a> {
     writer: &'a Writer<'a>,
     root: &'a Path,
     cache: &'a StatCache,
+    /// What the last pass read and could not store.
+    unfinished: &'a HashMap<PathKey, Unfinished>,
     options: ScanOptions<'a>,
+    pass: Pass,
+    is_first: bool,
     store: (u64, u64),
     gathered: Gathered,
 }
@@ -118,8 +99,11 @@ struct Scanner<'a> {
 #[derive(Default)]
 struct Gathered {
     seen: Mutex<HashMap<PathKey, Arc<Seen>>>,
+    unfinished: Mutex<HashMap<PathKey, Unfinished>>,
     inodes: Mutex<HashMap<(u64, u64), Names>>,
-    unsettled: Mutex<Vec<BString>>,
+    /// The bytes of files that were copied aside.
+    copied: AtomicU64,
+    has_ignored: AtomicBool,
 }
 
 /// The paths of one inode with several links.
@@ -171,19 +155,18 @@ struct Place<'a> {
 struct Known<'a> {
     stamps: &'a [Stamp],
     positions: OnceLock<HashMap<Stamp, usize>>,
+    unstored: HashMap<Stamp, &'a Slot>,
 }
 
 impl Known<'_> {
     fn find(&self, likely: usize, stamp: Stamp) -> Option<Found> {
-        let at = if self.stamps.get(likely) == Some(&stamp) {
-            likely
-        } else {
-            *self
-                .positions
-                .get_or_init(|| self.stamps.iter().copied().zip(0..).collect())
-                .get(&stamp)?
-        };
-        Some(Found::Unchanged(at))
+        if self.stamps.get(likely) == Some(&stamp) {
+            return Some(Found::Unchanged(likely));
+        }
+        let positions =
+            self.positions.get_or_init(|| self.stamps.iter().copied().zip(0..).collect());
+        let stored = positions.get(&stamp).copied().map(Found::Unchanged);
+        stored.or_else(|| Some(Found::Read(Box::new(Slot::clone(self.unstored.get(&stamp)?)))))
     }
 }
 
@@ -191,11 +174,63 @@ enum Found {
     Nothing,
     /// The entry at this position in the cached directory.
     Unchanged(usize),
-    Read(Box<Entry>, Stamp),
+    Read(Box<Slot>),
 }
 
 impl Scanner<'_> {
-    fn dir(&self, place: Place) -> Result<DirId> {
+    fn store_inode(store: &Path) -> Result<(u64, u64)> {
+        let stat = Stat::at(rustix::fs::CWD, store.as_os_str().as_encoded_bytes());
+        Ok(stat.context("read", store)?.inode)
+    }
+
+    /// Reads everything, and returns the root's attributes and contents.
+    fn top(&self) -> Result<(Meta, Option<DirId>)> {
+        let Self { writer, root, options, .. } = *self;
+        let dir = beneath::open_reachable(writer.task(), root)?;
+        let clock = file_clock();
+        let stat = Stat::of(&dir).context("read", root)?;
+        let side = |tree: Option<&Tree>, may_lack| {
+            LazyDir::new(writer, tree.map(|tree| tree.root), may_lack)
+        };
+        let contents = self.dir(Place {
+            dir: dir.as_fd(),
+            path: b"",
+            depth: 0,
+            status: Status { stat, clock },
+            filesystem: mounts::filesystem(dir.as_fd()).unwrap_or(Filesystem::UNTRUSTED),
+            rules: None,
+            scope: if options.use_ignore_files { Scope::Ruled } else { Scope::Everything },
+            previous: &side(options.previous, !options.reusable),
+            target: &side(options.target, false),
+            below: &side(options.below, false),
+        })?;
+        let meta = stat.meta(self.dir_xattrs(dir.as_fd(), b"")?);
+        Ok((self.adjust(meta, options.previous.map(|tree| &tree.meta)), contents))
+    }
+
+    /// Stores what a good pass has left unstored.
+    fn finish(self, (meta, root): (Meta, Option<DirId>), pause: Duration) -> Result<Scanned> {
+        let root = root.map_or_else(|| self.finish_dir(b""), Ok)?;
+        let Gathered { seen, inodes, has_ignored, .. } = self.gathered;
+        let mut tree = Tree { meta, root, links: Default::default() };
+        let (groups, racy): (Vec<_>, Vec<_>) =
+            inodes.into_inner().into_values().partition(|names| names.consistent);
+        let mut groups: Vec<_> = groups.into_iter().map(|names| names.paths).collect();
+        let racy = racy.into_iter().map(|names| names.paths).collect();
+        groups.extend(links::regroup(self.writer, &tree, racy)?);
+        tree.links = links::write(self.writer, groups)?;
+        let is_exact = self.pass.manner != Manner::Once || self.writer.is_dry();
+        Ok(Scanned {
+            tree,
+            unsettled: if is_exact { Vec::new() } else { self.pass.changing() },
+            cache: StatCache(seen.into_inner()),
+            pause,
+            has_ignored: has_ignored.into_inner(),
+        })
+    }
+
+    /// `None` if it is left unfinished.
+    fn dir(&self, place: Place) -> Result<Option<DirId>> {
         path::check_depth(place.depth)?;
         let key = path_key(place.path);
         let cached = self.cache.0.get(&key);
@@ -203,36 +238,62 @@ impl Scanner<'_> {
         let names = listing.names();
         let rules = self.rules(&place, &names)?;
         let place = Place { rules: rules.as_ref().or(place.rules), ..place };
-        let known =
-            Known { stamps: cached.map_or(&[], |seen| &seen.stamps), positions: OnceLock::new() };
+        let unstored = self.unfinished.get(&key).into_iter().flat_map(|dir| &dir.slots);
+        let known = Known {
+            stamps: cached.map_or(&[], |seen| &seen.stamps),
+            positions: OnceLock::new(),
+            unstored: unstored.map(|slot| (slot.stamp, slot)).collect(),
+        };
         let mut found = self.entries(&place, &names, &known)?;
         found.retain(|found| !matches!(found, Found::Nothing));
-        self.writer.task().advance(0, found.len() as u64)?;
+        self.writer.task().advance(0, if self.is_first { found.len() as u64 } else { 0 })?;
 
         let on_disk = known.stamps.iter().filter(|stamp| **stamp != Stamp::ABSENT).count();
         let unchanged = found.len() == on_disk
             && found.iter().all(|found| matches!(found, Found::Unchanged(_)));
-        let seen = match cached {
-            Some(seen) if unchanged && seen.listing.stamp == listing.stamp => Arc::clone(seen),
-            Some(seen) if unchanged => Arc::new(Seen { listing, ..Seen::clone(seen) }),
-            _ => {
-                let (dir, stamps) =
-                    self.store_dir(&place, &names, cached.map(Arc::as_ref), found)?;
-                Arc::new(Seen { dir, stamps, listing })
-            }
+        if let Some(seen) = cached.filter(|_| unchanged) {
+            let now = match seen.listing.stamp == listing.stamp {
+                true => Arc::clone(seen),
+                false => Arc::new(Seen { listing, ..Seen::clone(seen) }),
+            };
+            self.gathered.seen.lock().insert(key, now);
+            return Ok(Some(seen.dir));
+        }
+        let like = match cached {
+            Some(seen) => Some(seen.dir),
+            None if self.options.reusable => place.previous.id()?,
+            None => None,
         };
-        let id = seen.dir;
-        self.gathered.seen.lock().insert(key, seen);
-        Ok(id)
+        let slots = self.slots(&place, &names, cached.map(Arc::as_ref), found)?;
+        let dir = Unfinished { slots, listing, like };
+        if dir.slots.iter().all(|slot| slot.later.is_none()) {
+            return self.store_dir(place.path, dir).map(Some);
+        }
+        self.gathered.unfinished.lock().insert(key, dir);
+        Ok(None)
     }
 
     fn list(&self, place: &Place, cached: Option<&Listing>) -> Result<Listing> {
         let stamp = place.status.stamp(b"", None).filter(|_| place.filesystem.is_local);
-        match cached {
-            Some(cached) if stamp == Some(cached.stamp) => Ok(cached.clone()),
-            _ => Listing::read(place.dir, stamp.unwrap_or(Stamp::UNTRUSTED))
-                .map_err(|error| self.failure("list", place.path, error)),
+        if let Some(cached) = cached.filter(|cached| stamp == Some(cached.stamp)) {
+            return Ok(cached.clone());
         }
+        let listing = Listing::read(place.dir, stamp.unwrap_or(Stamp::UNTRUSTED));
+        self.recheck(place.dir, place.path)?;
+        listing.map_err(|error| self.failure("list", place.path, error))
+    }
+
+    /// Notices a change of the directory since its status was taken.
+    fn recheck(&self, dir: BorrowedFd, path: &[u8]) -> Result<()> {
+        let stat = Stat::of(dir).map_err(|error| self.failure("read", path, error))?;
+        self.pass.notice(&stat, || path.into());
+        Ok(())
+    }
+
+    fn dir_xattrs(&self, dir: BorrowedFd, path: &[u8]) -> Result<Vec<(BString, BString)>> {
+        let xattrs = Handle::Open(dir).xattrs();
+        self.recheck(dir, path)?;
+        xattrs.map_err(|error| self.failure("read the xattrs of", path, error))
     }
 
     /// Most entries need one `stat` and nothing more, which is less than handing them to another
@@ -264,22 +325,23 @@ impl Scanner<'_> {
         Ok(found)
     }
 
-    fn store_dir(
+    fn slots(
         &self,
         place: &Place,
         names: &[&[u8]],
         cached: Option<&Seen>,
         found: Vec<Found>,
-    ) -> Result<(DirId, Vec<Stamp>)> {
+    ) -> Result<Vec<Slot>> {
         let before = dir::load(self.writer, cached.map(|seen| seen.dir))?;
-        let mut entries = Vec::with_capacity(found.len());
+        let whole = |entry: &Entry, stamp| Slot { entry: entry.clone(), stamp, later: None };
+        let mut slots = Vec::with_capacity(found.len());
         for found in found {
-            entries.extend(match found {
+            slots.extend(match found {
                 Found::Nothing => None,
                 Found::Unchanged(at) => {
-                    before.get(at).cloned().zip(cached.map(|seen| seen.stamps[at]))
+                    before.get(at).zip(cached).map(|(entry, seen)| whole(entry, seen.stamps[at]))
                 }
-                Found::Read(entry, stamp) => Some((*entry, stamp)),
+                Found::Read(slot) => Some(*slot),
             });
         }
         if self.options.lossy {
@@ -287,16 +349,10 @@ impl Scanner<'_> {
                 |entry: &&Entry| matches!(entry.body, Body::CharDevice(_) | Body::BlockDevice(_));
             let devices = place.previous.entries()?.iter().filter(is_device);
             let absent = devices.filter(|entry| names.binary_search(&&entry.name[..]).is_err());
-            entries.extend(absent.map(|entry| (entry.clone(), Stamp::ABSENT)));
-            entries.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+            slots.extend(absent.map(|entry| whole(entry, Stamp::ABSENT)));
+            slots.sort_by(|a, b| a.entry.name.cmp(&b.entry.name));
         }
-        let (entries, stamps): (Vec<_>, _) = entries.into_iter().unzip();
-        let like = match cached {
-            Some(seen) => Some(seen.dir),
-            None if self.options.reusable => place.previous.id()?,
-            None => None,
-        };
-        Ok((dir::write(self.writer, &entries, like)?, stamps))
+        Ok(slots)
     }
 
     fn rules<'a>(&self, place: &Place<'a>, names: &[&[u8]]) -> Result<Option<Rules<'a>>> {

@@ -1,0 +1,159 @@
+//! Which of a project's files are sources, and where its builds put their output.
+
+use std::rc::Rc;
+
+use bstr::{BString, ByteSlice};
+use foldhash::HashMap;
+use sbx_store::content::diff::Change;
+use sbx_store::content::{dir, path, read};
+use sbx_store::objects::{Entry, Tree};
+use sbx_store::storage::Objects;
+use sbx_store::{Result, unless_lost};
+
+use super::makefile::Targets;
+use crate::generated::{Generated, Made};
+
+const MAKEFILES: [&str; 3] = ["GNUmakefile", "makefile", "Makefile"];
+const MAX_MAKEFILE_BYTES: usize = 4 << 20;
+/// Their tools build wherever the command line says.
+const OUT_OF_TREE: [&str; 5] =
+    ["CMakeLists.txt", "meson.build", "build.ninja", "configure", "SConstruct"];
+const COMPILED: [&str; 4] = ["o", "obj", "lo", "class"];
+/// A build reads these even if git ignores them, as it does a `config.h`.
+const WRITTEN: [&str; 10] = ["h", "hh", "hpp", "c", "cc", "cpp", "rs", "mk", "toml", "proto"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Source,
+    Output,
+    /// No build looks at its time, or its own tools need the stored one.
+    Apart,
+}
+
+/// One directory, as either tree has it.
+#[derive(Default)]
+struct Dir {
+    above: Option<Rc<Dir>>,
+    path: BString,
+    sides: [Vec<Entry>; 2],
+    /// What holds for all beneath it.
+    role: Option<Role>,
+    targets: Option<Targets>,
+    is_built: bool,
+    may_build_elsewhere: bool,
+}
+
+impl Dir {
+    fn find(&self, name: impl AsRef<[u8]>) -> impl Iterator<Item = &Entry> {
+        self.sides.iter().filter_map(move |side| dir::named(side, name.as_ref()))
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.find(name).next().is_some()
+    }
+
+    fn and_above(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |dir| dir.above.as_deref())
+    }
+}
+
+pub(super) struct Layout<'a> {
+    objects: &'a dyn Objects,
+    /// The new one first.
+    trees: [&'a Tree; 2],
+    generated: [Generated<'a>; 2],
+    dirs: HashMap<BString, Rc<Dir>>,
+}
+
+impl<'a> Layout<'a> {
+    pub fn new(objects: &'a dyn Objects, from: &'a Tree, to: &'a Tree) -> Self {
+        let generated = [to, from].map(|tree| Generated::new(objects, tree));
+        Self { objects, trees: [to, from], generated, dirs: HashMap::default() }
+    }
+
+    pub fn role(&mut self, Change { path, old, new, .. }: &Change) -> Result<Role> {
+        let is_dir = new.as_ref().or(old.as_ref()).is_some_and(|entry| entry.dir().is_some());
+        let dir = self.dir(if is_dir { path } else { path::split(path).0 })?;
+        let is_made = |dir: &Dir| {
+            dir.targets
+                .as_ref()
+                .zip(path::below(&dir.path, path))
+                .is_some_and(|(it, path)| it.make(path))
+        };
+        let extension =
+            path::as_host(path).extension().and_then(|it| it.to_str()).unwrap_or_default();
+        if let Some(role) = dir.role {
+            return Ok(role);
+        }
+        if !is_dir && (COMPILED.contains(&extension) || dir.and_above().any(is_made)) {
+            return Ok(Role::Output);
+        }
+        Ok(match self.generated[usize::from(new.is_none())].kind(path, is_dir)? {
+            Some(Made::Installed) => Role::Apart,
+            Some(Made::Unknown) if WRITTEN.contains(&extension) => Role::Source,
+            Some(Made::Output | Made::Unknown) => Role::Output,
+            None => Role::Source,
+        })
+    }
+
+    /// Whether a build tool that goes by mtimes rules `path`.
+    pub fn is_built(&mut self, path: &[u8]) -> Result<bool> {
+        Ok(self.dir(path::split(path).0)?.is_built)
+    }
+
+    /// Whether one does whose output is not plainly inside the tree.
+    pub fn may_build_elsewhere(&mut self, path: &[u8]) -> Result<bool> {
+        Ok(self.dir(path::split(path).0)?.may_build_elsewhere)
+    }
+
+    fn dir(&mut self, path: &[u8]) -> Result<Rc<Dir>> {
+        if let Some(dir) = self.dirs.get(path.as_bstr()) {
+            return Ok(Rc::clone(dir));
+        }
+        let (parent, name) = path::split(path);
+        let above = (!path.is_empty()).then(|| self.dir(parent)).transpose()?;
+        let role = above.as_ref().and_then(|above| above.role);
+        let mut dir = Dir { path: path.into(), role, above, ..Dir::default() };
+        if dir.role.is_none() {
+            for (at, tree) in self.trees.into_iter().enumerate() {
+                let id = match &dir.above {
+                    Some(above) => dir::named(&above.sides[at], name).and_then(Entry::dir),
+                    None => Some(tree.root),
+                };
+                dir.sides[at] = dir::load(self.objects, id)?;
+            }
+            self.inspect(&mut dir, name)?;
+        }
+        if let Some(above) = &dir.above {
+            dir.is_built |= above.is_built;
+            dir.may_build_elsewhere |= above.may_build_elsewhere;
+        }
+        Ok(Rc::clone(self.dirs.entry(path.into()).or_insert(Rc::new(dir))))
+    }
+
+    fn inspect(&self, dir: &mut Dir, name: &[u8]) -> Result<()> {
+        if matches!(name, b".git" | b"node_modules" | b"__pycache__") || dir.has("pyvenv.cfg") {
+            dir.role = Some(Role::Apart);
+            return Ok(());
+        }
+        if dir.has("CACHEDIR.TAG") || (dir.has("CMakeCache.txt") && !dir.has("CMakeLists.txt")) {
+            dir.role = Some(Role::Output);
+            return Ok(());
+        }
+        let makefile = MAKEFILES.iter().flat_map(|name| dir.find(name)).find_map(Entry::content);
+        if let Some(makefile) = makefile {
+            let text = unless_lost(read::to_vec(self.objects, makefile, MAX_MAKEFILE_BYTES), true)?;
+            dir.targets = Some(Targets::parse(&text.flatten().unwrap_or_default()));
+        }
+        let (is_cargo, is_other) =
+            (dir.has("Cargo.toml"), OUT_OF_TREE.iter().any(|it| dir.has(it)));
+        let makes_here = |targets: &Targets| {
+            targets.are_inside() && targets.tops().any(|top| dir.find(top).next().is_some())
+        };
+        dir.may_build_elsewhere = is_other
+            || (is_cargo && !dir.and_above().any(|dir| dir.has("target")))
+            || dir.targets.as_ref().is_some_and(|targets| !makes_here(targets));
+        dir.is_built = is_cargo || is_other || dir.targets.is_some();
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! The files that a Makefile makes, as far as its text tells without running any of it.
+
+use std::collections::BTreeSet;
+
+use bstr::{BString, ByteSlice};
+use foldhash::HashMap;
+use sbx_store::content::path;
+
+const MAX_NESTING: usize = 16;
+/// Of text that variables may expand to, in the whole file.
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Default)]
+pub(super) struct Targets {
+    files: BTreeSet<BString>,
+    /// What stands before and after the `%`.
+    patterns: Vec<(BString, BString)>,
+    /// Some target lies outside the directory, or could not be worked out.
+    is_open_ended: bool,
+}
+
+struct Variables<'a> {
+    values: HashMap<&'a [u8], Vec<u8>>,
+    budget: usize,
+}
+
+impl Variables<'_> {
+    /// Whatever is not a known variable becomes a `$`.
+    fn expand(&mut self, mut text: &[u8], depth: usize) -> Vec<u8> {
+        let mut out = Vec::new();
+        while let Some((before, after)) = text.split_once_str("$") {
+            out.extend(before);
+            let mut open = 0;
+            let end = after.iter().position(|byte| {
+                open += i32::from(b"({".contains(byte)) - i32::from(b")}".contains(byte));
+                open <= 0
+            });
+            let (name, rest) = after.split_at(end.map_or(after.len(), |end| end + 1));
+            let name = name.get(1..name.len().saturating_sub(1)).unwrap_or(name);
+            match self.values.get(name).filter(|it| depth < MAX_NESTING && it.len() < self.budget) {
+                Some(value) => {
+                    self.budget -= value.len() + 1;
+                    out.extend(self.expand(&value.clone(), depth + 1));
+                }
+                None => out.push(b'$'),
+            }
+            text = rest;
+        }
+        [&out, text].concat()
+    }
+}
+
+impl Targets {
+    pub fn parse(text: &[u8]) -> Self {
+        let text = text.replace("\r\n", "\n").replace("\\\n", " ");
+        let lines = text.lines().map(|line| line.split_str("#").next().unwrap_or_default());
+        let mut lines = lines.filter(|line| !line.trim().is_empty()).peekable();
+        let mut variables = Variables { values: HashMap::default(), budget: MAX_EXPANDED_BYTES };
+        let (mut targets, mut words, mut phony) = (Self::default(), Vec::new(), BTreeSet::new());
+        while let Some(line) = lines.next() {
+            if line.starts_with(b"\t") {
+                targets.is_open_ended |= line.contains_str("../");
+                continue;
+            }
+            let assignment = line
+                .split_once_str("=")
+                .filter(|(name, _)| !name.trim_end_with(|c| c == ':').contains(&b':'));
+            if let Some((name, value)) = assignment {
+                let bare = name.trim_end_with(|c| ":?+! \t".contains(c)).fields().last();
+                let known = variables.values.entry(bare.unwrap_or_default()).or_default();
+                let kept = if name.ends_with(b"+") { &known[..] } else { b"" };
+                *known = [kept, value.trim()].join(&b' ').trim().into();
+                continue;
+            }
+            let line = variables.expand(line, 0);
+            let Some((made, needs)) = line.split_once_str(":") else {
+                targets.is_open_ended |=
+                    line.fields().next().is_some_and(|it| it.ends_with(b"include"));
+                continue;
+            };
+            if made.trim() == b".PHONY" {
+                phony.extend(needs.fields().map(BString::from));
+            }
+            // With no recipe, only a program is made: by make's own rules.
+            let has_recipe =
+                needs.contains(&b';') || lines.peek().is_some_and(|it| it.starts_with(b"\t"));
+            let is_made = |word: &&[u8]| has_recipe || !path::split(word).1.contains(&b'.');
+            words.extend(made.fields().filter(is_made).map(BString::from));
+        }
+        for word in words.into_iter().filter(|word| !phony.contains(word)) {
+            let inside = path::normalize(&word).ok().filter(|_| !word.starts_with(b"/"));
+            match inside.filter(|word| !word.contains(&b'$')) {
+                None => targets.is_open_ended = true,
+                Some(word) => match word.split_once_str("%") {
+                    Some(([], [])) => {}
+                    Some((start, end)) => targets.patterns.push((start.into(), end.into())),
+                    None => drop(targets.files.insert(word)),
+                },
+            }
+        }
+        targets
+    }
+
+    /// Whether a rule makes `path`, which starts at the Makefile's directory.
+    pub fn make(&self, path: &[u8]) -> bool {
+        self.files.contains(path.as_bstr())
+            || self
+                .patterns
+                .iter()
+                .any(|(start, end)| path.starts_with(start) && path.ends_with(end))
+    }
+
+    pub fn are_inside(&self) -> bool {
+        !self.is_open_ended
+    }
+
+    /// The first name of each target's path.
+    pub fn tops(&self) -> impl Iterator<Item = &[u8]> {
+        let starts = self.patterns.iter().map(|(start, _)| start);
+        self.files.iter().chain(starts).filter_map(|path| path::names(path).next())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn targets_are_found_through_variables_patterns_and_continued_lines() {
+        let targets = Targets::parse(
+            b"OUT ?= build\r\nPROGRAMS := one \\\r\n two # three\r\nPROGRAMS += four\r\n\
+              .PHONY: all\r\nall: $(PROGRAMS)\r\n${PROGRAMS}: main.c\r\n\tcc -o $@ $<\r\n\
+              $(OUT)/%.js: %.ts ; tsc $<\r\nmain.c: config.h\r\n",
+        );
+        let made = ["one", "two", "four", "build/a.js"];
+        for path in made.into_iter().chain(["all", "three", "main.c", "a.js", "config.h"]) {
+            assert_eq!(targets.make(path.as_bytes()), made.contains(&path), "{path}");
+        }
+        assert!(targets.are_inside());
+    }
+
+    #[test]
+    fn a_target_that_is_outside_or_unknown_is_noticed() {
+        let endless = "A = $(A)$(A)$(A)$(A)\n$(A): a\n\ttrue";
+        for text in ["../out: a\n\ttrue", "/out: a ; true", "$(O)/out: a", "include x.mk", endless]
+        {
+            assert!(!Targets::parse(text.as_bytes()).are_inside(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The refusal that names the processes in a command's way, and ending them when asked to.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use bstr::BString;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use sbx_store::{ErrorKind, Fault, IoContext, Result, Task};
+
+use super::Process;
+
+/// From SIGTERM to SIGKILL.
+const GRACE: Duration = Duration::from_secs(5);
+/// Something may be starting them again.
+const MAX_ENDINGS: usize = 5;
+const MAX_NAMED: usize = 5;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{path:?} is in use by {}", Named(processes))]
+pub struct InUse {
+    path: BString,
+    /// Empty when they cannot be seen.
+    processes: Vec<Process>,
+}
+
+pub(crate) struct Named<'a>(pub &'a [Process]);
+
+impl fmt::Display for Named<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let named: Vec<_> = self.0.iter().take(MAX_NAMED).map(Process::to_string).collect();
+        match self.0.len() {
+            0 => write!(f, "a process that this user cannot inspect"),
+            ..=MAX_NAMED => write!(f, "{}", named.join(", ")),
+            count => write!(f, "{} and {} more", named.join(", "), count - MAX_NAMED),
+        }
+    }
+}
+
+impl InUse {
+    pub fn new(path: impl Into<BString>, mut processes: Vec<Process>) -> Self {
+        processes.sort_by_key(|process| process.pid.as_raw_nonzero());
+        processes.dedup();
+        Self { path: path.into(), processes }
+    }
+
+    fn can_be_ended(&self) -> bool {
+        let can = |process: &Process| {
+            !process.is_this_one() && rustix::process::test_kill_process(process.pid).is_ok()
+        };
+        !self.processes.is_empty() && self.processes.iter().all(can)
+    }
+}
+
+impl Fault for InUse {
+    fn kind(&self) -> ErrorKind {
+        ErrorKind::Refused
+    }
+
+    fn hint(&self) -> Option<String> {
+        Some(match self.can_be_ended() {
+            true => "nothing was changed; stop what uses it, or pass --kill to end that".into(),
+            false => "nothing was changed; stop what uses it, then run the command again".into(),
+        })
+    }
+}
+
+/// Runs `verb`. With `kill`, ends the processes that it is refused for, and runs it again: they may
+/// write as they go, and that is saved too.
+pub fn ending_users<T>(task: &Task, kill: bool, verb: impl Fn() -> Result<T>) -> Result<T> {
+    for _ in (0..MAX_ENDINGS).filter(|_| kill) {
+        let result = verb();
+        match result.as_ref().err().and_then(|error| error.fault::<InUse>()) {
+            Some(in_use) if in_use.can_be_ended() => end(task, &in_use.processes)?,
+            _ => return result,
+        }
+    }
+    verb()
+}
+
+fn end(task: &Task, processes: &[Process]) -> Result<()> {
+    let open = |process: &Process| {
+        let handle = pidfd_open(process.pid, PidfdFlags::empty()).ok()?;
+        Process::of(process.pid).filter(|now| now.started == process.started).map(|_| handle)
+    };
+    let handles: Vec<OwnedFd> = processes.iter().filter_map(open).collect();
+    task.warn(format!("ended {}", Named(processes)));
+    for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
+        for (signal, handle) in signals.iter().flat_map(|it| handles.iter().map(move |h| (it, h))) {
+            // It fails only for one that has ended.
+            let _ = pidfd_send_signal(handle, *signal);
+        }
+        let deadline = Instant::now() + GRACE;
+        for handle in &handles {
+            let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+            let wait = || poll(&mut [PollFd::new(handle, PollFlags::IN)], left.as_ref());
+            rustix::io::retry_on_intr(wait).context("wait for", "a process")?;
+        }
+    }
+    Ok(())
+}
