@@ -18,6 +18,7 @@ use sbx_store::{Error, Result, Store, Task, unless_lost};
 pub use snapshot::{ImageInput, SnapshotSource, VmParts};
 
 use crate::host::Owners;
+use crate::relocate::{Home, record_home};
 
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const MAX_AUTHOR_BYTES: usize = 4096;
@@ -60,11 +61,13 @@ pub struct Captured {
     pub unsettled: Vec<BString>,
     /// For how long its programs stood still.
     pub pause: Duration,
+    /// The directory that its files name; by default that of the parent.
+    pub home: Option<Home>,
 }
 
 impl From<Tree> for Captured {
     fn from(tree: Tree) -> Self {
-        Self { tree, machine: None, unsettled: Vec::new(), pause: Duration::ZERO }
+        Self { tree, machine: None, unsettled: Vec::new(), pause: Duration::ZERO, home: None }
     }
 }
 
@@ -180,10 +183,11 @@ impl<'a> Ingest<'a> {
         parents: Vec<CommitId>,
         description: Description,
     ) -> Result<Written> {
-        let mut generation = 0;
-        for parent in &parents {
-            generation = self.store.read_commit(*parent)?.generation.max(generation);
-        }
+        let earlier = parents.iter().map(|parent| self.store.read_commit(*parent));
+        let earlier = earlier.collect::<Result<Vec<_>>>()?;
+        let generation = earlier.iter().map(|parent| parent.generation).max().unwrap_or(0);
+        let mut metadata = description.metadata.clone();
+        record_home(&self.writer, captured.home.as_ref(), &earlier, &captured.tree, &mut metadata)?;
         let commit = Commit {
             tree: captured.tree.clone(),
             parents,
@@ -191,7 +195,7 @@ impl<'a> Ingest<'a> {
             time: description.time.unwrap_or_else(Timestamp::now),
             author: description.author.unwrap_or(self.writer.task().actor()).to_owned(),
             message: description.message.to_owned(),
-            metadata: description.metadata.clone(),
+            metadata,
             machine: captured.machine.clone().filter(|json| !json.is_empty()),
             unsettled: captured.unsettled.clone(),
         };

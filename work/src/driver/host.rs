@@ -17,6 +17,7 @@ use super::{
 };
 use crate::capture::{Capture, Goal, Ingest};
 use crate::host::{self, ApplyOptions, Rewrite, StatCache};
+use crate::relocate;
 
 pub struct HostDriver;
 
@@ -129,9 +130,10 @@ fn delete_files(
         let changes = &diff::trees(&ingest.writer, Some(&present), &empty, &[])?;
         let way = Rewrite { task, dir: &workspace.dir, changes, can_probe: true, is_removal: true }
             .find_way()?;
+        let storable = relocate::as_stored(store, workspace, &ingest.writer, &goal, &present)?;
         if let Some(stored) = &goal.parent
             && let Some(change) =
-                diff::trees(&ingest.writer, Some(&stored.tree), &present, &[])?.pop()
+                diff::trees(&ingest.writer, Some(&stored.tree), &storable, &[])?.pop()
         {
             return Err(Error::ChangedMeanwhile(change.path));
         }

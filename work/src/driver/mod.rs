@@ -15,6 +15,7 @@ pub use self::host::HostDriver;
 pub use self::host_copy::HostCopy;
 pub use crate::builds::Times;
 use crate::capture::Capture;
+use crate::relocate::Relocated;
 
 /// What a verb wants with a working copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,7 +176,11 @@ impl<'a> Request<'a> {
         work: impl FnOnce(&mut dyn WorkingCopy) -> Result<T>,
     ) -> Result<T> {
         let mut result = None;
-        let work: Work = Box::new(|copy| work(copy).map(|value| result = Some(value)));
+        let work: Work = Box::new(|copy| {
+            let value = Relocated::lend(self.store, workspace, purpose, copy, work)?;
+            result = Some(value);
+            Ok(())
+        });
         self.driver(workspace.kind())?.open(self, workspace, purpose, work)?;
         result.ok_or_else(|| workspace.wrong_kind())
     }

@@ -239,6 +239,7 @@ pub fn remove_workspace(
         Removal { workspace: &workspace, delete: options.delete, stored, forget },
     )?;
     interruption::clear(store, &workspace);
+    crate::relocate::forget(store, &workspace);
     Ok(Removed { workspace, saved })
 }
 
