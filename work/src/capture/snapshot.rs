@@ -304,12 +304,7 @@ impl Capture for SnapshotSource<'_> {
             .map(|file| path::join(FILES.as_bytes(), file))
             .collect();
         parts.files = files.map(|files| files.tree);
-        Ok(Captured {
-            pause: Default::default(),
-            tree: parts.write(writer, parent)?,
-            machine: self.machine.clone(),
-            unsettled,
-        })
+        Ok(Captured { machine: self.machine.clone(), unsettled, ..parts.write(writer, parent)?.into() })
     }
 
     fn stored(&mut self, commit: CommitId) {
