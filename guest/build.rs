@@ -8,6 +8,7 @@ use std::process::Command;
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=src");
     println!("cargo:rerun-if-changed=Cargo.toml");
+    println!("cargo:rerun-if-changed=../net/src/inside.rs");
     if env::var_os("CARGO_FEATURE_AGENT").is_some() {
         return Ok(());
     }

@@ -271,6 +271,11 @@ pub struct Process {
 }
 
 impl Process {
+    /// Its output from byte number `next`.
+    pub fn output(&self, next: u64) -> Output {
+        Output { line: self.agent.line(), id: self.id, next }
+    }
+
     /// Its input from byte number `at`. It has one writer at a time.
     pub fn input(&self, at: u64) -> Input {
         Input { line: self.agent.line(), id: self.id, total: at }
@@ -295,7 +300,7 @@ impl Process {
 pub struct Output {
     line: Line,
     id: u64,
-    next: u64,
+    pub next: u64,
 }
 
 impl Output {
@@ -305,15 +310,17 @@ impl Output {
             return Err(Error::Cancelled);
         }
         let reply = self.line.ask(&Request::Read { id: self.id, from: self.next })?;
-        let Reply::Output { from, chunks, exit } = reply else { return Err(Error::Malformed) };
+        let Reply::Output { from, chunks, exit, is_detached } = reply else {
+            return Err(Error::Malformed);
+        };
         let bytes: usize = chunks.iter().map(|chunk| chunk.data.0.len()).sum();
         if bytes > MAX_CHUNK_BYTES || chunks.len() > bytes {
             return Err(Error::Malformed);
-        } else if from != self.next {
+        } else if from < self.next || (from > self.next && !is_detached) {
             return Err(Error::Lost);
         }
-        self.next += bytes as u64;
-        if exit.is_some() {
+        self.next = from.saturating_add(bytes as u64);
+        if exit.is_some() && !is_detached {
             // The result stands even if the sandbox ends now.
             let _ = self.line.tell(&Request::Forget { id: self.id });
         }

@@ -10,8 +10,7 @@ use crate::wire::Bytes;
 pub const VSOCK_PORT: u32 = 1024;
 /// The most data in one `Write`, or in one reply to `Read`.
 pub const MAX_CHUNK_BYTES: usize = 256 << 10;
-/// Output that the agent keeps for one process. Past it, an attached process waits for its reader
-/// and a detached one loses the oldest.
+/// Unread output past which a process waits. A detached one never does, and keeps its last chunk.
 pub const MAX_KEPT_BYTES: usize = 1 << 20;
 /// Processes that the agent knows at once.
 pub const MAX_PROCESSES: usize = 1024;
@@ -31,7 +30,7 @@ wire! {
         /// Its reader is done with it.
         6 => Forget { id: u64 },
         /// Sent after every restore: the readers that the snapshot knew are gone, so every process
-        /// is detached.
+        /// is forgotten, unless it is detached.
         7 => Restored,
         /// After `Done`, the connection carries the bytes of this TCP port on the guest's loopback.
         8 => Connect { port: u16 },
@@ -45,7 +44,7 @@ wire! {
         /// `errno` is 0 if the cause has none.
         1 => Failed { errno: i32, message: String },
         /// `from` is the number of the first byte. `exit` comes only with the last of the output.
-        2 => Output { from: u64, chunks: Vec<Chunk>, exit: Option<Exit> },
+        2 => Output { from: u64, chunks: Vec<Chunk>, exit: Option<Exit>, is_detached: bool },
         /// How much input it has taken in all; `u64::MAX` once it takes no more.
         3 => Written { total: u64 },
     }
@@ -55,7 +54,7 @@ wire! {
     /// Everything with streams is a job, so that copies go on across commits as commands do.
     pub enum Job {
         0 => Run { command: Command },
-        /// Writes a tar archive of `path`, whose entries start with its last name.
+        /// Writes a tar archive of `path`: `.` and a directory's contents, or one file.
         1 => Pack { path: Bytes },
         /// Reads a tar archive into the directory `path`. If `path` is no directory, the archive's
         /// top entry becomes `path`. All then belongs to the user `owner`.

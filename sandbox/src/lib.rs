@@ -1,11 +1,24 @@
 //! Sandboxes made from images: what all kinds share, and the kinds that need no KVM.
 
 mod error;
+mod extract;
 mod files;
+mod folder;
+mod idle;
+mod paths;
+mod run;
 mod runtime;
 mod spec;
 
 pub use error::{SandboxError, from_agent};
+pub use extract::extract;
 pub use files::apply;
-pub use runtime::{Boot, Check, Runtime};
+pub use folder::{agent_program, create_folder, folder, network_of, wake_command};
+pub use idle::Uses;
+pub use paths::{locate, root_in};
+pub use run::{Run, check_run, run};
+pub use runtime::{Boot, Check, Runtime, Runtimes};
 pub use spec::{Settings, Spec};
+
+/// What `/etc/hosts` calls the sandbox itself.
+pub const HOSTNAME: &str = "sandbox";

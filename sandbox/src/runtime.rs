@@ -1,13 +1,13 @@
 //! What a kind of sandbox does beyond its [`Driver`].
 
 use sbx_guest::Agent;
-use sbx_store::history::{Held, Workspace};
+use sbx_store::history::{Held, Kind, Workspace};
 use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::Writer;
 use sbx_store::{Result, Store};
 use sbx_work::driver::{Batch, Driver, NewWorkspace, Request};
 
-use crate::{Settings, Spec};
+use crate::{SandboxError, Settings, Spec};
 
 /// A sandbox to be made from files alone.
 pub struct Boot<'a> {
@@ -21,6 +21,7 @@ pub struct Boot<'a> {
     pub settings: &'a Settings,
     /// For the first commit.
     pub message: &'a str,
+    pub parent: Option<CommitId>,
 }
 
 /// One thing that a kind needs of the host.
@@ -61,6 +62,11 @@ pub trait Runtime: Driver {
     /// `None` unless it is running.
     fn agent(&self, workspace: &Workspace) -> Result<Option<Agent>>;
 
+    /// Whether suspending it would lose something, so that it does not count as idle.
+    fn is_busy(&self, _workspace: &Workspace) -> bool {
+        false
+    }
+
     /// Commits it and ends its processes.
     fn suspend(&self, request: &Request, workspace: &Workspace, message: &str) -> Result<()>;
 
@@ -74,4 +80,13 @@ pub trait Runtime: Driver {
         workspace: &Workspace,
         discard: bool,
     ) -> Result<Option<CommitId>>;
+}
+
+pub trait Runtimes: Sync {
+    /// `None` for a kind that is no sandbox.
+    fn runtime(&self, kind: Kind) -> Option<&dyn Runtime>;
+
+    fn require(&self, kind: Kind) -> Result<&dyn Runtime> {
+        self.runtime(kind).ok_or_else(|| SandboxError::NoSuchKind(kind).into())
+    }
 }

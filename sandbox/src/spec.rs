@@ -28,6 +28,7 @@ pub struct Spec {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
+    pub network: sbx_net::Spec,
     /// Suspend it once it has not been used for this long.
     pub idle: Option<Duration>,
     pub kernel: Option<PathBuf>,
@@ -37,6 +38,17 @@ pub struct Settings {
 }
 
 impl Spec {
+    /// For files that come with no configuration.
+    pub fn bare(kind: Kind) -> Self {
+        let (image, env, user, workdir) = Default::default();
+        Self { kind, image, env, user, workdir, cpus: None, memory_bytes: None, disk_bytes: None }
+    }
+
+    /// What cannot change without a boot.
+    pub(crate) fn shape(&self) -> (Kind, Option<u32>, Option<u64>, Option<u64>) {
+        (self.kind, self.cpus, self.memory_bytes, self.disk_bytes)
+    }
+
     /// `None` for a commit that is not a sandbox's.
     pub fn of(commit: &Commit) -> Option<Self> {
         let mut machine: serde_json::Value = serde_json::from_str(commit.machine.as_ref()?).ok()?;

@@ -29,7 +29,7 @@ mod vms;
 
 pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
-pub use grpc::{Address, ServeOptions, Tls, serve};
+pub use grpc::*;
 pub use rpc::{Rpc, StreamOut, Unary};
 
 /// A client and a server work together only if this is the same in both.

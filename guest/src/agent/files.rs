@@ -23,14 +23,15 @@ pub enum How {
 }
 
 fn about(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::other(format!("{}: {error}", path.display()))
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-pub fn pack(path: &Path, output: File) -> io::Result<()> {
+/// Writes `path` as a tar archive whose top entry is `name`, or `.`.
+pub fn pack(path: &Path, name: Option<&OsStr>, output: impl Write) -> io::Result<()> {
     let mut archive = Builder::new(BufWriter::with_capacity(BUFFER_BYTES, output));
     archive.follow_symlinks(false);
     archive.sparse(false);
-    let name = path.file_name().map_or(Path::new("."), Path::new);
+    let name = name.map_or(Path::new("."), Path::new);
     let mut left = vec![(path.to_owned(), name.to_owned())];
     while let Some((path, name)) = left.pop() {
         let mut add = || {

@@ -55,12 +55,19 @@ pub fn start(id: u64, job: Job, detach: bool) -> io::Result<()> {
     let excess = jobs.iter().filter(|job| is_over(job)).count().saturating_sub(MAX_ENDED);
     jobs.extract_if(.., |job| is_over(job)).take(excess).for_each(drop);
     if jobs.len() >= MAX_PROCESSES {
-        return Err(io::Error::other(format!("it already runs {MAX_PROCESSES} commands")));
+        // Its reader has most likely gone.
+        let oldest = jobs.iter().position(|job| job.1.has_ended());
+        let full = || io::Error::other(format!("it already runs {MAX_PROCESSES} commands"));
+        jobs.remove(oldest.ok_or_else(full)?);
     }
     let path_of = |path: &Bytes| PathBuf::from(text(path));
     let process = match job {
         Job::Run { command } => run(&command, detach)?,
-        Job::Pack { path } => work(move |_, output| files::pack(&path_of(&path), output))?,
+        Job::Pack { path } => work(move |_, output| {
+            let path = path_of(&path);
+            let is_dir = path.symlink_metadata().is_ok_and(|found| found.is_dir());
+            files::pack(&path, path.file_name().filter(|_| !is_dir), output)
+        })?,
         Job::Unpack { path, owner } => {
             let how = How::Copy(User::find(&owner)?);
             work(move |input, _| files::unpack(input, &path_of(&path), &how))?

@@ -4,10 +4,12 @@
 //! sbx-agent              process 1 of a VM, which listens on vsock
 //! sbx-agent unix:PATH    listens there
 //! sbx-agent stdin        accepts from the listening socket that is its stdin
+//! sbx-agent container N  the same, once it has confined itself, to N CPUs unless that is 0
 //! sbx-agent relay PATH   joins its stdin and stdout to the agent that listens at PATH
 //! ```
 
 mod children;
+mod confine;
 mod files;
 mod jobs;
 mod process;
@@ -26,6 +28,7 @@ use std::time::Duration;
 
 use rustix::net::{Shutdown, SocketFlags};
 
+pub use self::files::pack;
 use crate::protocol::{Reply, Request, VSOCK_PORT};
 use crate::{machine, wire};
 
@@ -33,6 +36,9 @@ pub fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let ended = match arguments.as_slice() {
         [mode, path] if mode == "relay" => relay(path),
+        [mode, cpus] if mode == "container" => confine::confine(cpus.parse().unwrap_or(0))
+            .and_then(|()| listen("stdin"))
+            .and_then(serve),
         arguments => listen(arguments.first().map_or("", String::as_str)).and_then(serve),
     };
     ended.map_or_else(

@@ -137,17 +137,23 @@ impl Process {
         if from > lock(&self.state).next {
             return Err(rustix::io::Errno::SRCH.into());
         }
-        self.change(|state| state.give_up_before(from));
+        self.change(|state| state.give_up_before(if state.is_detached { 0 } else { from }));
         let state = self.wait(LONGEST_WAIT, |state| state.next > from || state.is_drained);
-        let mut bytes = 0;
-        let fitting = state.chunks.iter().take_while(|chunk| {
-            bytes += chunk.data.0.len();
-            bytes <= MAX_CHUNK_BYTES
-        });
-        let chunks: Vec<_> = fitting.cloned().collect();
-        let code = state.code.filter(|_| state.is_drained && chunks.len() == state.chunks.len());
+        let from = from.max(state.first);
+        let (mut skip, mut bytes, mut chunks) = ((from - state.first) as usize, 0, Vec::new());
+        for Chunk { is_stderr, data } in &state.chunks {
+            let rest = data.0.get(skip..).unwrap_or_default();
+            if bytes + rest.len() > MAX_CHUNK_BYTES {
+                break;
+            }
+            (skip, bytes) = (skip.saturating_sub(data.0.len()), bytes + rest.len());
+            chunks.extend(
+                (!rest.is_empty()).then(|| Chunk { is_stderr: *is_stderr, data: rest.into() }),
+            );
+        }
+        let code = state.code.filter(|_| state.is_drained && from + bytes as u64 == state.next);
         let exit = code.map(|code| Exit { code, timed_out: state.timed_out });
-        Ok(Reply::Output { from: state.first, chunks, exit })
+        Ok(Reply::Output { from, chunks, exit, is_detached: state.is_detached })
     }
 
     pub fn write(&self, at: u64, data: &[u8], close: bool) -> io::Result<Reply> {

@@ -50,10 +50,26 @@ pub fn open_terminal() -> io::Result<(File, File)> {
     Ok((ours, theirs))
 }
 
+/// A container of a user other than root has a single id, of which others can only be new names.
+pub fn has_one_id() -> bool {
+    fs::read("/proc/self/setgroups").is_ok_and(|it| it.starts_with(b"deny"))
+}
+
+pub fn filter_calls(filter: &mut [libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the kernel copies the program, which points to that many instructions.
+    check(unsafe {
+        libc::prctl(
+            libc::PR_SET_SECCOMP,
+            libc::SECCOMP_MODE_FILTER as libc::c_ulong,
+            &raw const program,
+        )
+    })
+}
+
 /// Has `command` start in a session of its own, as `user`.
 pub fn prepare(command: &mut Command, user: Option<&User>, has_terminal: bool) {
-    // A container of a user other than root has a single id, so others can only be its new name.
-    let has_one_id = fs::read("/proc/self/setgroups").is_ok_and(|it| it.starts_with(b"deny"));
+    let has_one_id = has_one_id();
     let renamed = user.filter(|user| has_one_id && (user.uid, user.gid) != (0, 0));
     let maps = renamed.map(|user| [user.uid, user.gid].map(|id| format!("{id} 0 1")));
     let ids = user.filter(|_| !has_one_id).map(|user| {
@@ -62,6 +78,8 @@ pub fn prepare(command: &mut Command, user: Option<&User>, has_terminal: bool) {
     });
     let in_child = move || {
         rustix::process::setsid()?;
+        rustix::process::umask(Mode::WGRP | Mode::WOTH);
+        reset_signals();
         if has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
@@ -81,6 +99,17 @@ pub fn prepare(command: &mut Command, user: Option<&User>, has_terminal: bool) {
     };
     // SAFETY: the closure makes system calls, and neither allocates nor takes a lock.
     unsafe { command.pre_exec(in_child) };
+}
+
+/// The agent has whatever the host's programs had blocked or ignored.
+fn reset_signals() {
+    // SAFETY: an all-zero set is the empty one, and the default action has no handler to be unsound.
+    unsafe {
+        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), null_mut());
+        for signal in 1..32 {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+    }
 }
 
 fn write(path: &CStr, text: &str) -> rustix::io::Result<()> {

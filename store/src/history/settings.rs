@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Store;
+use super::{Kind, Store};
 use crate::storage::{Lookup, Table, key};
 use crate::{Error, Result};
 
@@ -19,6 +19,11 @@ pub struct Setting {
 impl Setting {
     pub const UNDO_WINDOW: Self =
         Self { key: "undo-window", default: "30d", check: |value| parse_duration(value).map(drop) };
+    pub const SANDBOX_KIND: Self = Self {
+        key: "sandbox-kind",
+        default: "vm",
+        check: |value| Kind::of_sandbox(value).map(drop),
+    };
 }
 
 /// Such as `90s`, `2h 30m` or `30 days`.

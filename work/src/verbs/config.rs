@@ -8,7 +8,7 @@ use sbx_store::{Error, Result, Store, Task};
 
 fn settings(store: &Store) -> impl Iterator<Item = &'static Setting> {
     let of_features = store.features.iter().flat_map(|feature| feature.settings);
-    [&Setting::UNDO_WINDOW].into_iter().chain(of_features)
+    [&Setting::UNDO_WINDOW, &Setting::SANDBOX_KIND].into_iter().chain(of_features)
 }
 
 fn setting_named(store: &Store, name: &str) -> Result<&'static Setting> {
