@@ -66,6 +66,11 @@ pub trait WorkingCopy: Capture {
         to: &Held,
         options: RestoreOptions,
     ) -> Result<bool>;
+
+    /// Has a running machine change its own files as `to` differs from `from`, and go on.
+    fn edit_guest(&mut self, _: &dyn Objects, _from: &Tree, _to: &Tree) -> Result<()> {
+        Err(sbx_store::Error::invalid("workspace", "", "it has no guest"))
+    }
 }
 
 pub type Work<'a> = Box<dyn FnOnce(&mut dyn WorkingCopy) -> Result<()> + 'a>;
