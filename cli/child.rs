@@ -1,17 +1,21 @@
 //! Running a command as if it had been started in our place.
 
-use std::ffi::{CString, OsString};
-use std::os::unix::ffi::OsStringExt;
+pub mod stand_in;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::libc::SI_KERNEL;
-use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
 use nix::sys::signal::{self, SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpid, getsid};
 use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid};
+
+use self::stand_in::StandIn;
 
 const PASSED_ON: [Signal; 7] = [
     Signal::SIGHUP,
@@ -37,6 +41,7 @@ pub struct Supervisor {
     stage: Arc<Mutex<Stage>>,
     original_mask: SigSet,
     original_file_limit: Rlimit,
+    pub stand_in: StandIn,
 }
 
 impl Supervisor {
@@ -64,15 +69,10 @@ impl Supervisor {
                 }
             }
         });
-        let supervisor =
-            Self { stage, original_mask, original_file_limit: getrlimit(Resource::Nofile) };
-        supervisor.limit_files(supervisor.original_file_limit.maximum);
-        Ok(supervisor)
-    }
-
-    /// A commit wants all the descriptors that it can get, and the command what it was given.
-    fn limit_files(&self, current: Option<u64>) {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..self.original_file_limit });
+        // A commit wants all the descriptors that it can get, and the command what it was given.
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        Ok(Self { stage, original_mask, original_file_limit: limit, stand_in: StandIn::default() })
     }
 
     /// Hands the signals that come during `work` to `to`, for a command that runs elsewhere.
@@ -86,42 +86,31 @@ impl Supervisor {
 
     /// Returns the exit code as a shell gives it: 128 + N for signal N.
     pub fn run(&self, command: &[OsString]) -> nix::Result<u8> {
-        let c_string = |bytes: Vec<u8>| CString::new(bytes).map_err(|_| Errno::EINVAL);
-        let arguments = command.iter().map(|word| c_string(word.clone().into_vec()));
-        let arguments = arguments.collect::<nix::Result<Vec<_>>>()?;
-        let variables = std::env::vars_os()
-            .map(|(name, value)| c_string([name.into_vec(), value.into_vec()].join(&b'=')));
-        let variables = variables.collect::<nix::Result<Vec<_>>>()?;
-        let mut attributes = PosixSpawnAttr::init()?;
-        attributes.set_flags(
-            PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF,
-        )?;
-        attributes.set_sigmask(&self.original_mask)?;
-        // Rust programs ignore it.
-        attributes.set_sigdefault(&SigSet::from(Signal::SIGPIPE))?;
-
         let stage = || self.stage.lock().unwrap_or_else(PoisonError::into_inner);
         let mut starting = stage();
-        let (program, actions) =
-            (arguments.first().ok_or(Errno::ENOENT)?, PosixSpawnFileActions::init()?);
-        self.limit_files(self.original_file_limit.current);
-        let child = match posix_spawnp(program, &actions, &attributes, &arguments, &variables) {
-            // As `execvp` has it, a script without `#!` is for the shell.
-            Err(Errno::ENOEXEC) => {
-                let shell = [c"/bin/sh", c"-c", c"exec \"$0\" \"$@\""].map(CString::from);
-                posix_spawnp(
-                    &shell[0],
-                    &actions,
-                    &attributes,
-                    &[&shell[..], &arguments].concat(),
-                    &variables,
-                )?
-            }
-            spawned => spawned?,
+        let (program, arguments) = command.split_first().ok_or(Errno::ENOENT)?;
+        let (mask, file_limit) = (self.original_mask, self.original_file_limit);
+        let prepared = || {
+            let mut command = Command::new(program);
+            command.args(arguments);
+            let inherit = move || {
+                setrlimit(Resource::Nofile, file_limit)?;
+                Ok(mask.thread_set_mask()?)
+            };
+            // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+            #[allow(unsafe_code)]
+            unsafe {
+                command.pre_exec(inherit)
+            };
+            command
         };
+        let child = self
+            .stand_in
+            .spawn(prepared, |mut command| command.spawn())
+            .map_err(|error| Errno::try_from(error).unwrap_or(Errno::EINVAL))?;
+        let child = Pid::from_raw(child.id() as i32);
         *starting = Stage::Running(child);
         drop(starting);
-        self.limit_files(self.original_file_limit.maximum);
 
         // It is never reaped here, so its id cannot pass to another process while signals go to it.
         let pid = rustix::process::Pid::from_raw(child.as_raw()).ok_or(Errno::ECHILD)?;

@@ -4,17 +4,21 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, fmt, io};
 
 use rustix::process::{Pid, Signal, kill_process_group};
-use sbx_proto::{BisectReply, CheckoutRequest, RemoveWorkspaceRequest, RollbackRequest, Scope};
+use sbx_proto::{
+    BisectReply, CheckoutRequest, RemoveWorkspaceRequest, RollbackRequest, Scope, StatusRequest,
+};
 use sbx_server::Error;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{self, SignalKind};
 
+use crate::child::stand_in::StandIn;
 use crate::context::{Context, bytes};
 use crate::failure::{Failure, Result};
 use crate::text::short;
@@ -90,11 +94,14 @@ impl<'a> Scratch<'a> {
 
     pub fn test(&mut self, id: &str) -> Result<Verdict> {
         self.check_out(id)?;
+        let scope = Some(Scope { dir: bytes(self.dir()), ..Scope::default() });
+        let status = self.cx.call(StatusRequest { scope, max_changes: 1 })?;
+        let stand_in = StandIn::of(&status.workspace.unwrap_or_default());
         let dir = self.dir().join(&self.subdir);
         if !dir.is_dir() {
             return Ok(Verdict::Skipped);
         }
-        let run = supervise(self.command, &dir, id, &mut self.stops);
+        let run = supervise(self.command, &dir, id, &stand_in, &mut self.stops);
         match self.runtime.block_on(run) {
             Ok(Ending::Exited(status)) if status.success() => Ok(Verdict::Good),
             Ok(Ending::Exited(status)) if status.code() == Some(SKIP_CODE) => Ok(Verdict::Skipped),
@@ -116,10 +123,17 @@ impl<'a> Scratch<'a> {
         if std::mem::replace(&mut self.is_checked_out, true) {
             let scope = Some(Scope { dir, ..scope });
             let (exact, discard) = (true, true);
-            self.cx.call(RollbackRequest { scope, rev, exact, discard, ..Default::default() })?;
+            self.cx.call(RollbackRequest {
+                scope,
+                rev,
+                exact,
+                discard,
+                kill: true,
+                ..Default::default()
+            })?;
         } else {
             self.cx.call(CheckoutRequest {
-                scope: Some(scope),
+                scope: self.cx.scope().map(|own| Scope { dir: own.dir, ..scope }),
                 rev,
                 to: dir,
                 ..Default::default()
@@ -133,8 +147,13 @@ impl Drop for Scratch<'_> {
     fn drop(&mut self) {
         if self.dir().exists() {
             let dir = bytes(self.dir());
-            let request =
-                RemoveWorkspaceRequest { dir, delete: true, discard: true, ..Default::default() };
+            let request = RemoveWorkspaceRequest {
+                dir,
+                delete: true,
+                discard: true,
+                kill: true,
+                ..Default::default()
+            };
             if let Err(failure) = self.cx.call(request) {
                 failure.report(self.cx.json);
             }
@@ -152,17 +171,16 @@ async fn supervise(
     command: &[OsString],
     dir: &Path,
     id: &str,
+    stand_in: &StandIn,
     [int, term, hup]: &mut [unix::Signal; 3],
 ) -> io::Result<Ending> {
-    let mut child = tokio::process::Command::new(&command[0])
-        .args(&command[1..])
-        .current_dir(dir)
-        .env("PWD", dir)
-        .env("SBX_COMMIT", id)
-        .stdin(Stdio::null())
-        .stdout(io::stderr())
-        .process_group(0)
-        .spawn()?;
+    let prepared = || {
+        let mut prepared = Command::new(&command[0]);
+        prepared.args(&command[1..]).current_dir(dir).env("PWD", dir).env("SBX_COMMIT", id);
+        prepared.stdin(Stdio::null()).stdout(io::stderr()).process_group(0);
+        prepared
+    };
+    let mut child = stand_in.spawn(prepared, |it| tokio::process::Command::from(it).spawn())?;
     let group = child.id().and_then(|id| Pid::from_raw(id as i32));
     let ending = tokio::select! {
         biased;

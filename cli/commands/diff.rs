@@ -33,7 +33,7 @@ pub struct Args {
     /// Print only a letter and the path
     #[arg(long, conflicts_with = "stat")]
     name_status: bool,
-    /// Also show changes of mtime alone, and each path inside .git
+    /// Also show changes of mtime alone, each path inside .git, and each that .gitignore covers
     #[arg(long)]
     all: bool,
     /// Compare only these paths
@@ -52,6 +52,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
         () if args.name_status || (cx.quiet && !cx.json) => DiffDetail::Names,
         () => DiffDetail::Patch,
     };
+    // Scripts read these forms, and get every path.
+    let folds = !args.all && !cx.json && !cx.quiet;
     let request = DiffRequest {
         scope: cx.scope(),
         old: from,
@@ -59,14 +61,15 @@ pub fn run(cx: &Context, args: Args) -> Result {
         paths: args.paths.into_iter().map(bytes).collect(),
         detail: detail.into(),
         all: args.all,
-        ..DiffRequest::default()
+        skip_generated: folds,
     };
-    let mut whole = DiffReply::default();
+    let (mut whole, mut generated) = (DiffReply::default(), 0);
     cx.stream(request, |mut part| {
         whole.patch_start.append(&mut part.patch_start);
         if let Some(first) = part.changes.first_mut() {
             first.patch.splice(..0, whole.patch_start.drain(..));
         }
+        generated += part.changes.extract_if(.., |change| folds && change.generated).count() as u64;
         if cx.json || args.stat {
             whole.changes.append(&mut part.changes);
             whole.warnings.append(&mut part.warnings);
@@ -83,7 +86,10 @@ pub fn run(cx: &Context, args: Args) -> Result {
                 .try_for_each(|change| writeln!(out, "{}", changes::path(change))),
         })
     })?;
-    cx.print_with(&whole, |out| write_stat(out, &whole.changes))
+    cx.print_with(&whole, |out| {
+        write_stat(out, &whole.changes)?;
+        changes::write_generated(out, generated)
+    })
 }
 
 fn write_patch(out: &mut Output, change: &Change) -> io::Result<()> {

@@ -8,6 +8,7 @@ use sbx_proto::{CommitRequest, RollbackRequest, StatusRequest};
 use sbx_server::Error;
 
 use crate::child::Supervisor;
+use crate::child::stand_in::StandIn;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::parse;
@@ -64,7 +65,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
 }
 
 fn step(cx: &Context, args: &Args) -> Result<u8> {
-    let supervisor = Supervisor::start()
+    let mut supervisor = Supervisor::start()
         .map_err(|errno| Error::failed(format!("cannot watch for signals: {}", errno.desc())))?;
     let text = command_line(&args.command);
     let request = CommitRequest {
@@ -73,7 +74,7 @@ fn step(cx: &Context, args: &Args) -> Result<u8> {
         allow_changing: args.allow_changing,
         ..CommitRequest::default()
     };
-    let before = prepare(cx, args, &request, &text)?;
+    let before = prepare(cx, args, &request, &text, &mut supervisor)?;
 
     let dir = cx.host_path(".")?;
     std::env::set_current_dir(OsStr::from_bytes(&dir))
@@ -145,7 +146,13 @@ fn step(cx: &Context, args: &Args) -> Result<u8> {
 }
 
 /// Finds whatever would stop the commit before the command runs. Returns the state to go back to.
-fn prepare(cx: &Context, args: &Args, request: &CommitRequest, text: &str) -> Result<String> {
+fn prepare(
+    cx: &Context,
+    args: &Args,
+    request: &CommitRequest,
+    text: &str,
+    supervisor: &mut Supervisor,
+) -> Result<String> {
     if let Some((key, _)) = args.meta.iter().find(|(key, _)| key.contains(char::is_control)) {
         return Err(
             Error::invalid(format!("the metadata key {key:?} holds a control character")).into()
@@ -153,6 +160,7 @@ fn prepare(cx: &Context, args: &Args, request: &CommitRequest, text: &str) -> Re
     }
     let status = cx.call(StatusRequest { scope: cx.scope(), max_changes: 1 })?;
     let workspace = status.workspace.unwrap_or_default();
+    supervisor.stand_in = StandIn::of(&workspace);
     let is_ready =
         status.clean && !workspace.branch.is_empty() && status.branch_tip == workspace.head;
     if is_ready && !(workspace.head.is_empty() && args.rollback_on_failure) {

@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long = "continue", conflicts_with_all = ["rev", "paths", "dry_run", "no_ff", "save"])]
     finish: bool,
     /// Give up, and keep what the workspace holds as a safety commit
-    #[arg(long, conflicts_with_all = ["rev", "finish", "no_ff", "Shared"])]
+    #[arg(long, conflicts_with_all = ["rev", "finish", "no_ff", "message", "meta", "author", "ours", "theirs", "dry_run", "save", "touch", "expect", "paths"])]
     abort: bool,
     /// Make a commit even where the branch could just move on, as -m and --meta do
     #[arg(long)]
@@ -67,9 +67,12 @@ pub struct Shared {
     /// Set unsaved work aside as a safety commit instead of refusing
     #[arg(long)]
     save: bool,
-    /// Give rewritten files the present time, so that make notices them
+    /// Give rewritten files the present time, build output included
     #[arg(long)]
     touch: bool,
+    /// End the processes that are in the way
+    #[arg(long)]
+    kill: bool,
     /// Refuse unless the branch is at REV
     #[arg(long, value_name = "REV", value_parser = parse::revision)]
     expect: Option<String>,
@@ -101,6 +104,7 @@ impl Shared {
             expect: self.expect.clone().unwrap_or_default(),
             save: self.save,
             touch: self.touch,
+            kill: self.kill,
         })
     }
 }
@@ -116,7 +120,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
             dry_run: shared.dry_run,
             no_fast_forward: args.no_ff,
         })?,
-        None if args.abort => cx.call(AbortMergeRequest { scope })?,
+        None if args.abort => cx.call(AbortMergeRequest { scope, kill: shared.kill })?,
         None => cx.call(ContinueMergeRequest { scope, options: shared.options() })?,
     };
     report(cx, "merge", &reply, shared.dry_run)
@@ -146,8 +150,12 @@ pub fn report(cx: &Context, command: &str, reply: &MergeReply, dry_run: bool) ->
 
 fn describe(out: &mut Output, command: &str, reply: &MergeReply, dry_run: bool) -> io::Result<()> {
     if dry_run {
-        changes::write_names(out, &reply.changes)?;
-        write_rest(out, reply.change_count, reply.changes.len(), "change")?;
+        let sources: Vec<_> = reply.changes.iter().filter(|change| !change.generated).collect();
+        changes::write_names(out, sources.iter().copied())?;
+        write_rest(out, reply.change_count - reply.generated_count, sources.len(), "change")?;
+        if reply.generated_count > 0 {
+            writeln!(out, "# {}", count(reply.generated_count, "generated path"))?;
+        }
     }
     for note in &reply.notes {
         writeln!(out, "{}", Text(note))?;

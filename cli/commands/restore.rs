@@ -32,9 +32,12 @@ pub struct Args {
     /// into a VM's disk
     #[arg(long, value_name = "DIR")]
     to: Option<PathBuf>,
-    /// Give rewritten files the present time, so that make notices them
+    /// Give rewritten files the present time, build output included
     #[arg(long, conflicts_with = "to")]
     touch: bool,
+    /// End the processes that are in the way
+    #[arg(long, conflicts_with = "to")]
+    kill: bool,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
@@ -44,6 +47,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         paths: args.paths.into_iter().map(bytes).collect(),
         to: cx.optional_host_path(args.to)?,
         touch: args.touch,
+        kill: args.kill,
     })?;
     cx.note_saved(&reply.saved)?;
     cx.print(&reply, &reply.id, |out| {

@@ -22,6 +22,9 @@ pub struct Args {
     /// The commit [default: HEAD, or the branch]
     #[arg(value_parser = parse::revision)]
     rev: Option<String>,
+    /// Also list each generated path, which is one that .gitignore covers
+    #[arg(long)]
+    all: bool,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
@@ -48,9 +51,10 @@ pub fn run(cx: &Context, args: Args) -> Result {
         }
         if !reply.changes.is_empty() {
             writeln!(out)?;
-            changes::write_names(out, &reply.changes)?;
+            changes::write_folded(out, &reply.changes, reply.generated_count, args.all)?;
         }
-        if reply.truncated {
+        // Generated paths are the first to be left out.
+        if reply.truncated && (args.all || !reply.changes.iter().any(|change| change.generated)) {
             let id = short(&commit.id);
             match commit.parents.first() {
                 Some(_) => {

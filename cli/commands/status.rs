@@ -17,9 +17,13 @@ use crate::text::{Text, count, short};
 Examples:
   sbx status
   test -z \"$(sbx -C /srv/sandbox status -q)\" && echo clean")]
-pub struct Args {}
+pub struct Args {
+    /// Also list each generated path, which is one that .gitignore covers
+    #[arg(long)]
+    all: bool,
+}
 
-pub fn run(cx: &Context, _: Args) -> Result {
+pub fn run(cx: &Context, args: Args) -> Result {
     let reply = cx.call(StatusRequest { scope: cx.scope(), max_changes: u32::MAX })?;
     cx.print_with(&reply, |out| {
         if !cx.quiet {
@@ -31,7 +35,7 @@ pub fn run(cx: &Context, _: Args) -> Result {
         }
         let open: HashSet<_> = reply.conflicts.iter().map(|conflict| &conflict.path).collect();
         let settled = reply.changes.iter().filter(|change| !open.contains(&change.path));
-        changes::write_names(out, settled)?;
+        changes::write_folded(out, settled, reply.generated_count, args.all)?;
         if reply.clean && !cx.quiet {
             writeln!(out, "Nothing to commit")?;
         }

@@ -2,14 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use rmcp::schemars::{self, JsonSchema};
+use rmcp::schemars::transform::RecursiveTransform;
+use rmcp::schemars::{self, JsonSchema, Schema};
 use serde::Deserialize;
+use serde_json::Value;
+
+/// Some models' APIs refuse a list of types, or a null in an enum. An argument can be left out anyway.
+fn without_null(schema: &mut Schema) {
+    if let Some(Value::Array(types)) = schema.get("type")
+        && let Some(only) = types.iter().find(|name| *name != "null").cloned()
+    {
+        schema.insert("type".into(), only);
+    }
+    if let Some(Value::Array(values)) = schema.get_mut("enum") {
+        values.retain(|value| !value.is_null());
+    }
+}
 
 /// A misspelt argument must not be taken for a default, least of all in a rollback.
 macro_rules! arguments {
     ($($name:ident { $($fields:tt)* })*) => {$(
         #[derive(Deserialize, JsonSchema)]
         #[serde(deny_unknown_fields)]
+        #[schemars(transform = RecursiveTransform(without_null))]
         pub struct $name {
             /// Act in this fork, such as "try/2", instead of the main workspace.
             pub fork: Option<String>,
@@ -47,7 +62,7 @@ arguments! {
         pub old: Option<String>,
         /// A revision; the workspace by default.
         pub new: Option<String>,
-        /// Only these files and directories.
+        /// Only these files and directories. Name a generated one to see it.
         #[serde(default)]
         pub paths: Vec<String>,
         /// Leave out the patch.
@@ -77,6 +92,9 @@ arguments! {
         /// Only report what would change or conflict.
         #[serde(default)]
         pub dry_run: bool,
+        /// End the processes that are in the way, such as one that has a database open.
+        #[serde(default)]
+        pub kill: bool,
     }
     Rollback {
         /// By default HEAD, which only sets unsaved work aside.
@@ -84,6 +102,14 @@ arguments! {
         /// Only report what would change.
         #[serde(default)]
         pub dry_run: bool,
+        /// End the processes that are in the way, such as one that has a database open.
+        #[serde(default)]
+        pub kill: bool,
+    }
+    Undo {
+        /// End the processes that are in the way, such as one that has a database open.
+        #[serde(default)]
+        pub kill: bool,
     }
 }
 

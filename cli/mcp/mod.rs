@@ -142,7 +142,7 @@ impl Server {
 
     /// Reverse the workspace's last commit, merge or rollback. Repeat to go further back.
     #[tool]
-    async fn undo(&self, Parameters(arguments): Parameters<arguments::Place>) -> CallToolResult {
+    async fn undo(&self, Parameters(arguments): Parameters<arguments::Undo>) -> CallToolResult {
         self.call(Session::undo, arguments).await
     }
 }
@@ -151,6 +151,7 @@ impl Server {
     name = "sbx",
     instructions = "Version control for a whole sandbox. Commit before and after risky steps; fork to try \
     several things, commit in each fork, and merge the best. A revision is a branch, a tag, HEAD or a commit id, \
-    optionally followed by ~N. A result with \"truncated\" left something out: ask for less."
+    optionally followed by ~N. A result with \"truncated\" left something out: ask for less. \
+    Changes to paths that .gitignore covers are only counted, as \"generated\"."
 )]
 impl ServerHandler for Server {}

@@ -37,7 +37,7 @@ fn change(change: &Change) -> Value {
 }
 
 fn changes(all: &[Change]) -> Value {
-    all.iter().take(MAX_ITEMS + 1).map(change).collect()
+    all.iter().filter(|change| !change.generated).take(MAX_ITEMS + 1).map(change).collect()
 }
 
 fn paths(typed: Vec<String>) -> Vec<Vec<u8>> {
@@ -109,6 +109,7 @@ impl Session {
             "head": workspace.head,
             "clean": reply.clean,
             "changes": changes(&reply.changes),
+            "generated": reply.generated_count,
             "merging": reply.merging,
             "conflicts": conflicts.collect::<Value>(),
             "warnings": reply.warnings,
@@ -169,10 +170,13 @@ impl Session {
             scope,
             paths: paths(arguments.paths),
             detail: if arguments.names_only { DiffDetail::Names } else { DiffDetail::Patch }.into(),
+            skip_generated: true,
             ..Default::default()
         };
         let (mut listed, mut patch, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
-        let streamed = self.client.stream(request, |reply| {
+        let mut generated = 0;
+        let streamed = self.client.stream(request, |mut reply| {
+            generated += reply.changes.extract_if(.., |change| change.generated).count();
             warnings.extend(reply.warnings);
             listed.extend(reply.changes.iter().map(change));
             for piece in [&reply.patch_start]
@@ -185,9 +189,9 @@ impl Session {
             if listed.len() > MAX_ITEMS { Err(Failure::Exit(0)) } else { Ok(()) }
         });
         match streamed {
-            Ok(()) | Err(Failure::Exit(_)) => {
-                Ok(json!({ "changes": listed, "patch": text(&patch), "warnings": warnings }))
-            }
+            Ok(()) | Err(Failure::Exit(_)) => Ok(
+                json!({ "changes": listed, "generated": generated, "patch": text(&patch), "warnings": warnings }),
+            ),
             Err(failure) => Err(failure),
         }
     }
@@ -246,6 +250,7 @@ impl Session {
             message: arguments.message.unwrap_or_default(),
             ours: everything(Side::Ours),
             theirs: everything(Side::Theirs),
+            kill: arguments.kill,
             ..Default::default()
         });
         let (rev, paths, dry_run) =
@@ -268,7 +273,9 @@ impl Session {
             Some(Ending::Continue) => {
                 self.client.call(proto::ContinueMergeRequest { scope, options })?
             }
-            Some(Ending::Abort) => self.client.call(proto::AbortMergeRequest { scope })?,
+            Some(Ending::Abort) => {
+                self.client.call(proto::AbortMergeRequest { scope, kill: arguments.kill })?
+            }
         };
         let conflicts = reply.conflicts.iter().map(|conflict| {
             let [ours, theirs] = [&conflict.ours, &conflict.theirs].map(|side| side.as_ref().map(|entry| text(&entry.path)));
@@ -279,6 +286,7 @@ impl Session {
             "id": reply.id,
             "conflicts": conflicts.collect::<Value>(),
             "changes": changes(&reply.changes),
+            "generated": reply.generated_count,
             "notes": reply.notes,
             "saved": reply.saved,
             "warnings": reply.warnings,
@@ -292,6 +300,7 @@ impl Session {
             scope,
             rev,
             dry_run: arguments.dry_run,
+            kill: arguments.kill,
             ..Default::default()
         })?;
         let mut result = json!({ "id": reply.id, "previous": reply.previous, "saved": reply.saved, "warnings": reply.warnings });
@@ -301,9 +310,10 @@ impl Session {
         Ok(result)
     }
 
-    pub fn undo(&self, arguments: arguments::Place) -> Result<Value> {
+    pub fn undo(&self, arguments: arguments::Undo) -> Result<Value> {
         let reply = self.client.call(proto::UndoRequest {
             scope: self.scope(arguments.fork)?,
+            kill: arguments.kill,
             ..Default::default()
         })?;
         let undone = reply.undone.unwrap_or_default();

@@ -24,6 +24,25 @@ pub fn write_names<'a>(
     Ok(())
 }
 
+/// The line that stands for the changes to generated paths, if there are any.
+pub fn write_generated(out: &mut Output, paths: u64) -> io::Result<()> {
+    match paths {
+        0 => Ok(()),
+        _ => writeln!(out, "# {} changed (--all lists them)", count(paths, "generated path")),
+    }
+}
+
+/// [`write_names`], with one line for the `generated` paths unless `all` are wanted.
+pub fn write_folded<'a>(
+    out: &mut Output,
+    changes: impl IntoIterator<Item = &'a Change>,
+    generated: u64,
+    all: bool,
+) -> io::Result<()> {
+    write_names(out, changes.into_iter().filter(|change| all || !change.generated))?;
+    write_generated(out, if all { 0 } else { generated })
+}
+
 /// The escaped path. A directory's ends in a slash.
 pub fn path(change: &Change) -> String {
     let entry = change.new.as_ref().or(change.old.as_ref());

@@ -61,9 +61,11 @@ fn a_side_settles_only_the_conflicts_whether_chosen_before_or_after() {
         let ws = &forked.ours;
         let winner = if side == "ours" { ws.snapshot() } else { forked.theirs.snapshot() };
         let winner = winner.without("text").without_mtimes();
-        for script in ["sbx merge side/1 --SIDE", "! sbx merge side/1; sbx merge --continue --SIDE"]
-        {
-            ws.sh(&script.replace("SIDE", side));
+        for merge in ["merge side/1", "merge --continue"] {
+            if merge.ends_with("--continue") {
+                ws.sbx("merge side/1").fails(exit::REFUSED);
+            }
+            ws.sbx(&format!("{merge} --{side}")).ok();
             assert_eq!(ws.read("text"), format!("clean\n2\n3\n4\n{side}\n6\n7\n8\nalso\n"));
             ws.snapshot().without("text").without_mtimes().assert_eq(&winner);
             assert_eq!((parents(ws).len(), ws.sbx("status -q").ok()), (2, String::new()));
@@ -97,7 +99,8 @@ fn globs_settle_some_and_edits_by_hand_are_kept() {
 fn undo_walks_back_through_a_merge() {
     let forked = Forked::new("echo 0 > a", "echo 1 > a", "echo 2 > a; echo new > b");
     let (ws, before) = (&forked.ours, forked.ours.snapshot());
-    ws.sh("! sbx merge side/1; echo 3 > a; sbx merge --continue; sbx undo");
+    ws.sbx("merge side/1").fails(exit::REFUSED);
+    ws.sh("echo 3 > a; sbx merge --continue; sbx undo");
     assert_eq!(ws.sbx("status").json()["merging"], id_of(ws, "side/1"));
     ws.sbx("undo").ok();
     ws.snapshot().assert_eq(&before);
@@ -107,7 +110,9 @@ fn undo_walks_back_through_a_merge() {
 #[test]
 fn a_file_may_hold_lines_like_markers_of_its_own() {
     let forked = Forked::new("(echo '<<<<<<< HEAD'; seq 5) > a", "echo 1 >> a", "echo 2 >> a");
-    forked.ours.sh("! sbx merge side/1; if sbx merge --continue; then exit 1; fi; sed -i '7,$d' a; sbx merge --continue");
+    forked.ours.sbx("merge side/1").fails(exit::REFUSED);
+    forked.ours.sbx("merge --continue").fails(exit::REFUSED);
+    forked.ours.sh("sed -i '7,$d' a; sbx merge --continue");
 }
 
 #[test]

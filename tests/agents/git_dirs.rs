@@ -109,7 +109,6 @@ fn reverting_a_step_that_committed_leaves_a_sound_repository() {
 }
 
 #[test]
-#[ignore = "needs git 2.45 or later first on PATH"]
 fn refs_in_tables_merge_as_those_in_files_do() {
     for hash in ["sha1", "sha256"] {
         // Enough refs for a table to have several blocks.
@@ -118,10 +117,11 @@ fn refs_in_tables_merge_as_those_in_files_do() {
              seq 400 | sed 's|.*|create refs/tags/many-& HEAD|' | git update-ref --stdin"
         );
         let env = new_env();
-        env.call("sh")
-            .args(["-c", "ln -s $(command -v git) home/bin/git"])
-            .env("PATH", std::env::var_os("PATH").unwrap())
-            .ok();
+        // Tables came with git 2.45, and the system's own may be older.
+        env.sh("for git in $(type -ap git); do
+                 $git init -q --ref-format=reftable probe && exec ln -s $git home/bin/git
+             done
+             echo 'no git has tables; run `scripts/deps test`' >&2; exit 1");
         let forked = Forked::in_env(
             env,
             &base,
@@ -133,6 +133,25 @@ fn refs_in_tables_merge_as_those_in_files_do() {
         assert_eq!(
             forked.ours.sh("git branch --format='%(refname:short)' | xargs; git tag | wc -l; git log -1 --format=%s v1"),
             format!("main new sbx/main-{short}\n401\ntheirs\n")
+        );
+    }
+}
+
+#[test]
+fn history_that_either_side_fetched_stays_whole() {
+    let base =
+        "git init -q ../up; for n in 1 2 3 4; do git -C ../up commit -q --allow-empty -m $n; done
+                git clone -q --depth 1 file://$PWD/../up .";
+    for (ours, theirs, commits) in [
+        ("git fetch -q --unshallow", "git branch x", "4\n"),
+        ("git branch x", "git fetch -q --unshallow", "4\n"),
+        ("git fetch -q --deepen 1", "git fetch -q --unshallow", "4\n"),
+        ("git branch x", "git fetch -q --deepen 1", "2\n"),
+    ] {
+        let forked = Forked::new(base, ours, theirs);
+        assert_eq!(
+            forked.ours.sh("sbx merge side/1 >&2; git fsck >&2; git rev-list --count HEAD"),
+            commits
         );
     }
 }

@@ -112,7 +112,7 @@ async fn a_token_merges_only_what_it_may_write_and_names_no_host_path() {
         rev: "main".into(),
         paths: vec!["a".into()],
         to,
-        touch: false,
+        ..RestoreRequest::default()
     };
     assert_eq!(writer.restore(restore).await.unwrap_err().code(), Code::PermissionDenied);
 }

@@ -5,6 +5,7 @@ mod common;
 
 mod conflicts;
 mod exec;
+mod generated;
 mod git_dirs;
 mod grpc;
 mod guide;
@@ -13,6 +14,7 @@ mod mcp;
 mod merge;
 mod moved_dirs;
 mod oracle;
+mod relocation;
 mod restore;
 
 use common::{Dir, TestEnv, Workspace, exit};

@@ -57,6 +57,18 @@ async def history(session: ClientSession) -> None:
     assert file.read_text() == "unsaved\n"
 
 
+async def generated(session: ClientSession) -> None:
+    Path(".gitignore").write_text("build/\n")
+    Path("build").mkdir()
+    for number in range(300):
+        Path(f"build/{number}").write_text("output\n")
+    for tool in ("status", "diff"):
+        result = await call(session, tool)
+        assert [change["path"] for change in result["changes"]] == [".gitignore", "a"]
+        assert result["generated"] == 301 and "truncated" not in result
+    assert "+output" in (await call(session, "diff", paths=["build/7"]))["patch"]
+
+
 async def bounds(session: ClientSession, foreign: str) -> None:
     for number in range(300):
         Path(f"{number:0200}").write_text("text\n" * 100)
@@ -87,7 +99,11 @@ async def main(foreign: str) -> None:
         await session.initialize()
         tools = (await session.list_tools()).tools
         assert {tool.name for tool in tools if tool.description} == TOOLS
+        for tool in tools:
+            for name, schema in tool.input_schema["properties"].items():
+                assert isinstance(schema["type"], str) and "null" not in json.dumps(schema), name
         await history(session)
+        await generated(session)
         await bounds(session, foreign)
 
 

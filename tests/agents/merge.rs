@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::common::{assert_contains, exit};
+use crate::common::{Dir, assert_contains, exit};
 use crate::{Forked, id_of, new_env, parents};
 
 #[test]
@@ -45,7 +45,8 @@ fn an_mtime_is_never_a_conflict() {
     );
     forked.ours.sbx("merge side/1").ok();
     forked.ours.snapshot().without_mtimes().assert_eq(&forked.theirs.snapshot().without_mtimes());
-    assert_eq!(forked.ours.metadata("a").mtime_nsec(), forked.theirs.metadata("a").mtime_nsec());
+    let mtime = |dir: &Dir| dir.metadata("a").modified().unwrap();
+    assert!(mtime(&forked.ours) > mtime(&forked.theirs));
 }
 
 #[test]
@@ -174,6 +175,7 @@ fn a_workspace_that_is_behind_or_on_no_branch_is_refused() {
 }
 
 mod root {
+    use crate::common::exit;
     use crate::new_env;
 
     #[test]
@@ -184,7 +186,9 @@ mod root {
         ws.sh("seq 9 > a; echo 0 > b; sbx commit; sbx fork -n 2 --lazy --to ../lazy");
         env.dir("lazy/2").sh("sed -i 9s/9/two/ a; echo two > b; sbx commit");
         let one = env.dir("lazy/1");
-        one.sh("sed -i 1s/1/one/ a; echo one > b; sbx commit; ! sbx merge lazy/2; sbx merge --continue --theirs");
+        one.sh("sed -i 1s/1/one/ a; echo one > b; sbx commit");
+        one.sbx("merge lazy/2").fails(exit::REFUSED);
+        one.sbx("merge --continue --theirs").ok();
         assert_eq!(one.sh("sed -n '1p;$p' a; cat b; sbx status -q"), "one\ntwo\ntwo\n");
     }
 }

@@ -35,8 +35,13 @@ fn an_open_database_stops_every_way_back_before_any_change() {
     ws.write("code", "2");
     let mut server = start(&ws, SERVER);
     ws.commit("second");
-    for args in ["rollback HEAD~1", "checkout HEAD~1", "restore HEAD~1 .", "workspace rm --delete"]
-    {
+    for args in [
+        "rollback HEAD~1",
+        "checkout HEAD~1",
+        "restore HEAD~1 .",
+        "revert HEAD",
+        "workspace rm --delete",
+    ] {
         assert_refused_for(&ws, args, &server);
     }
     ws.sbx("restore HEAD~1 code").ok();
@@ -55,6 +60,23 @@ fn kill_ends_the_process_and_saves_its_last_write() {
     assert_eq!(ws.sh("sqlite3 app.db 'select v from t'"), "");
     ws.sbx("undo").ok();
     assert_eq!(ws.sh("sqlite3 app.db 'select v from t'"), "1\n2\n");
+}
+
+#[test]
+fn a_merge_a_revert_and_a_restore_end_it_too() {
+    for args in ["merge try/1", "revert HEAD", "restore HEAD~1 ."] {
+        let env = TestEnv::new();
+        let ws = env.workspace("ws");
+        ws.sh("sqlite3 app.db 'create table t(v)'; sbx commit");
+        let mut server = start(&ws, SERVER);
+        ws.sh("sbx commit; sbx fork --to ../try; cd ../try/1; sqlite3 app.db 'delete from t'; sbx commit");
+        assert_refused_for(&ws, args, &server);
+        ws.sbx(&format!("{args} --kill")).ok();
+        assert!(server.has_exited());
+        assert_eq!(ws.sh("sqlite3 app.db 'select v from t'"), "", "{args}");
+        ws.sbx("undo").ok();
+        assert_eq!(ws.sh("sqlite3 app.db 'select v from t'"), "1\n2\n", "{args}");
+    }
 }
 
 #[test]

@@ -48,17 +48,3 @@ fn a_fork_that_cannot_be_whole_makes_nothing() {
     ws.sbx("fork -n 4000000000 --to ../many").fails(exit::USAGE);
     assert_eq!(ws.sbx("branch -q").ok(), "main\ntaken/2\n");
 }
-
-#[test]
-fn links_and_shebangs_into_the_source_give_one_warning() {
-    for script in [r#"ln -s "$PWD/f" pip"#, r##"echo "#!$PWD/python" >pip; chmod +x pip"##] {
-        let env = TestEnv::new();
-        let (ws, _) = history(&env, ["one"]);
-        ws.sh("ln -s f relative; ln -s /bin/sh elsewhere; echo '#!/bin/sh' >run; chmod +x run");
-        assert_eq!(ws.sbx("fork -n 1 --to ../quiet").run().expect(0).stderr, "");
-        ws.sh(script);
-        let warning = ws.sbx("fork -n 3 --to ../loud").run().expect(0).stderr;
-        assert_eq!(warning.lines().count(), 1, "{warning}");
-        assert_contains(&warning, "pip");
-    }
-}

@@ -10,7 +10,7 @@ use sbx_store::content::walk::Link;
 use sbx_store::history::Workspace;
 use sbx_store::objects::{Body, CommitId, Content, Entry, Timestamp};
 use sbx_store::storage::{Added, Logged};
-use sbx_work::verbs::{RemoveOptions, Removed};
+use sbx_work::verbs::{Described, RemoveOptions, Removed};
 
 use crate::Result;
 use crate::call::Call;
@@ -48,6 +48,7 @@ pub(crate) fn workspace(workspace: &Workspace) -> proto::Workspace {
         head: id(workspace.head.commit),
         kind: workspace.kind().to_string(),
         missing: workspace.is_missing(),
+        originals: Vec::new(),
     }
 }
 
@@ -120,18 +121,51 @@ pub(crate) fn change(change: &Change) -> proto::Change {
     }
 }
 
-/// The first `limit` changes, or with 0 as many as fit in a message, and whether there are more.
-pub(crate) fn changes(all: &[Change], limit: u32) -> (Vec<proto::Change>, bool) {
+/// A change, with or without a description.
+pub(crate) trait Listed {
+    fn parts(&self) -> (&Change, bool);
+}
+
+impl Listed for Change {
+    fn parts(&self) -> (&Change, bool) {
+        (self, false)
+    }
+}
+
+impl Listed for Described {
+    fn parts(&self) -> (&Change, bool) {
+        (&self.change, self.generated)
+    }
+}
+
+/// `limit` changes, or with 0 as many as fit in a message, and whether there are more.
+pub(crate) fn changes(all: &[impl Listed], limit: u32) -> (Vec<proto::Change>, bool) {
+    changes_within(all, limit, MAX_LIST_BYTES)
+}
+
+/// Generated paths are the first to be left out.
+pub(crate) fn changes_within(
+    all: &[impl Listed],
+    limit: u32,
+    max_bytes: usize,
+) -> (Vec<proto::Change>, bool) {
+    let of_kind = |generated| all.iter().map(Listed::parts).filter(move |it| it.1 == generated);
+    let message = |(it, generated)| proto::Change { generated, ..change(it) };
     let mut bytes = 0;
-    let listed: Vec<_> = (all.iter().map(change).enumerate())
+    let mut listed: Vec<_> = (of_kind(false).chain(of_kind(true)).map(message).enumerate())
         .take_while(|(index, change)| {
-            bytes += prost::Message::encoded_len(change);
-            if limit == 0 { bytes <= MAX_LIST_BYTES } else { *index < limit as usize }
+            bytes += prost::Message::encoded_len(change) + 4;
+            if limit == 0 { bytes <= max_bytes } else { *index < limit as usize }
         })
         .map(|(_, change)| change)
         .collect();
+    listed.sort_by(|a, b| a.path.cmp(&b.path));
     let truncated = listed.len() < all.len();
     (listed, truncated)
+}
+
+pub(crate) fn generated_count(all: &[Described]) -> u64 {
+    all.iter().filter(|change| change.generated).count() as u64
 }
 
 /// What it took to make these changes.

@@ -61,6 +61,7 @@ fn options(context: &Context, request: &DiffRequest) -> Result<DiffOptions> {
         },
         mtimes: request.all,
         summarize_git: !request.all,
+        skip_generated: request.skip_generated,
     })
 }
 
@@ -74,6 +75,7 @@ fn change(described: Described) -> proto::Change {
         changed_pages,
         total_pages,
         summarized_paths: described.summarized,
+        generated: described.generated,
         ..convert::change(&described.change)
     };
     if change.summarized_paths > 0

@@ -7,7 +7,6 @@ use sbx_proto::{
     ResolveRequest, ShowReply, ShowRequest,
 };
 use sbx_store::Store;
-use sbx_store::content::diff;
 use sbx_store::history::{Context, RefKind, parse_time};
 use sbx_store::objects::{Commit, CommitId};
 use sbx_work::relocate::HOME_KEY;
@@ -80,8 +79,9 @@ pub(super) fn show(service: &Service, call: &Call, request: ShowRequest) -> Resu
         }
     }
     let (old, new) = (parent.map(|id| store.hold(id)).transpose()?, store.hold(resolved.id)?);
-    let changes =
-        diff::trees(store.objects().as_ref(), old.as_ref().map(|old| &old.tree), &new.tree, &[])?;
+    let old = old.as_ref().map(|old| &old.tree);
+    let changes = verbs::Described::between(store.objects().as_ref(), old, &new.tree)?;
+    reply.generated_count = convert::generated_count(&changes);
     (reply.changes, reply.truncated) = convert::changes(&changes, request.max_changes);
     Ok(reply)
 }
@@ -140,7 +140,12 @@ impl<'a> Describer<'a> {
             time: convert::time(commit.time),
             author: commit.author.clone(),
             message: commit.message.clone(),
-            metadata: commit.metadata.clone().into_iter().filter(|(key, _)| key != HOME_KEY).collect(),
+            metadata: commit
+                .metadata
+                .clone()
+                .into_iter()
+                .filter(|(key, _)| key != HOME_KEY)
+                .collect(),
             annotations: self.store.annotations(self.repo, id)?,
             machine: commit.machine.clone().unwrap_or_default(),
             branches: self.branches.get(&id).cloned().unwrap_or_default(),

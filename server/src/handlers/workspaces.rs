@@ -46,6 +46,7 @@ pub(super) fn status(
         vm_state: activity.map(|activity| activity.state).unwrap_or_default(),
         changes,
         truncated,
+        generated_count: convert::generated_count(&unsaved),
         merging: convert::id(workspace.head.merging),
         ..StatusReply::default()
     };

@@ -1,10 +1,13 @@
 //! Merge, Revert, and the two ways to end one that stopped at conflicts.
 
+use std::cell::Cell;
+use std::os::unix::ffi::OsStringExt;
+
 use prost::Message;
 use sbx_proto::{self as proto, MergeOutcome, MergeReply, ResolutionKind};
 use sbx_store::history::Context;
-use sbx_work::merge;
 use sbx_work::merge::{Choices, Conflict, MergeOptions, Merged, Outcome, Resolution, Side};
+use sbx_work::{merge, relocate, verbs};
 
 use crate::call::Call;
 use crate::handlers::{convert, place};
@@ -21,12 +24,16 @@ pub(super) fn merge(
     request: proto::MergeRequest,
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
+    let kill = kills(&request.options);
     let options = MergeOptions {
         dry_run: request.dry_run,
         no_fast_forward: request.no_fast_forward,
         ..options(service, call, &context, request.options, &request.paths)?
     };
-    Ok(reply(merge::merge(&service.request(call), &context, named(&request.rev)?, &options)?))
+    let rev = named(&request.rev)?;
+    answer(call, kill, options, |options| {
+        merge::merge(&service.request(call), &context, rev, options)
+    })
 }
 
 pub(super) fn revert(
@@ -35,18 +42,15 @@ pub(super) fn revert(
     request: proto::RevertRequest,
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
+    let kill = kills(&request.options);
     let options = MergeOptions {
         dry_run: request.dry_run,
         ..options(service, call, &context, request.options, &request.paths)?
     };
-    let parent = request.parent.max(1) as usize;
-    Ok(reply(merge::revert(
-        &service.request(call),
-        &context,
-        named(&request.rev)?,
-        parent,
-        &options,
-    )?))
+    let (rev, parent) = (named(&request.rev)?, request.parent.max(1) as usize);
+    answer(call, kill, options, |options| {
+        merge::revert(&service.request(call), &context, rev, parent, options)
+    })
 }
 
 pub(super) fn finish(
@@ -55,8 +59,11 @@ pub(super) fn finish(
     request: proto::ContinueMergeRequest,
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
+    let kill = kills(&request.options);
     let options = options(service, call, &context, request.options, &[])?;
-    Ok(reply(merge::continue_merge(&service.request(call), &context, &options)?))
+    answer(call, kill, options, |options| {
+        merge::continue_merge(&service.request(call), &context, options)
+    })
 }
 
 pub(super) fn abort(
@@ -65,7 +72,24 @@ pub(super) fn abort(
     request: proto::AbortMergeRequest,
 ) -> Result<MergeReply> {
     let context = place::context(service, call, &request.scope)?;
-    Ok(reply(merge::abort_merge(&service.request(call), &context)?))
+    let abort = || merge::abort_merge(&service.request(call), &context);
+    Ok(reply(verbs::ending_users(&call.task, request.kill, abort)?))
+}
+
+fn kills(options: &Option<proto::MergeOptions>) -> bool {
+    options.as_ref().is_some_and(|options| options.kill)
+}
+
+fn answer(
+    call: &Call,
+    kill: bool,
+    options: MergeOptions,
+    verb: impl Fn(&MergeOptions) -> sbx_store::Result<Merged>,
+) -> Result<MergeReply> {
+    // What a process writes as it is ended is set aside, rather than a reason to refuse after all.
+    let save = Cell::new(options.save);
+    let attempt = || verb(&MergeOptions { save: save.replace(true), ..options.clone() });
+    Ok(reply(verbs::ending_users(&call.task, kill, attempt)?))
 }
 
 pub(crate) fn amend_status(
@@ -73,11 +97,14 @@ pub(crate) fn amend_status(
     call: &Call,
     reply: &mut proto::StatusReply,
 ) -> Result<()> {
-    let Some(workspace) = reply.workspace.as_ref().filter(|_| !reply.merging.is_empty()) else {
-        return Ok(());
-    };
+    let Some(workspace) = reply.workspace.as_mut() else { return Ok(()) };
     let scope = proto::Scope { dir: workspace.dir.clone(), ..proto::Scope::default() };
     let context = place::context(service, call, &Some(scope))?;
+    let originals = relocate::originals(&service.store, context.workspace()?)?.into_iter();
+    workspace.originals = originals.map(|dir| dir.into_os_string().into_vec()).collect();
+    if reply.merging.is_empty() {
+        return Ok(());
+    }
     let Some(unfinished) = merge::unfinished_merge(&service.request(call), &context)? else {
         reply.merging.clear();
         return Ok(());
@@ -197,11 +224,8 @@ fn reply(merged: Merged) -> MergeReply {
         settled: fitting(settled, LIST_BYTES, Message::encoded_len),
         notes: fitting(merged.notes.into_iter(), LIST_BYTES, String::len),
         change_count: merged.changes.len() as u64,
-        changes: fitting(
-            merged.changes.iter().map(convert::change),
-            LIST_BYTES,
-            Message::encoded_len,
-        ),
+        generated_count: convert::generated_count(&merged.changes),
+        changes: convert::changes_within(&merged.changes, 0, LIST_BYTES).0,
         saved: convert::id(merged.saved),
         warnings: Vec::new(),
     }

@@ -3,7 +3,7 @@
 use bstr::BString;
 use sbx_proto::{RestoreReply, RestoreRequest};
 use sbx_store::history::Context;
-use sbx_work::merge;
+use sbx_work::{merge, verbs};
 
 use crate::call::Call;
 use crate::handlers::{convert, place};
@@ -46,13 +46,12 @@ pub(super) fn restore(
             let paths: Vec<_> = request.paths.into_iter().map(BString::from).collect();
             merge::restore_to(store, task, &source, &paths, &dir)?
         }
-        None => merge::restore(
-            &service.request(call),
-            &context,
-            &source,
-            &tree_paths(&context, &request.paths)?,
-            request.touch,
-        )?,
+        None => {
+            let paths = tree_paths(&context, &request.paths)?;
+            verbs::ending_users(task, request.kill, || {
+                merge::restore(&service.request(call), &context, &source, &paths, request.touch)
+            })?
+        }
     };
     Ok(RestoreReply {
         source: convert::id(source.id),

@@ -51,6 +51,20 @@ impl Capture for ReadBy<'_> {
 }
 
 impl WorkingCopy for ReadBy<'_> {
+    fn make_way(
+        &mut self,
+        task: &Task,
+        objects: &dyn Objects,
+        from: &Tree,
+        to: &Tree,
+    ) -> Result<()> {
+        self.copy.make_way(task, objects, from, to)
+    }
+
+    fn secure(&mut self, task: &Task, stored: &Tree, to: Option<&Tree>) -> Result<()> {
+        self.copy.secure(task, stored, to)
+    }
+
     fn restore(
         &mut self,
         task: &Task,
@@ -90,7 +104,7 @@ pub(super) fn edit_workspace(
         rehearse(store, task, &update)?;
         // It has just been read, and need not be read again.
         let copy = &mut ReadBy { copy, read: &|_, _, _| Ok(present.clone()) };
-        let how = Switch { touch, ..Switch::default() };
+        let how = Switch { touch, is_edit: true, ..Switch::default() };
         let to = Move { target: store.hold(written.id)?, how, intent, update: Some(&update) };
         verbs::switch(store, task, workspace, copy, to).map(Some)
     })

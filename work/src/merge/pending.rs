@@ -26,7 +26,7 @@ use crate::driver::{Purpose, Request, WorkingCopy};
 use crate::host::beneath;
 use crate::verbs;
 use crate::verbs::switch::Move;
-use crate::verbs::{CommitOptions, Switch};
+use crate::verbs::{CommitOptions, Described, Switch};
 
 const METADATA_KEY: &str = "sbx.pending";
 const MAX_CONFLICTS: usize = 10_000;
@@ -264,11 +264,10 @@ pub fn continue_merge(
         ours: Some(ours.id),
         theirs: pending.recipe.theirs,
         bases: pending.recipe.bases.clone(),
-        changes: diff::trees(
+        changes: Described::between(
             store.objects().as_ref(),
             Some(&ours.tree),
             &store.hold(committed.id)?.tree,
-            &[],
         )?,
         saved,
         ..Merged::default()
@@ -342,7 +341,7 @@ pub fn abort_merge(request: &Request, context: &Context) -> Result<Merged> {
         id: Some(ours),
         branch: context.branch.clone(),
         ours: Some(ours),
-        changes: switched.changes,
+        changes: switched.changes.into_iter().map(Described::from).collect(),
         saved: switched.saved,
         ..Merged::default()
     })

@@ -10,11 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::choices::Chooser;
 use super::graft::{self, Grafter};
+use super::ignored::Ignored;
 use super::machine::{self, Machine};
 use super::text::Markers;
 use super::tree::{Merger, Report};
 use super::{Choices, MergeError, Three, bases, links};
 use crate::capture::Captured;
+use crate::relocate::{Home, rehome};
 
 /// Past this many merges of bases, the newest base stands for the rest.
 const MAX_BASE_MERGES: usize = 200;
@@ -43,6 +45,8 @@ pub(super) struct Planner<'a> {
     /// Every commit that a result may take objects from.
     held: Vec<Held>,
     base_merges: usize,
+    /// That of ours. The other commits are made to name it too.
+    home: Option<Home>,
 }
 
 pub(super) fn contents(commit: &Held) -> Captured {
@@ -51,18 +55,20 @@ pub(super) fn contents(commit: &Held) -> Captured {
 
 impl<'a> Planner<'a> {
     pub fn new(store: &'a Store, writer: &'a Writer<'a>) -> Self {
-        Self { store, writer, held: Vec::new(), base_merges: 0 }
+        Self { store, writer, held: Vec::new(), base_merges: 0, home: None }
     }
 
     pub fn plan(&mut self, ours: CommitId, recipe: &Recipe, choices: &Choices) -> Result<Plan> {
         let chooser = Chooser::new(choices)?;
+        self.home = Home::of(&self.store.read_commit(ours)?);
         let ours = self.load(ours)?;
         let base = self.base(&recipe.bases, &ours)?;
         let mut theirs = self.base(recipe.theirs.as_slice(), &ours)?;
         if !recipe.paths.is_empty() {
             theirs = self.narrowed([&base, &ours, &theirs], &recipe.paths)?;
         }
-        let merger = Merger::new(self.writer, Some(&chooser), Markers::new(&recipe.label));
+        let mut merger = Merger::new(self.writer, Some(&chooser), Markers::new(&recipe.label));
+        merger.ignored = Some(Ignored::new(self.writer, [&ours.tree, &theirs.tree], recipe.theirs));
         let mut plan = merger.merge([&base, &ours, &theirs])?;
         plan.report.open.sort_by(|a, b| a.path.cmp(&b.path));
         plan.report.settled.sort_by(|a, b| a.path.cmp(&b.path));
@@ -86,7 +92,8 @@ impl<'a> Planner<'a> {
     pub fn load(&mut self, id: CommitId) -> Result<Captured> {
         let commit = self.store.hold(id)?;
         self.held.push(commit.clone());
-        Ok(contents(&commit))
+        let Some(home) = &self.home else { return Ok(contents(&commit)) };
+        Ok(Captured { tree: rehome(self.writer, &commit, &home.dir)?, ..contents(&commit) })
     }
 
     /// The one tree that stands for `bases`: their own merge, or with none an empty one.
@@ -151,6 +158,7 @@ impl Merger<'_> {
         let tree =
             tree.ok_or_else(|| Error::invalid("resolution", "/", "the root stays a directory"))?;
         let tree = links::merge(self.writer, sides.map(|side| &side.tree), tree)?;
+        self.report.notes.extend(self.ignored.iter().flat_map(Ignored::notes));
         Ok(Plan { merged: Captured { machine, ..tree.into() }, report: self.report })
     }
 }

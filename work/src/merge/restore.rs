@@ -18,7 +18,7 @@ use crate::capture::{Capture, Captured, Goal};
 use crate::driver::{Purpose, Request};
 use crate::ext4::View;
 use crate::verbs::CommitOptions;
-use crate::{ext4, verbs};
+use crate::{builds, ext4, verbs};
 
 #[derive(Clone, Debug, Default)]
 pub struct Restored {
@@ -141,5 +141,6 @@ fn with_paths(
         true => return Err(MergeError::MixedMachine.into()),
         false => None,
     };
-    Ok(Captured { machine, ..tree.into() })
+    let tree = builds::retime(writer, &present.tree, &tree)?;
+    Ok(Captured { machine, home: present.home.clone(), ..tree.into() })
 }

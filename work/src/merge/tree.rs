@@ -11,6 +11,8 @@ use sbx_store::objects::{Body, Content, DirId, Entry, Meta, Timestamp};
 use sbx_store::storage::Writer;
 
 use super::choices::Chooser;
+use super::databases::{self, Family};
+use super::ignored::Ignored;
 use super::text::{Markers, TextMerge};
 use super::{
     Conflict, ConflictKind, Resolution, Side, Three, Version, agreed, git, graft, try_each,
@@ -44,6 +46,8 @@ pub(super) struct Merger<'a> {
     pub inherited: HashMap<BString, Resolution>,
     /// Inside a git directory, where markers would do harm, ours wins.
     pub in_git: bool,
+    /// Settles the conflicts in generated files that nobody has chosen a side for.
+    pub ignored: Option<Ignored<'a>>,
     marked_bytes: usize,
 }
 
@@ -92,6 +96,7 @@ impl<'a> Merger<'a> {
             origins: HashMap::new(),
             inherited: HashMap::new(),
             in_git: false,
+            ignored: None,
             marked_bytes: 0,
         }
     }
@@ -101,16 +106,25 @@ impl<'a> Merger<'a> {
         let inherited = || self.inherited.get(paths.first()?).cloned();
         match self.chooser {
             _ if self.in_git => Some(Resolution::Side(Side::Ours)),
-            Some(chooser) => inherited().or_else(|| chooser.choose(paths)),
+            Some(chooser) => inherited().or_else(|| chooser.choose(paths)).or_else(|| {
+                self.ignored.as_ref()?.made(paths).map(|_| Resolution::Side(Side::Ours))
+            }),
             None => Some(Resolution::Base),
         }
     }
 
     pub fn record(&mut self, conflict: Conflict, is_settled: bool) {
+        let paths = conflict.paths();
+        if self.chooser.is_some_and(|chooser| chooser.choose(&paths).is_none())
+            && let Some(ignored) = self.ignored.as_mut().filter(|_| is_settled)
+            && ignored.note(&paths)
+        {
+            return;
+        }
         if is_settled { &mut self.report.settled } else { &mut self.report.open }.push(conflict);
     }
 
-    fn conflict(&self, path: &[u8], kind: ConflictKind, sides: Sides) -> Conflict {
+    pub fn conflict(&self, path: &[u8], kind: ConflictKind, sides: Sides) -> Conflict {
         let origins = self.origins.get(path);
         let versions = [0, 1, 2].map(|at| {
             let path = origins.map_or(path.into(), |origins| origins[at].clone());
@@ -198,9 +212,15 @@ impl<'a> Merger<'a> {
         wanted: impl Fn(&Entry) -> bool,
     ) -> Result<Vec<Entry>> {
         path::check_depth(depth)?;
-        let mut merged = Vec::new();
+        let (mut merged, databases) = (Vec::new(), Family::find(self.writer, lists)?);
+        for database in &databases {
+            merged.extend(self.database(dir, database)?);
+        }
+        let is_wanted = |entry: &&Entry| {
+            wanted(entry) && !databases.iter().any(|database| database.has(&entry.name))
+        };
         for (name, sides) in
-            by_name(lists).filter(|(_, sides)| sides.iter().flatten().all(|entry| wanted(entry)))
+            by_name(lists).filter(|(_, sides)| sides.iter().flatten().all(is_wanted))
         {
             match (agreed(sides), sides) {
                 (Some(entry), _) => merged.extend(entry.cloned()),
@@ -251,6 +271,9 @@ impl<'a> Merger<'a> {
                         &lists,
                         depth,
                     );
+                }
+                if databases::is_cluster(&lists) || self.is_cache(path, &lists) {
+                    return self.as_one(path, sides, &Entry { meta, ..ours.clone() });
                 }
                 dir::write(self.writer, &self.children(path, &lists, depth, |_| true)?, ours.dir())?
             }

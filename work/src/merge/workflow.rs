@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashSet};
 
 use bstr::BString;
-use sbx_store::content::diff::{self, Change};
 use sbx_store::history::{
     Context, HEADS, Head, Held, RefKind, Role, Workspace, WorkspaceError, ref_key,
 };
@@ -18,10 +17,10 @@ use super::plan::{Plan, Planner, Recipe};
 use super::{Choices, Conflict, ConflictKind, MergeError, bases};
 use crate::capture::{Description, Ingest, Written};
 use crate::driver::{Purpose, Request, WorkingCopy};
-use crate::verbs;
 use crate::verbs::switch::Move;
 use crate::verbs::undo::push_undo;
-use crate::verbs::{Switch, Unsaved};
+use crate::verbs::{Described, Switch, Unsaved};
+use crate::{builds, verbs};
 
 #[derive(Clone, Debug, Default)]
 pub struct MergeOptions {
@@ -70,10 +69,10 @@ pub struct Merged {
     pub conflicts: Vec<Conflict>,
     /// The conflicts that a choice settled.
     pub settled: Vec<Conflict>,
-    /// What was done about git repositories.
+    /// What was done about git repositories and generated files.
     pub notes: Vec<String>,
     /// From ours to the result.
-    pub changes: Vec<Change>,
+    pub changes: Vec<Described>,
     pub saved: Option<CommitId>,
 }
 
@@ -265,14 +264,14 @@ impl Job<'_> {
         let mut planner = Planner::new(store, &ingest.writer);
         let target = if self.is_whole_merge() && recipe.bases == [ours.id] && !wants_commit {
             let commit = store.hold(self.other)?;
-            merged.changes = diff::trees(&ingest.writer, Some(&ours.tree), &commit.tree, &[])?;
+            merged.changes = Described::between(&ingest.writer, Some(&ours.tree), &commit.tree)?;
             (merged.outcome, merged.id) = (Outcome::FastForward, Some(commit.id));
             if options.dry_run {
                 return Ok(merged);
             }
             Target { commit, written: None, has_conflicts: false }
         } else {
-            let Plan { merged: result, report } =
+            let Plan { merged: mut result, report } =
                 planner.plan(ours.id, &recipe, &options.choices)?;
             let settled: HashSet<_> =
                 report.settled.iter().map(|conflict| &conflict.path).collect();
@@ -281,7 +280,7 @@ impl Job<'_> {
             {
                 return Err(MergeError::NotInConflict(unused.clone()).into());
             }
-            merged.changes = diff::trees(&ingest.writer, Some(&ours.tree), &result.tree, &[])?;
+            merged.changes = Described::between(&ingest.writer, Some(&ours.tree), &result.tree)?;
             (merged.conflicts, merged.settled, merged.notes) =
                 (report.open, report.settled, report.notes);
             let has_conflicts = !merged.conflicts.is_empty();
@@ -297,6 +296,7 @@ impl Job<'_> {
             if options.dry_run || merged.outcome == Outcome::Conflicted {
                 return Ok(merged);
             }
+            result.tree = builds::retime(&ingest.writer, &ours.tree, &result.tree)?;
             let mut metadata = options.metadata.clone();
             if has_conflicts {
                 let pending = Pending::new(
@@ -368,7 +368,7 @@ impl Job<'_> {
         };
         rehearse(store, task, &update)?;
         let unsaved = if options.save { Unsaved::Save } else { Unsaved::Refuse };
-        let how = Switch { unsaved, touch: options.touch, ..Switch::default() };
+        let how = Switch { unsaved, touch: options.touch, is_edit: true, ..Switch::default() };
         let to = Move { target: target.commit.clone(), how, intent, update: Some(&update) };
         Ok(verbs::switch(store, task, workspace, copy, to)?.saved)
     }

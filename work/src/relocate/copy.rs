@@ -138,7 +138,7 @@ impl<'a> Place<'a> {
                 (Some(old), None) if goal.reusable && is_known(old) => Some(old.clone()),
                 (_, Some(new)) if is_away => {
                     match role::of(writer, present, self.dir(), at, new)? {
-                        Some(Role::FinderCache) => old.filter(|_| goal.reusable).cloned(),
+                        Some(Role::BoundCache) => old.filter(|_| goal.reusable).cloned(),
                         None | Some(Role::Lock | Role::PidFile) => return Ok(true),
                         Some(role) => {
                             unknown.push((BString::from(at), new.clone(), role));
@@ -210,7 +210,7 @@ impl<'a> Place<'a> {
                     own_lock()?
                 }
                 _ if !is_away => continue,
-                Role::FinderCache => None,
+                Role::BoundCache => None,
                 Role::GitLink if worktree::leads_out(&home.dir, &at, &text()?) => {
                     Some(self.private_git(writer, &home, &at, &text()?, &entry)?)
                 }
@@ -338,6 +338,20 @@ impl Capture for Relocated<'_> {
 }
 
 impl WorkingCopy for Relocated<'_> {
+    fn make_way(
+        &mut self,
+        task: &Task,
+        objects: &dyn Objects,
+        from: &Tree,
+        to: &Tree,
+    ) -> Result<()> {
+        self.copy.make_way(task, objects, from, to)
+    }
+
+    fn secure(&mut self, task: &Task, stored: &Tree, to: Option<&Tree>) -> Result<()> {
+        self.copy.secure(task, stored, to)
+    }
+
     fn restore(
         &mut self,
         task: &Task,

@@ -30,9 +30,9 @@ pub(super) enum Role {
     GitLink,
     /// Compiled Python. It names its source, but Python corrects that as it loads.
     Bytecode,
-    /// The compiled form of an editable install's finder. Python would take it for fresh if the
-    /// two paths had the same length.
-    FinderCache,
+    /// Compiled Python that goes on naming its first directory: what pytest caches, and the finder
+    /// of an editable install. Each place makes its own.
+    BoundCache,
     /// Means that a process is at work, which no restored copy can mean.
     Lock,
     /// The same, if its process lives.
@@ -80,8 +80,9 @@ pub(super) fn of(
         (_, _, b"py") if holds_packages(folder) && is_finder => Some(Role::Text(Syntax::Python)),
         (_, b"direct_url.json", _) if holds_packages(outer_name) => Some(Role::Text(Syntax::Url)),
         (b"__pycache__", _, b"pyc") if holds_packages(outer_name) && is_finder => {
-            Some(Role::FinderCache)
+            Some(Role::BoundCache)
         }
+        (b"__pycache__", _, b"pyc") if name.contains_str("-pytest-") => Some(Role::BoundCache),
         (b"__pycache__", _, b"pyc") => Some(Role::Bytecode),
         _ => None,
     })

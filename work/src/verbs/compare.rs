@@ -5,17 +5,19 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use bstr::BString;
-use sbx_store::content::diff::Change;
+use sbx_store::content::diff::{self, Change};
 use sbx_store::content::patch::{self, MAX_TEXT_BYTES, Patch};
 use sbx_store::content::{PAGE_BYTES, image, path, read};
 use sbx_store::history::{Context, Held, Workspace};
 use sbx_store::objects::{Body, Content, Entry, Image, Tree};
+use sbx_store::storage::Objects;
 use sbx_store::{IoContext, Result, Store, Task, parallel};
 
 use crate::capture::{Goal, Ingest};
 use crate::driver::{Activity, Purpose, Request, interruption};
 use crate::ext4;
 use crate::ext4::{Descent, View};
+use crate::generated::{Generated, is_generated};
 use crate::host::beneath;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +38,8 @@ pub struct DiffOptions {
     pub mtimes: bool,
     /// Report each `.git` as one change.
     pub summarize_git: bool,
+    /// Read no content of generated paths.
+    pub skip_generated: bool,
 }
 
 /// A change, with as much detail as was asked for.
@@ -49,26 +53,42 @@ pub struct Described {
     pub pages: Option<(u64, u64)>,
     /// For a `.git`: how many changes this one stands for.
     pub summarized: u64,
+    /// See [`Generated`]. A path that was asked for by name is not.
+    pub generated: bool,
 }
 
 type Emit<'a> = &'a mut (dyn FnMut(Described) -> Result<()> + Send);
 
 impl From<Change> for Described {
     fn from(change: Change) -> Self {
-        Self { change, patch: Patch::default(), binary: false, pages: None, summarized: 0 }
+        let patch = Patch::default();
+        Self { change, patch, binary: false, pages: None, summarized: 0, generated: false }
+    }
+}
+
+impl Described {
+    /// The changes from `old` to `new`, with the generated ones marked.
+    pub fn between(objects: &dyn Objects, old: Option<&Tree>, new: &Tree) -> Result<Vec<Self>> {
+        let changes = diff::trees(objects, old, new, &[])?;
+        let (old, new) =
+            (old.map(|old| Generated::new(objects, old)), Generated::new(objects, new));
+        let mark = |change: Change| {
+            Ok(Self { generated: is_generated(old.as_ref(), &new, &change)?, ..change.into() })
+        };
+        changes.into_iter().map(mark).collect()
     }
 }
 
 pub struct Status {
     pub workspace: Workspace,
-    pub unsaved: Vec<Change>,
+    pub unsaved: Vec<Described>,
     pub activity: Option<Activity>,
 }
 
 pub fn status(request: &Request, context: &Context) -> Result<Status> {
     let mut unsaved = Vec::new();
     let collect = &mut |described: Described| {
-        unsaved.push(described.change);
+        unsaved.push(described);
         Ok(())
     };
     let workspace = compare_workspace(
@@ -117,11 +137,9 @@ fn compare_workspace(
     })?;
     drop(guard);
     let from = from.or(goal.parent.as_ref()).map(|commit| &commit.tree);
-    Describer { view: &View::new(&ingest.writer, task), options, live: Some(&workspace.dir) }.run(
-        from,
-        &present.tree,
-        emit,
-    )?;
+    let is_relocated = present.home.is_some_and(|home| home.dir != workspace.path_key());
+    let (view, live) = (&View::new(&ingest.writer, task), Some(&*workspace.dir));
+    Describer { view, options, live, is_relocated }.run(from, &present.tree, emit)?;
     Ok(workspace)
 }
 
@@ -134,7 +152,7 @@ pub fn diff_commits(
     options: &DiffOptions,
     emit: Emit,
 ) -> Result<()> {
-    Describer { view: &ext4::view(store, task), options, live: None }.run(
+    Describer { view: &ext4::view(store, task), options, live: None, is_relocated: false }.run(
         from.map(|commit| &commit.tree),
         &to.tree,
         emit,
@@ -146,6 +164,8 @@ struct Describer<'a> {
     options: &'a DiffOptions,
     /// Where the new side's files lie, when they are not all in the store.
     live: Option<&'a Path>,
+    /// Some of those name their own directory, and the view has them as a commit would.
+    is_relocated: bool,
 }
 
 /// The path of the outermost `.git` that `path` is inside.
@@ -192,9 +212,26 @@ impl Describer<'_> {
                 })?;
             described[at].summarized += 1;
         }
+        let (old, mut new) =
+            (old.map(|old| Generated::new(self.view, old)), Generated::new(self.view, new));
+        if let Some(dir) = self.live {
+            new = new.reading(self.view.task, dir);
+        }
+        // Whoever names a generated path wants to see it.
+        let mut named = Vec::new();
+        for wanted in &self.options.paths {
+            if new.covers(wanted, false)? || new.covers(wanted, true)? {
+                named.push(wanted);
+            }
+        }
         for mut described in described {
             self.view.task.check()?;
-            if self.options.detail == Detail::Content {
+            let change = &described.change;
+            described.generated = is_generated(old.as_ref(), &new, change)?
+                && !named.iter().any(|wanted| path::below(wanted, &change.path).is_some());
+            if self.options.detail == Detail::Content
+                && !(described.generated && self.options.skip_generated)
+            {
                 self.describe(&mut described)?;
             }
             emit(described)?;
@@ -243,6 +280,12 @@ impl Describer<'_> {
     fn text(&self, entry: &Entry, path: &[u8], live: Option<&Path>) -> Result<Option<Vec<u8>>> {
         let bytes = match (&entry.body, live) {
             (Body::Symlink(target), _) => Some(target.to_vec()),
+            (Body::File(content), Some(_))
+                if self.is_relocated
+                    && let Ok(stored) = read::to_vec(self.view, *content, MAX_TEXT_BYTES) =>
+            {
+                stored
+            }
             (Body::File(content), Some(root)) if content.size() <= MAX_TEXT_BYTES as u64 => {
                 let mut bytes = Vec::new();
                 let file = beneath::open_path(

@@ -3,18 +3,13 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use bstr::{BString, ByteSlice};
-use sbx_store::content::{dir, path, read};
 use sbx_store::history::{Context, Held, Kind, Role, Workspace, WorkspaceError};
-use sbx_store::objects::{Body, DirId};
-use sbx_store::{Error, Result, Store, Task, parallel};
+use sbx_store::{Error, Result, Store};
 
-use super::RollbackOptions;
 use super::switch::{rollback, save_unsaved};
-use crate::driver::{Batch, NewWorkspace, Purpose, Request, interruption};
-
-/// Launcher scripts are small, and reading every program would slow a fork down.
-const MAX_SCRIPT_BYTES: u64 = 16 << 10;
+use super::{RollbackOptions, status};
+use crate::driver::{Batch, Driver, NewWorkspace, Purpose, Request, interruption};
+use crate::relocate;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ForkOptions {
@@ -55,10 +50,8 @@ pub fn checkout_to(
             let driver = request.driver(Kind::Directory.of_fork(options.lazy))?;
             driver.check_new(request, repo, new)?;
             let (commit, allow_other) = (&store.hold(resolved.id)?, options.allow_other);
-            driver.create(
-                request,
-                &Batch { command: "checkout", repo, commit, new, source: None, allow_other },
-            )?
+            let batch = Batch { command: "checkout", repo, commit, new, source: None, allow_other };
+            create(request, driver, &batch, context.workspace.as_ref())?
         }
     };
     made.into_iter().next().ok_or_else(|| Error::not_found("workspace", to.as_os_str().as_bytes()))
@@ -90,22 +83,20 @@ pub fn fork(
     let commit = fork_point(request, context, revision)?;
     let allow_other = options.allow_other;
     let batch = Batch { command: "fork", repo, commit: &commit, new: &forks, source, allow_other };
-    let workspaces = driver.create(request, &batch)?;
-    if has_dirs {
-        warn_of_links_back(store, task, context, &commit)?;
-    }
+    let workspaces = create(request, driver, &batch, source)?;
     Ok(Forked { commit, forks, workspaces })
 }
 
-/// Warns once if forks of `commit` would use files of the context's workspace, as a virtualenv does.
-fn warn_of_links_back(store: &Store, task: &Task, context: &Context, commit: &Held) -> Result<()> {
-    if let Some(source) = context.workspace.as_ref()
-        && let Some(found) =
-            parallel::run(|| find_link_into(store, commit.tree.root, b"", source.path_key()))?
-    {
-        task.warn(format!("{found:?}, and perhaps others, points back into {}, so the forks use the original's files there", source.dir.display()));
-    }
-    Ok(())
+/// Makes the batch's workspaces, each with its own path in its files.
+fn create(
+    request: &Request,
+    driver: &dyn Driver,
+    batch: &Batch,
+    source: Option<&Workspace>,
+) -> Result<Vec<Workspace>> {
+    let workspaces = driver.create(request, batch)?;
+    workspaces.iter().try_for_each(|new| relocate::settle(request, new, batch.commit, source))?;
+    Ok(workspaces)
 }
 
 /// The commit that forks start from. Unsaved work becomes one that the source does not move to.
@@ -136,47 +127,17 @@ fn resume(request: &Request, repo: &str, new: &[NewWorkspace]) -> Result<Option<
             None => return Ok(None),
         }
     }
-    let unfinished: Vec<_> = found
-        .iter()
-        .filter(|workspace| interruption::is_marked(store, workspace))
-        .cloned()
-        .collect();
-    for workspace in &unfinished {
-        rollback(
-            request,
-            &Context::of_workspace(workspace.clone()),
-            "",
-            RollbackOptions::default(),
-        )?;
+    if !found.iter().any(|workspace| interruption::is_marked(store, workspace)) {
+        return Ok(None);
     }
-    Ok((!unfinished.is_empty()).then_some(found))
-}
-
-/// A symlink, or a script whose first lines name an interpreter, under the host path `source`.
-fn find_link_into(store: &Store, dir: DirId, at: &[u8], source: &[u8]) -> Result<Option<BString>> {
-    let objects = store.objects().as_ref();
-    for entry in dir::load(objects, dir)? {
-        let points_back = match entry.body {
-            Body::Dir(inner) => {
-                match find_link_into(store, inner, &path::join(at, &entry.name), source)? {
-                    None => false,
-                    found => return Ok(found),
-                }
-            }
-            Body::Symlink(ref target) => path::below(source, target).is_some(),
-            Body::File(content)
-                if entry.meta.mode & 0o111 != 0 && content.size() <= MAX_SCRIPT_BYTES =>
-            {
-                let text =
-                    read::to_vec(objects, content, MAX_SCRIPT_BYTES as usize)?.unwrap_or_default();
-                text.starts_with(b"#!")
-                    && text.lines().take(2).any(|line| line.contains_str([source, b"/"].concat()))
-            }
-            _ => false,
-        };
-        if points_back {
-            return Ok(Some(path::join(at, &entry.name)));
+    // Those that were filled before the interruption may still name the source.
+    for workspace in &found {
+        let context = Context::of_workspace(workspace.clone());
+        let is_wanted = interruption::is_marked(store, workspace)
+            || status(request, &context)?.unsaved.is_empty();
+        if is_wanted {
+            rollback(request, &context, "", RollbackOptions::default())?;
         }
     }
-    Ok(None)
+    Ok(Some(found))
 }

@@ -156,7 +156,7 @@ impl Merger<'_> {
         );
         entries.extend(named(b"index")[index as usize].cloned());
         entries.extend(self.combined(named(b"config"), merge_config)?);
-        entries.extend(self.united_lines(named(b"shallow"))?);
+        entries.extend(self.shallow(named(b"shallow"), &trees)?);
         let mut stranded = Vec::new();
         entries.extend(self.worktrees(named(b"worktrees"), leader, &mut stranded)?);
         entries.sort_by(|a, b| a.name.cmp(&b.name));
@@ -249,6 +249,40 @@ impl Merger<'_> {
             body: Body::Dir(dir::write(self.writer, &entries, our.dir())?),
             ..our.clone()
         }))
+    }
+
+    /// The commits whose parents are missing from both `trees`. A side that has a commit and does
+    /// not list it has its parents.
+    fn shallow(&self, sides: Sides, trees: &Three<Tree>) -> Result<Option<Entry>> {
+        let texts = try_each(sides, |entry| bytes_of(self.writer, entry))?;
+        let Some(like) = sides[1].or(sides[2]).filter(|_| texts[1] != texts[2]) else {
+            return Ok(sides[1].cloned());
+        };
+        let listed = texts.each_ref().map(|text| text.lines().collect::<BTreeSet<_>>());
+        let mut kept: BTreeSet<_> = listed[1].intersection(&listed[2]).copied().collect();
+        for (side, other) in [(1, 2), (2, 1)] {
+            let ids = listed[side].difference(&listed[other]).copied().collect();
+            kept.extend(self.lacking(&trees[other], ids)?);
+        }
+        let text: Vec<u8> = kept.iter().flat_map(|id| [id, &b"\n"[..]].concat()).collect();
+        (!text.is_empty()).then(|| self.file(&like.name, &like.meta, &text)).transpose()
+    }
+
+    /// Those of `ids` that are neither loose objects of `git` nor in the index of one of its packs.
+    fn lacking<'a>(&self, git: &Tree, mut ids: Vec<&'a [u8]>) -> Result<Vec<&'a [u8]>> {
+        let lookup = |name: &[u8]| dir::lookup(self.writer, git, &path::join(b"objects", name));
+        let packs = dir::load(self.writer, lookup(b"pack")?.and_then(|packs| packs.dir()))?;
+        for index in packs.iter().filter(|file| file.name.ends_with(b".idx")) {
+            if !ids.is_empty() {
+                let index = bytes_of(self.writer, Some(index))?;
+                ids.retain(|id| !hex::decode(id).is_ok_and(|id| index.contains_str(id)));
+            }
+        }
+        let mut lacking = Vec::new();
+        for id in ids.into_iter().filter(|id| is_id(id)) {
+            lacking.extend(lookup(&path::join(&id[..2], &id[2..]))?.is_none().then_some(id));
+        }
+        Ok(lacking)
     }
 
     fn united_lines(&self, [_, ours, theirs]: Sides) -> Result<Option<Entry>> {

@@ -21,7 +21,10 @@ pub(super) struct Refs(pub BTreeMap<BString, BString>);
 pub(super) fn bytes_of(objects: &dyn Objects, entry: Option<&Entry>) -> Result<Vec<u8>> {
     let Some(content) = entry.and_then(Entry::content) else { return Ok(Vec::new()) };
     read::to_vec(objects, content, MAX_FILE_BYTES)?.ok_or_else(|| {
-        Error::limit("the size in bytes of a git directory's list of refs", MAX_FILE_BYTES)
+        Error::limit(
+            "the size in bytes of a git directory's list of refs or objects",
+            MAX_FILE_BYTES,
+        )
     })
 }
 

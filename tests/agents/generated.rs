@@ -1,0 +1,97 @@
+//! Paths that `.gitignore` covers, in merges and in lists of changes.
+
+use crate::common::{assert_contains, assert_lacks};
+use crate::{Forked, new_env};
+
+#[test]
+fn both_sides_may_have_rebuilt() {
+    let build = "sleep 0.05; make -s; sleep 0.05";
+    let forked = Forked::new(
+        &format!(
+            r"printf 'app: a.o b.o\n\tcat $^ > $@\n%%.o: %%.c\n\tcat $< stamp > $@\n' > Makefile
+              printf 'app\n*.o\nstamp\n' > .gitignore; echo a1 > a.c; echo b1 > b.c; printf '\0' > stamp; {build}"
+        ),
+        &format!("echo b2 > b.c; {build}"),
+        &format!("echo a2 > a.c; {build}"),
+    );
+    let merged = forked.ours.sbx("merge side/1").ok();
+    assert_contains(&merged, "app: both sides changed this ignored file; ours is kept, and theirs");
+    assert_eq!(forked.ours.sh(&format!(r"{build}; tr -d '\0' < app")), "a2\nb2\n");
+    forked.ours.sbx("fork HEAD --to ../later").ok();
+    assert_eq!(forked.env.dir("later/1").sh(r"make -s; tr -d '\0' < app"), "a2\nb2\n");
+}
+
+#[test]
+fn a_cache_comes_whole_from_one_side_unless_another_is_chosen() {
+    let forked = Forked::new(
+        "echo target > .gitignore; mkdir target; touch target/CACHEDIR.TAG; echo 0 | tee target/{a,b}",
+        "echo ours > target/a",
+        "echo theirs > target/b",
+    );
+    let merged = |flags| {
+        forked.ours.sh(&format!("sbx merge side/1 {flags} >&2; cat target/[ab]; sbx undo >&2"))
+    };
+    assert_eq!((merged(""), merged("--theirs")), ("ours\n0\n".into(), "0\ntheirs\n".into()));
+}
+
+#[test]
+fn data_and_tracked_files_still_conflict() {
+    let change = |side| {
+        format!(
+            r#"echo {side} | tee .env tracked.o untracked.o pg/{side}
+               python3 -c "import sqlite3; sqlite3.connect('state').execute('create table {side}(x)')""#
+        )
+    };
+    let base = "git init -q; echo '*' > .gitignore; mkdir -p pg/global
+                touch .env pg/PG_VERSION tracked.o untracked.o state; git add -f tracked.o";
+    let forked = Forked::new(base, &change("ours"), &change("theirs"));
+    let conflicts = [".env content", "pg binary", "state binary", "tracked.o content"];
+    assert_eq!(forked.conflicts("merge side/1"), conflicts);
+}
+
+#[test]
+fn a_database_and_its_log_come_from_one_side() {
+    // Leaving without closing keeps the row in the log alone.
+    let insert = |row: &str, end: &str| {
+        format!(
+            r#"python3 -c "import os, sqlite3; db = sqlite3.connect('app.db', isolation_level=None)
+db.executescript('pragma journal_mode=wal; create table if not exists t(x); insert into t values({row})'); {end}""#
+        )
+    };
+    let forked = Forked::new(
+        &insert("0", "db.close()"),
+        &insert("1", "db.close()"),
+        &insert("2", "os._exit(0)"),
+    );
+    assert_eq!(forked.conflicts("merge side/1"), ["app.db binary"]);
+    assert!(!forked.ours.has("app.db-wal"));
+    forked.ours.sbx("merge --continue --theirs").ok();
+    let rows = r#"python3 -c "import sqlite3; print(*sqlite3.connect('app.db').execute('select x from t'))""#;
+    assert_eq!(forked.ours.sh(rows), "(0,) (2,)\n");
+}
+
+#[test]
+fn lists_fold_them_into_a_count() {
+    const COUNT: &str = "# 1201 generated paths changed (--all lists them)\n";
+    let env = new_env();
+    let ws = env.workspace("ws");
+    ws.sh(r"printf 'build/\n.env\n' > .gitignore; sbx commit
+            mkdir build; touch build/{1..1200}; echo made > build/7; echo 1 | tee .env main.c");
+    assert_eq!(ws.sbx("status -q").ok(), format!("A\t.env\nA\tmain.c\n{COUNT}"));
+    assert_eq!(ws.sbx("status -q --all").ok().lines().count(), 1203);
+    for form in ["", "--stat", "--name-status"] {
+        let diff = ws.sbx(&format!("diff {form}")).ok();
+        assert!(diff.contains("main.c") && diff.ends_with(COUNT), "{diff}");
+        assert_lacks(&diff, "build");
+    }
+    for form in ["--all", "-- build", "-- build/7", "--json"] {
+        assert_contains(&ws.sbx(&format!("diff {form}")).ok(), "+made");
+    }
+    let status = ws.sbx("status").json();
+    assert_eq!(status["changes"].as_array().unwrap().len(), 1203);
+    assert_eq!([0, 1].map(|at| &status["changes"][at]["generated"]), [false, true]);
+
+    ws.commit("built");
+    assert!(ws.sbx("show").ok().ends_with(&format!("A\t.env\nA\tmain.c\n{COUNT}")));
+    assert_eq!(ws.sh("rm -r build; sbx status -q"), COUNT);
+}
