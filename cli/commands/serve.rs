@@ -1,4 +1,4 @@
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,13 +13,15 @@ use crate::failure::Result;
 ///
 /// The store's own Unix socket is always served, and other sbx commands forward to it. TCP needs a
 /// bearer token (see `sbx token`), and TLS unless the address is loopback. SIGTERM or SIGINT lets
-/// running calls finish first.
+/// running calls finish first. Mounts and sandboxes keep running when a server stops. A server that
+/// sbx started by itself gives way to this one.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   sbx serve
   sbx serve --listen 127.0.0.1:7420 --metrics 127.0.0.1:9420
-  sbx serve --listen 0.0.0.0:7420 --tls-cert cert.pem --tls-key key.pem")]
+  sbx serve --listen 0.0.0.0:7420 --tls-cert cert.pem --tls-key key.pem
+  sbx serve --stop")]
 pub struct Args {
     /// Also listen on unix:PATH or HOST:PORT
     #[arg(long, value_name = "ADDR")]
@@ -48,19 +50,31 @@ pub struct Args {
     /// The least severe events to log: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", env = "SBX_LOG", default_value = "info")]
     log_level: LevelFilter,
+    /// Stop the store's server, and return once it has ended
+    #[arg(long, conflicts_with_all = ["listen", "tls_cert", "metrics", "on_demand"])]
+    stop: bool,
+    /// With --stop: also suspend every sandbox and unmount everything
+    #[arg(long, requires = "stop")]
+    all: bool,
     /// Leave once nothing needs a server. For servers that sbx starts itself
     #[arg(long, hide = true)]
     on_demand: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum LogFormat {
+pub(super) enum LogFormat {
     Text,
     Json,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    start_logging(cx, &args);
+    if args.stop {
+        let stopped = sbx_server::stop(cx.client.store_dir(), args.all)?;
+        let text = if stopped { "Stopped" } else { "No server is running" };
+        let reply = serde_json::json!({ "stopped": stopped });
+        return cx.print(&reply, "", |out| writeln!(out, "{text}"));
+    }
+    start_logging(cx, args.log_level, args.log_format);
     let tls = match (args.tls_cert, args.tls_key) {
         (Some(certificate), Some(key)) => {
             Some(Tls { certificate: cx.absolute(certificate)?, key: cx.absolute(key)? })
@@ -79,9 +93,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
     Ok(sbx_server::serve(cx.client.store_dir(), options)?)
 }
 
-fn start_logging(cx: &Context, args: &Args) {
+pub(super) fn start_logging(cx: &Context, level: LevelFilter, format: Option<LogFormat>) {
     let terminal = io::stderr().is_terminal();
-    let level = if cx.quiet { args.log_level.min(LevelFilter::WARN) } else { args.log_level };
+    let level = if cx.quiet { level.min(LevelFilter::WARN) } else { level };
     let filter =
         Targets::new().with_target("sbx", level).with_default(level.min(LevelFilter::WARN));
     let logs = tracing_subscriber::fmt::layer()
@@ -89,11 +103,7 @@ fn start_logging(cx: &Context, args: &Args) {
         .with_target(false)
         .log_internal_errors(false);
     let registry = tracing_subscriber::registry().with(filter);
-    match args.log_format.unwrap_or(if terminal && !cx.json {
-        LogFormat::Text
-    } else {
-        LogFormat::Json
-    }) {
+    match format.unwrap_or(if terminal && !cx.json { LogFormat::Text } else { LogFormat::Json }) {
         LogFormat::Text => registry.with(logs.with_ansi(terminal)).init(),
         LogFormat::Json => registry.with(logs.json().flatten_event(true)).init(),
     }

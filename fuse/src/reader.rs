@@ -9,10 +9,10 @@ use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
+use sbx_store::Result;
 use sbx_store::content::read;
 use sbx_store::objects::Content;
-use sbx_store::storage::{Local, ObjectStore};
-use sbx_store::{Result, Store};
+use sbx_store::storage::Objects;
 
 const BLOCK: u64 = 256 << 10;
 const MAX_BLOCKS: usize = 128;
@@ -22,16 +22,20 @@ const MAX_THREADS: usize = 8;
 /// A reader counts as sequential after this many bytes; page faults seldom get there.
 const SEQUENTIAL_BYTES: u64 = 512 << 10;
 
+type Source = Arc<dyn Objects + Send>;
+
 #[derive(Clone)]
 pub(crate) struct Reader {
-    objects: Arc<ObjectStore>,
+    objects: Source,
+    /// The same objects, but for those that would have to be fetched.
+    local: Source,
     ahead: Arc<ReadAhead>,
 }
 
 #[derive(Default)]
 struct ReadAhead {
     recent: Mutex<Recent>,
-    queue: OnceLock<SyncSender<(Weak<ObjectStore>, Weak<Block>)>>,
+    queue: OnceLock<SyncSender<Weak<Block>>>,
 }
 
 /// Both oldest first.
@@ -58,10 +62,10 @@ struct Block {
 
 impl Block {
     /// Whoever comes first does the work.
-    fn load(&self, objects: &ObjectStore) -> Option<&[u8]> {
+    fn load(&self, local: &dyn Objects) -> Option<&[u8]> {
         let load = || {
             let mut bytes = vec![0; BLOCK as usize];
-            read::read_at(&Local(objects), self.content, self.number * BLOCK, &mut bytes).ok()?;
+            read::read_at(local, self.content, self.number * BLOCK, &mut bytes).ok()?;
             Some(bytes)
         };
         self.bytes.get_or_init(load).as_deref()
@@ -69,12 +73,17 @@ impl Block {
 }
 
 impl Reader {
-    pub fn of(store: &Store) -> Self {
-        Self { objects: Arc::clone(store.objects()), ahead: store.extension() }
+    pub fn new(objects: Source, local: Source) -> Self {
+        Self { objects, local, ahead: Arc::default() }
     }
 
-    pub fn objects(&self) -> &ObjectStore {
-        &self.objects
+    pub fn objects(&self) -> &dyn Objects {
+        &*self.objects
+    }
+
+    /// Drops what was read ahead.
+    pub fn forget(&self) {
+        *self.ahead.recent.lock() = Recent::default();
     }
 
     /// Up to `len` bytes: fewer only at the end of the content.
@@ -86,7 +95,7 @@ impl Reader {
     /// Fills `buffer`, which lies within the content.
     pub fn fill(&self, content: Content, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         for block in self.follow(content, offset, offset + buffer.len() as u64) {
-            let Some(bytes) = block.load(&self.objects) else {
+            let Some(bytes) = block.load(&*self.local) else {
                 break;
             };
             let bytes = &bytes[(offset % BLOCK) as usize..];
@@ -114,9 +123,9 @@ impl Reader {
             let last = content.size().div_ceil(BLOCK).min(first + BLOCKS_AHEAD);
             for number in first.max(stream.next_block)..last {
                 let block = Arc::new(Block { content, number, bytes: OnceLock::new() });
-                let job = (Arc::downgrade(&self.objects), Arc::downgrade(&block));
+                let queue = self.ahead.queue.get_or_init(|| start_threads(&self.local));
                 // With the queue full, the reader loads the block when it gets there.
-                let _ = self.ahead.queue.get_or_init(start_threads).try_send(job);
+                let _ = queue.try_send(Arc::downgrade(&block));
                 push_bounded(&mut recent.blocks, block, MAX_BLOCKS);
             }
             stream.next_block = stream.next_block.max(last);
@@ -138,17 +147,15 @@ fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
     queue.push_back(item);
 }
 
-/// They end with the store.
-fn start_threads() -> SyncSender<(Weak<ObjectStore>, Weak<Block>)> {
-    let (queue, jobs) = mpsc::sync_channel::<(Weak<ObjectStore>, Weak<Block>)>(MAX_BLOCKS);
+/// They end with the reader.
+fn start_threads(local: &Source) -> SyncSender<Weak<Block>> {
+    let (queue, jobs) = mpsc::sync_channel::<Weak<Block>>(MAX_BLOCKS);
     let jobs = Arc::new(Mutex::new(jobs));
     for _ in 0..std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) {
-        let jobs = Arc::clone(&jobs);
+        let (jobs, local) = (Arc::clone(&jobs), Arc::clone(local));
         let _ = std::thread::Builder::new().name("read-ahead".into()).spawn(move || {
-            for (objects, block) in std::iter::from_fn(|| jobs.lock().recv().ok()) {
-                if let (Some(objects), Some(block)) = (objects.upgrade(), block.upgrade()) {
-                    block.load(&objects);
-                }
+            for block in std::iter::from_fn(|| jobs.lock().recv().ok()) {
+                block.upgrade().inspect(|block| _ = block.load(&*local));
             }
         });
     }

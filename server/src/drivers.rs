@@ -9,7 +9,7 @@ impl Drivers for Service {
     fn of(&self, kind: Kind) -> Option<&dyn Driver> {
         Some(match kind {
             Kind::Directory | Kind::Overlay => &HostDriver,
-            Kind::Lazy => &self.mounts.mounts,
+            Kind::Lazy => &*self.mounts.mounts,
             Kind::Vm => &self.vms.driver,
             Kind::Container | Kind::Gvisor => return None,
         })

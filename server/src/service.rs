@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use sbx_holder::Holder;
 use sbx_store::Store;
 use sbx_work::driver::{NeedsServer, Request};
 
@@ -38,6 +39,7 @@ pub(crate) struct Service {
     pub maintenance: maintenance::State,
 
     pub remotes: remotes::State,
+    pub holder: Arc<Holder>,
     pub store: Arc<Store>,
     /// Canonical.
     pub store_dir: PathBuf,
@@ -77,7 +79,10 @@ impl Service {
     /// `None` while another process has the store.
     pub fn try_open(dir: &Path, host: Host) -> Result<Option<Arc<Self>>> {
         let store = match sbx_sync::open(dir) {
-            Ok(store) => Arc::new(store),
+            Ok(mut store) => {
+                store.features.push(sbx_holder::FEATURE);
+                Arc::new(store)
+            }
             Err(sbx_store::Error::Busy(_)) => return Ok(None),
             Err(error) => return Err(error.into()),
         };
@@ -85,13 +90,14 @@ impl Service {
 
         let (maintenance, remotes) =
             (maintenance::State::new(&store)?, remotes::State::new(&store)?);
-        let sandboxes = sandboxes::State::new(&store)?;
+        let sandboxes = sandboxes::State::new(&store, &mounts.mounts)?;
         Ok(Some(Arc::new_cyclic(|this| Self {
             sandboxes,
             mounts,
             vms,
             maintenance,
             remotes,
+            holder: Holder::of(&store),
             store_dir: store.path().to_owned(),
             store,
             addresses: OnceLock::new(),
@@ -134,23 +140,28 @@ impl Service {
     /// Whether a server must take over before a command runs, as when a killed one has left
     /// something to recover.
     pub fn wants_server(&self) -> Result<bool> {
-        Ok(self.mounts.mounts.has_work()?)
+        Ok(Holder::is_running(&self.store) || self.mounts.mounts.has_work()?)
     }
 
-    /// Runs once in a server, before its first call. The server goes on without a part that fails.
-    pub fn start(&self) {
-        self.vms.start(self);
+    /// Runs once in a server, before its first call. It goes on without a part that fails, but not
+    /// without knowing what the holder needs kept.
+    pub fn start(&self) -> Result<()> {
+        self.holder.attach()?;
         let mounts = self.mounts.mounts.resume().map_err(Error::from);
-        for started in [
-            mounts,
-            self.sandboxes.start(self),
-            self.remotes.start(self),
-            self.maintenance.start(self),
-        ] {
+        self.vms.start(self);
+        let held = [mounts, self.sandboxes.start(self)];
+        // A part that failed has not claimed all that is its own.
+        if held.iter().all(Result::is_ok) {
+            self.holder.sweep();
+        }
+        for started in
+            held.into_iter().chain([self.remotes.start(self), self.maintenance.start(self)])
+        {
             if let Err(error) = started {
                 tracing::error!(%error, "part of the server did not start");
             }
         }
+        Ok(())
     }
 
     /// Whether a server started on demand must stay. It is asked ten times a second.
@@ -158,13 +169,28 @@ impl Service {
         self.vms.vms.is_busy() || self.mounts.mounts.is_in_use() || self.sandboxes.holds_server()
     }
 
-    /// Runs once in a server, after its last call.
-    pub fn shut_down(&self) {
-        self.sandboxes.shut_down();
-        self.vms.vms.shut_down();
-        self.mounts.mounts.suspend();
+    /// Runs once in a server, after its last call. What the holder keeps goes on, unless the holder
+    /// itself has been told to end.
+    pub fn stop(&self) {
+        let is_ending = self.holder.wants_shutdown();
+        let leaves_running = !is_ending && self.holder.is_in_use();
+        if leaves_running {
+            self.vms.leave();
+        } else {
+            self.sandboxes.shut_down();
+            self.vms.vms.shut_down();
+            self.mounts.mounts.suspend();
+        }
         self.maintenance.shutdown();
         self.remotes.shutdown();
+        if is_ending {
+            self.holder.dismiss();
+        } else if leaves_running {
+            // Dropping its handles would release what they stand for.
+            std::mem::forget(self.handle());
+            // What this misses, the next start replays.
+            let _ = self.store.objects().packs.index.sync();
+        }
     }
 
     pub fn run(
@@ -175,6 +201,10 @@ impl Service {
         sink: Sink<Bytes>,
     ) -> Result<()> {
         call.require(method.need)?;
+        if self.holder.take_loss() {
+            tracing::error!("the holder has died, so everything is mounted again");
+            self.mounts.mounts.mount_all()?;
+        }
         (method.handle)(self, call, source, sink)
     }
 

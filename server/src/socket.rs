@@ -1,45 +1,9 @@
-//! Unix sockets at paths of any length, for their owner alone.
+//! The store's own socket.
 
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-use rustix::fs::{Mode, OFlags};
-
-/// `sun_path` holds 108 bytes, its terminator included.
-const MAX_ADDRESS_BYTES: usize = 107;
+pub(crate) use sbx_holder::socket::{bind, connect, peer};
 
 pub(crate) fn of_store(store_dir: &Path) -> PathBuf {
     store_dir.join("sbx.sock")
-}
-
-pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
-    by_short_name(path, |path| UnixStream::connect(path))
-}
-
-/// Takes the place of a socket that nobody listens on any more.
-pub(crate) fn bind(path: &Path) -> io::Result<UnixListener> {
-    let is_socket = fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
-    if is_socket
-        && connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-    {
-        fs::remove_file(path)?;
-    }
-    let listener = by_short_name(path, |path| UnixListener::bind(path))?;
-    // Whoever connects before this is still turned away by their user id.
-    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
-    Ok(listener)
-}
-
-fn by_short_name<T>(path: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-    match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) if path.as_os_str().len() > MAX_ADDRESS_BYTES => {
-            let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-            let dir: OwnedFd = rustix::fs::open(parent, flags, Mode::empty())?;
-            action(&Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name))
-        }
-        _ => action(path),
-    }
 }

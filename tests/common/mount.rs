@@ -4,9 +4,10 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 use rustix::mount::{UnmountFlags, unmount};
 
-use super::{Dir, wait_until};
+use super::{Dir, TestEnv, wait_until};
 
 /// Derefs to the mount point. Dropping it unmounts.
 pub struct Mount(Dir);
@@ -42,6 +43,16 @@ impl Mount {
         // With caching, the mount shows mtimes of its own and not those of the layers.
         let command = format!("fuse-overlayfs -o {layers},writeback=0,timeout=0");
         Self::new(parent, name, &command)
+    }
+}
+
+impl TestEnv {
+    /// For root: the store lies on an overlay, so lazy workspaces use `fuse-overlayfs`.
+    pub fn with_fuse_overlayfs() -> Self {
+        let env = Self::direct().with_store("layered/store");
+        // It goes with all else that is mounted there.
+        std::mem::forget(Mount::overlay(&env, "layered", &["lower"], "upper", "index=off"));
+        env.serving_if_asked()
     }
 }
 
@@ -89,6 +100,14 @@ pub fn mounts_under(dir: &Path) -> Vec<PathBuf> {
 
 pub(super) fn detach_all_under(dir: &Path) {
     mounts_under(dir).iter().rev().for_each(|point| detach(point));
+}
+
+/// Makes a lazy workspace's directory one that can be removed.
+pub(super) fn free(point: &Path) {
+    detach_all_under(point);
+    if let Ok(dir) = std::fs::File::open(point) {
+        let _ = ioctl_getflags(&dir).and_then(|all| ioctl_setflags(&dir, all - IFlags::IMMUTABLE));
+    }
 }
 
 fn detach(point: &Path) {

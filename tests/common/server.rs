@@ -1,14 +1,13 @@
 //! A real `sbx serve`.
 
-use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_peercred;
-use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::{Call, Outcome, Running, wait_until};
+use super::{Call, Outcome, Running, mount, wait_until};
 
 /// Dropping it stops the server, and shows its log if the test has failed.
 pub struct Server {
@@ -21,12 +20,11 @@ impl Server {
     #[track_caller]
     pub fn start(serve: Call, store: &Path) -> Self {
         let mut process = serve.spawn();
-        wait_until("the server to listen", || process.has_exited() || connect(store).is_some());
-        let Some((socket, _)) = connect(store) else {
-            panic!("the server did not start: {}", process.wait());
-        };
-        let process = Some(process);
-        Self { process, socket }
+        let (socket, pid) = (store.join("sbx.sock"), Pid::from_raw(process.pid() as i32));
+        // One that started on demand may have the socket at first.
+        wait_until("the server to listen", || process.has_exited() || listener(&socket) == pid);
+        assert!(!process.has_exited(), "the server did not start: {}", process.wait());
+        Self { process: Some(process), socket }
     }
 
     pub fn socket(&self) -> &Path {
@@ -64,25 +62,42 @@ impl Drop for Server {
     }
 }
 
-fn connect(store: &Path) -> Option<(PathBuf, UnixStream)> {
-    std::fs::read_dir(store)
-        .ok()?
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_socket()))
-        .find_map(|entry| Some((entry.path(), UnixStream::connect(entry.path()).ok()?)))
+fn listener(socket: &Path) -> Option<Pid> {
+    Some(socket_peercred(UnixStream::connect(socket).ok()?).ok()?.pid)
 }
 
-/// Stops the server that a mount or a VM started for this test's store, if there is one.
-pub(super) fn stop_on_demand(store: &Path) -> Option<()> {
-    let pid = socket_peercred(connect(store)?.1).ok()?.pid;
-    if pid == rustix::process::getpid() {
-        return None;
+impl Server {
+    /// The process that serves `store` now, whoever started it.
+    pub fn of(store: &Path) -> Option<Pid> {
+        listener(&store.join("sbx.sock"))
     }
-    let process = pidfd_open(pid, PidfdFlags::empty()).ok()?;
-    let grace = Timespec { tv_sec: 30, tv_nsec: 0 };
-    for signal in [Signal::TERM, Signal::KILL] {
-        pidfd_send_signal(&process, signal).ok()?;
-        poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&grace)).ok()?;
+
+    /// The process that keeps the mounts and sandboxes of `store`.
+    pub fn holder_of(store: &Path) -> Option<Pid> {
+        listener(&store.join("holder/requests.sock"))
     }
-    Some(())
+
+    /// Signals a process of this test's store, and says whether it then ended in good time.
+    pub fn end_process(pid: Pid, signal: Signal) -> bool {
+        let Ok(process) = pidfd_open(pid, PidfdFlags::empty()) else { return true };
+        let _ = pidfd_send_signal(&process, signal);
+        let grace = Timespec { tv_sec: 60, tv_nsec: 0 };
+        poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&grace)) == Ok(1)
+    }
+}
+
+/// Stops the holder and the server that sbx started for this test's store, and frees the
+/// directories of its lazy workspaces.
+pub(super) fn stop_on_demand(store: &Path) {
+    for find in [Server::holder_of, Server::of] {
+        if let Some(pid) = find(store).filter(|pid| *pid != rustix::process::getpid())
+            && !Server::end_process(pid, Signal::TERM)
+        {
+            Server::end_process(pid, Signal::KILL);
+        }
+    }
+    let folders = std::fs::read_dir(store.join("lazy")).into_iter().flatten().flatten();
+    folders
+        .flat_map(|folder| folder.path().join("dir").read_link())
+        .for_each(|dir| mount::free(&dir));
 }

@@ -9,7 +9,7 @@ use sbx_proto::upload_request::Part;
 use sbx_proto::*;
 use tonic::Code;
 
-use crate::common::{TestEnv, assert_contains, exit, wait_until};
+use crate::common::{Server, TestEnv, assert_contains, exit, wait_until};
 use crate::support::*;
 
 fn terminate(served: &Served) {
@@ -72,6 +72,28 @@ fn a_stale_socket_is_harmless_and_a_live_one_is_respected() {
     let id = env.workspace("w").sbx("commit -q --allow-empty").line();
     let _server = env.serve("");
     assert_eq!(env.sbx("show -q main --repo w").line(), id);
+}
+
+#[test]
+fn stop_returns_once_the_server_has_ended() {
+    let env = TestEnv::direct();
+    assert_eq!(env.sbx("serve --stop").json()["stopped"], false);
+    assert!(!env.store().exists());
+    let server = env.serve("");
+    assert_eq!(env.sbx("serve --stop").json()["stopped"], true);
+    assert_contains(&env.read(format!("/proc/{}/status", server.pid())), "zombie");
+    server.stop().expect(0);
+}
+
+#[test]
+fn a_server_takes_over_from_one_that_started_on_demand() {
+    let env = TestEnv::direct();
+    env.workspace("w");
+    let _watcher = env.sbx("op watch").spawn();
+    wait_until("a server", || Server::of(env.store()).is_some());
+    let server = env.serve("--listen 127.0.0.1:0");
+    env.sbx("repo list").ok();
+    assert_contains(&server.stop().expect(0).stderr, "127.0.0.1");
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! | a sparse copy of the disk, in whole pages | Boot | Dirty | Dirty | Synced | Dirty | ...
 //! ```
 //!
-//! A `Dirty` record follows its data at once, so a killed server loses nothing. After a power cut
+//! A `Dirty` record follows its data at once, so a killed holder loses nothing. After a power cut
 //! a record may have reached the disk without its data, so under another boot only the records
 //! that a `Synced` one vouches for count.
 

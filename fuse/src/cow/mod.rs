@@ -6,11 +6,12 @@
 mod folder;
 mod layer;
 mod runs;
-mod sealed;
+mod seal;
 mod stack;
 #[cfg(test)]
 mod tests;
 
+use std::any::Any;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
@@ -18,27 +19,30 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
+use sbx_holder::protocol::DiskState;
 use sbx_store::content::PAGE_BYTES;
-use sbx_store::history::Held;
-use sbx_store::objects::Image;
-use sbx_store::storage::Writer;
-use sbx_store::{IoContext, Result, Store};
+use sbx_store::objects::{CommitId, Image};
+use sbx_store::{IoContext, Result};
 
 pub(crate) use self::folder::sync_dir;
 use self::folder::{Base, Folder};
 use self::layer::Layer;
-pub use self::sealed::Sealed;
-use self::stack::Stack;
+pub(crate) use self::seal::Seal;
+pub(crate) use self::stack::Stack;
 use crate::reader::Reader;
 
 const PAGE: u64 = PAGE_BYTES as u64;
 
-/// An image, and a commit that has it and keeps it from being collected.
+/// Keeps a commit from being collected.
+pub(crate) type Pin = Arc<dyn Any + Send + Sync>;
+
+/// What lies under a disk's layers: an image, and a commit that has it.
 #[derive(Clone)]
-pub struct StoredImage {
-    pub commit: Held,
+pub(crate) struct Bottom {
+    pub commit: CommitId,
     pub image: Image,
+    pub _pin: Pin,
 }
 
 pub(crate) struct Disk {
@@ -70,9 +74,9 @@ struct Durable {
 }
 
 /// While one lives, `fsync` on its disk returns at once.
-pub struct DeferredSync(Arc<Disk>);
+pub(crate) struct Deferral(Arc<Disk>);
 
-impl Drop for DeferredSync {
+impl Drop for Deferral {
     fn drop(&mut self) {
         self.0.deferrals.fetch_sub(1, SeqCst);
     }
@@ -80,46 +84,52 @@ impl Drop for DeferredSync {
 
 impl State {
     fn base(&self) -> Base {
-        let StoredImage { commit, image } = &self.stack.base;
-        Base { commit: commit.id, image: *image, first_layer: self.first_layer }
+        let Bottom { commit, image, .. } = self.stack.base;
+        Base { commit, image, first_layer: self.first_layer }
+    }
+
+    fn describe(&self) -> DiskState {
+        let Bottom { commit, image, .. } = self.stack.base;
+        let layers = self.stack.layers.iter().map(|layer| layer.number).collect();
+        DiskState { commit, image, layers, writes: self.writes }
     }
 }
 
 impl Disk {
     /// A clean disk, in place of any other in `dir`.
-    pub fn create(store: &Store, dir: &Path, base: StoredImage) -> Result<Arc<Self>> {
+    pub fn create(reader: &Reader, dir: &Path, base: Bottom) -> Result<Arc<Self>> {
         let folder = Folder::create(dir)?;
         let first_layer = folder.layer_numbers()?.last().map_or(0, |last| last.saturating_add(1));
-        let record = Base { commit: base.commit.id, image: base.image, first_layer };
+        let record = Base { commit: base.commit, image: base.image, first_layer };
         folder.write_base(record, false)?;
         folder.remove_layers_before(first_layer)?;
-        Ok(Self::new(store, folder, base, first_layer, Vec::new()))
+        Ok(Self::new(
+            folder,
+            Stack { reader: reader.clone(), base, layers: Vec::new() },
+            first_layer,
+        ))
     }
 
     /// The disk that was left in `dir`.
-    pub fn open(store: &Store, dir: &Path) -> Result<Option<Arc<Self>>> {
+    pub fn open(
+        reader: &Reader,
+        dir: &Path,
+        pin: impl FnOnce(CommitId) -> Result<Pin>,
+    ) -> Result<Option<Arc<Self>>> {
         let folder = Folder(dir.into());
         let Some(Base { commit, image, first_layer }) = folder.read_base()? else {
             return Ok(None);
         };
-        let base = StoredImage { commit: store.hold(commit)?, image };
-        let open = |number| {
-            Layer::open(folder.layer_path(number), number, image.len.next_multiple_of(PAGE))
-        };
-        let numbers = folder.layer_numbers()?.into_iter().filter(|number| *number >= first_layer);
-        let layers = numbers.map(|number| open(number).map(Arc::new)).collect::<Result<_>>()?;
-        Ok(Some(Self::new(store, folder, base, first_layer, layers)))
+        let mut layers = folder.layer_numbers()?;
+        layers.retain(|number| *number >= first_layer);
+        let stack =
+            Stack::open(reader, dir, Bottom { commit, image, _pin: pin(commit)? }, &layers)?;
+        Ok(Some(Self::new(folder, stack, first_layer)))
     }
 
-    fn new(
-        store: &Store,
-        folder: Folder,
-        base: StoredImage,
-        first_layer: u64,
-        layers: Vec<Arc<Layer>>,
-    ) -> Arc<Self> {
-        let next_layer = layers.last().map_or(first_layer, |top| top.number.saturating_add(1));
-        let stack = Stack { reader: Reader::of(store), base, layers };
+    fn new(folder: Folder, stack: Stack, first_layer: u64) -> Arc<Self> {
+        let next_layer =
+            stack.layers.last().map_or(first_layer, |top| top.number.saturating_add(1));
         let state =
             Mutex::new(State { stack, first_layer, next_layer, writes: 0, is_closed: false });
         Arc::new(Self { folder, state, durable: Mutex::default(), deferrals: AtomicUsize::new(0) })
@@ -133,8 +143,8 @@ impl Disk {
         self.state.lock().stack.len()
     }
 
-    pub fn dirty_bytes(&self) -> u64 {
-        self.stack().dirty_bytes()
+    pub fn describe(&self) -> DiskState {
+        self.state.lock().describe()
     }
 
     /// Up to `len` bytes: fewer only at the end of the disk.
@@ -212,33 +222,15 @@ impl Disk {
         Ok(top)
     }
 
-    pub fn seal(self: &Arc<Self>) -> Sealed {
-        let state = self.state.lock();
-        Sealed::new(Arc::clone(self), state.stack.clone(), state.next_layer)
-    }
-
     /// Seals them at one instant.
-    pub fn seal_all(disks: &[Arc<Self>]) -> Vec<Sealed> {
+    pub fn seal_all(disks: &[Arc<Self>]) -> Vec<Seal> {
         let states: Vec<_> = disks.iter().map(|disk| disk.state.lock()).collect();
-        let seal = |(disk, state): (&Arc<Self>, &MutexGuard<State>)| {
-            Sealed::new(Arc::clone(disk), state.stack.clone(), state.next_layer)
-        };
-        disks.iter().zip(&states).map(seal).collect()
-    }
-
-    /// For a comparison: with writes going on, the result is no single instant.
-    pub fn store_unsealed(&self, writer: &Writer) -> Result<Image> {
-        self.stack().store(writer)
-    }
-
-    /// A number that grows with each write.
-    pub fn writes(&self) -> u64 {
-        self.state.lock().writes
+        disks.iter().zip(&states).map(|(disk, state)| Seal::new(disk, state)).collect()
     }
 
     /// Makes `base` stand for the layers below `first_layer`. Until the folder has caught up, its
     /// old base and layers give the same bytes.
-    fn rebase(self: &Arc<Self>, base: StoredImage, first_layer: u64) {
+    fn rebase(self: &Arc<Self>, base: Bottom, first_layer: u64) {
         let mut state = self.state.lock();
         if first_layer < state.first_layer {
             return;
@@ -294,9 +286,9 @@ impl Disk {
         synced
     }
 
-    pub fn defer_sync(self: &Arc<Self>) -> DeferredSync {
+    pub fn defer_sync(self: &Arc<Self>) -> Deferral {
         self.deferrals.fetch_add(1, SeqCst);
-        DeferredSync(Arc::clone(self))
+        Deferral(Arc::clone(self))
     }
 
     /// Afterwards nothing changes the folder.
@@ -304,7 +296,11 @@ impl Disk {
         self.close_unless_written(None);
     }
 
-    /// Leaves it open, and returns false, if [`writes`](Self::writes) has moved on from `seen`.
+    pub fn is_closed(&self) -> bool {
+        self.state.lock().is_closed
+    }
+
+    /// Leaves it open, and returns false, if its count of writes has moved on from `seen`.
     pub fn close_unless_written(&self, seen: Option<u64>) -> bool {
         let _durable = self.durable.lock();
         let mut state = self.state.lock();

@@ -1,26 +1,46 @@
 //! What a disk holds: layers of written pages over a stored image.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use sbx_store::Result;
-use sbx_store::content::read;
-use sbx_store::objects::Content;
+use sbx_store::content::{Source, image, read};
+use sbx_store::objects::{Content, Image};
+use sbx_store::storage::Writer;
 
-use super::StoredImage;
+use super::folder::Folder;
 use super::layer::Layer;
 use super::runs::Runs;
+use super::{Bottom, PAGE};
 use crate::reader::Reader;
 
 #[derive(Clone)]
-pub(super) struct Stack {
-    pub reader: Reader,
-    pub base: StoredImage,
+pub(crate) struct Stack {
+    pub(super) reader: Reader,
+    pub(super) base: Bottom,
     /// Oldest first.
-    pub layers: Vec<Arc<Layer>>,
+    pub(super) layers: Vec<Arc<Layer>>,
 }
 
 impl Stack {
+    /// Opens these layers of the folder `dir`, whose disk may be open in another process.
+    pub fn open(reader: &Reader, dir: &Path, base: Bottom, layers: &[u64]) -> Result<Self> {
+        let (folder, data_bytes) = (Folder(dir.into()), base.image.len.next_multiple_of(PAGE));
+        let open =
+            |&number| Layer::open(folder.layer_path(number), number, data_bytes).map(Arc::new);
+        let layers = layers.iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { reader: reader.clone(), base, layers })
+    }
+
+    /// Stores it, reading only its dirty blocks.
+    pub fn store(&self, writer: &Writer) -> Result<Image> {
+        if self.layers.iter().all(|layer| layer.with_dirty(Runs::is_empty)) {
+            return Ok(self.base.image);
+        }
+        image::write_over(writer, self, self.base.image)
+    }
+
     pub fn len(&self) -> u64 {
         self.base.image.len
     }
@@ -29,12 +49,8 @@ impl Stack {
         Content::Image(self.base.image)
     }
 
-    pub fn is_dirty(&self) -> bool {
-        self.layers.iter().any(|layer| !layer.with_dirty(Runs::is_empty))
-    }
-
     /// In whole pages.
-    pub fn dirty(&self) -> Runs {
+    fn dirty(&self) -> Runs {
         let mut all = Runs::default();
         for layer in &self.layers {
             layer.with_dirty(|dirty| dirty.iter().for_each(|run| all.insert(run)));
@@ -109,5 +125,20 @@ impl Stack {
             offset = data.end;
         }
         Ok(offset)
+    }
+}
+
+/// The dirty blocks are the extents.
+impl Source for Stack {
+    fn size(&self) -> u64 {
+        self.len()
+    }
+
+    fn extents(&self) -> Result<Vec<Range<u64>>> {
+        Ok(self.dirty().iter().collect())
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        self.read(buffer, offset)
     }
 }

@@ -5,7 +5,7 @@ use sbx_store::content::{FileSource, image, read};
 use sbx_store::history::{Context, Role};
 use sbx_store::objects::Content;
 use sbx_store::storage::Writer;
-use sbx_store::{ErrorKind, Task};
+use sbx_store::{ErrorKind, Store, Task};
 use sbx_work::capture::{Capture, Captured, Goal, VmParts};
 use sbx_work::verbs;
 use tempfile::TempDir;
@@ -33,12 +33,26 @@ impl Fixture {
         Self { store: Store::try_open(&dir.path().join("store")).unwrap(), dir }
     }
 
-    fn commit(&self, write: impl Fn(&Writer) -> Result<Image> + Send) -> StoredImage {
+    fn commit(&self, write: impl Fn(&Writer) -> Result<Image> + Send) -> Bottom {
         let (task, context) = (Task::new("test"), Context::of_branch("vm", "main"));
         let mut source = OneImage(write, Image::default());
         let id =
             verbs::commit_aside(&self.store, &task, &context, None, Role::Base, "", &mut source);
-        StoredImage { commit: self.store.hold(id.unwrap()).unwrap(), image: source.1 }
+        let held = self.store.hold(id.unwrap()).unwrap();
+        Bottom { commit: held.id, image: source.1, _pin: Arc::new(held) }
+    }
+
+    fn reader(&self) -> Reader {
+        Reader::new(self.store.objects().clone(), self.store.objects().clone())
+    }
+
+    /// From the folder, as the server does.
+    fn commit_seal(&self, seal: &Seal) -> Bottom {
+        let DiskState { commit, image, layers, .. } = seal.state.clone();
+        let base = Bottom { commit, image, _pin: Arc::new(()) };
+        let stack =
+            Stack::open(&self.reader(), &self.dir.path().join("disk"), base, &layers).unwrap();
+        self.commit(|writer| stack.store(writer))
     }
 
     fn disk(&self, bytes: &[u8]) -> Arc<Disk> {
@@ -46,18 +60,23 @@ impl Fixture {
         file.write_all_at(bytes, 0).unwrap();
         let source = FileSource { file: &file, path: Path::new("disk"), size: bytes.len() as u64 };
         let base = self.commit(|writer| image::write(writer, &source, None));
-        Disk::create(&self.store, &self.dir.path().join("disk"), base).unwrap()
+        Disk::create(&self.reader(), &self.dir.path().join("disk"), base).unwrap()
     }
 
     fn reopen(&self, disk: &Disk) -> Result<Arc<Disk>> {
         disk.close();
-        Disk::open(&self.store, &self.dir.path().join("disk")).map(Option::unwrap)
+        let pin = |id| Ok(Arc::new(self.store.hold(id)?) as Pin);
+        Disk::open(&self.reader(), &self.dir.path().join("disk"), pin).map(Option::unwrap)
     }
 
     fn overwrite_record(&self, disk: &Disk, at: u64, bytes: &[u8]) {
         let file = File::options().write(true).open(disk.folder.layer_path(0)).unwrap();
         file.write_all_at(bytes, disk.len() + at * 32).unwrap();
     }
+}
+
+fn seal(disk: &Arc<Disk>) -> Seal {
+    Disk::seal_all(std::slice::from_ref(disk)).remove(0)
 }
 
 fn contents(disk: &Disk) -> Vec<u8> {
@@ -71,7 +90,7 @@ fn random_writes_punches_seals_and_restarts_match_plain_bytes() {
         let mut model = vec![0; 40 * PAGE_BYTES + random.usize(0..2) * 1234];
         random.fill(&mut model[5000..90_000]);
         let mut disk = fixture.disk(&model);
-        let mut seals: Vec<(Sealed, Vec<u8>)> = Vec::new();
+        let mut seals: Vec<(Seal, Vec<u8>)> = Vec::new();
         for step in 0..300 {
             let grain = [1, 512, PAGE_BYTES][random.usize(0..3)];
             let start = random.usize(0..model.len()) / grain * grain;
@@ -85,16 +104,18 @@ fn random_writes_punches_seals_and_restarts_match_plain_bytes() {
                     model[start..end].fill(0);
                     disk.zero(start as u64..end as u64).unwrap();
                 }
-                13 | 14 => seals.push((disk.seal(), model.clone())),
+                13 | 14 => seals.push((seal(&disk), model.clone())),
                 15 | 16 if !seals.is_empty() => {
-                    let (sealed, then) = seals.swap_remove(random.usize(0..seals.len()));
-                    let stored = fixture.commit(|writer| sealed.store(writer));
+                    let (sealed, then) = seals.remove(random.usize(0..seals.len()));
+                    let stored = fixture.commit_seal(&sealed);
                     let (objects, content) =
                         (fixture.store.objects(), Content::Image(stored.image));
                     let bytes = read::to_vec(objects.as_ref(), content, 1 << 20).unwrap();
                     assert!(bytes == Some(then), "seed {seed}, step {step}: the seal moved");
                     if random.bool() {
                         sealed.committed(stored);
+                        // The layers that the others name may now go.
+                        seals.clear();
                     }
                 }
                 17 => {
@@ -145,13 +166,13 @@ fn a_commit_frees_the_sealed_blocks_and_trimming_holes_dirties_none() {
     let fixture = Fixture::new();
     let disk = fixture.disk(&[0; 64 * PAGE_BYTES]);
     disk.zero(0..disk.len()).unwrap();
-    assert_eq!(disk.dirty_bytes(), 0);
+    assert_eq!(disk.stack().dirty_bytes(), 0);
     disk.write(b"before", 10).unwrap();
-    let sealed = disk.seal();
+    let sealed = seal(&disk);
     disk.write(b"after", 9 * PAGE).unwrap();
-    assert_eq!(disk.dirty_bytes(), 2 * PAGE);
-    let stored = fixture.commit(|writer| sealed.store(writer));
+    assert_eq!(disk.stack().dirty_bytes(), 2 * PAGE);
+    let stored = fixture.commit_seal(&sealed);
     sealed.committed(stored);
     disk.sync().unwrap();
-    assert_eq!((disk.dirty_bytes(), disk.folder.layer_numbers().unwrap()), (PAGE, vec![1]));
+    assert_eq!((disk.stack().dirty_bytes(), disk.folder.layer_numbers().unwrap()), (PAGE, vec![1]));
 }

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -16,6 +17,7 @@ use fuser::{
     Request, TimeOrNow, WriteFlags,
 };
 use parking_lot::{Mutex, RwLock};
+use sbx_holder::launch::is_ready;
 use sbx_store::content::{PAGE_BYTES, read};
 use sbx_store::objects::Content;
 
@@ -46,14 +48,12 @@ impl ImageFile {
     }
 }
 
-pub(super) type Alarm = Weak<dyn Fn() + Send + Sync>;
-
 /// The files of the mount by inode, each with its number of users.
 #[derive(Default)]
 pub(super) struct Listed {
     files: RwLock<HashMap<u64, (ImageFile, usize)>>,
     added: AtomicU64,
-    alarms: Mutex<Vec<(u64, Alarm)>>,
+    alarms: Mutex<Vec<(u64, OwnedFd)>>,
 }
 
 impl Listed {
@@ -73,16 +73,16 @@ impl Listed {
         }
     }
 
-    pub fn add_alarm(&self, inode: u64, alarm: Alarm) {
+    pub fn add_alarm(&self, inode: u64, alarm: OwnedFd) {
         let mut alarms = self.alarms.lock();
-        alarms.retain(|(_, alarm)| alarm.strong_count() > 0);
+        alarms.retain(|(_, alarm)| !is_ready(alarm, Some(Duration::ZERO)));
         alarms.push((inode, alarm));
     }
 
     fn raise_alarms(&self, inode: INodeNo) {
-        let all = self.alarms.lock().clone();
-        let own = all.iter().filter(|(of, _)| *of == inode.0);
-        own.filter_map(|(_, alarm)| alarm.upgrade()).for_each(|alarm| alarm());
+        for (_, alarm) in self.alarms.lock().iter().filter(|(of, _)| *of == inode.0) {
+            let _ = rustix::io::write(alarm, b"!");
+        }
     }
 
     fn get(&self, inode: INodeNo) -> Result<ImageFile, Errno> {

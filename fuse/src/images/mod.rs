@@ -2,31 +2,26 @@
 
 mod filesystem;
 
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::num::NonZeroU64;
-use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use fuser::INodeNo;
 use parking_lot::Mutex;
-use rustix::fs::{Advice, fadvise};
-use sbx_store::history::Held;
+use sbx_holder::daemon::Lease;
+use sbx_store::Result;
 use sbx_store::objects::Content;
-use sbx_store::{IoContext, Result, Store};
 
 use self::filesystem::{ImageFile, ImageFs, Listed};
-use crate::cow::{DeferredSync, Disk, Sealed, StoredImage};
+use crate::cow::Disk;
 use crate::kernel::{self, Access, Session};
 use crate::reader::Reader;
 
-/// The most that one hint is sure to make the kernel read.
-const PREFETCH_STEP: u64 = 128 << 10;
-
-/// Mounts on first use, and unmounts once it and all its files are dropped.
-pub struct Images {
-    store: Arc<Store>,
+/// Mounts on first use.
+pub(crate) struct ImageMount {
+    store_dir: PathBuf,
+    reader: Reader,
     mount: Mutex<Option<Arc<Mount>>>,
     inodes: RandomState,
 }
@@ -37,46 +32,50 @@ struct Mount {
 }
 
 /// One use of a file on the mount.
-struct Name {
+pub(crate) struct Link {
+    pub path: PathBuf,
     mount: Arc<Mount>,
     inode: u64,
-    path: PathBuf,
 }
 
-impl Images {
-    pub(crate) fn new(store: Arc<Store>) -> Self {
-        Self { store, mount: Mutex::default(), inodes: RandomState::new() }
+pub(crate) struct ReadOnlyFile {
+    pub link: Link,
+    _lease: Arc<Lease>,
+}
+
+pub(crate) struct DiskFile {
+    pub link: Link,
+    pub disk: Arc<Disk>,
+}
+
+impl ImageMount {
+    pub fn new(store_dir: &Path, reader: Reader) -> Self {
+        let (mount, inodes) = Default::default();
+        Self { store_dir: store_dir.into(), reader, mount, inodes }
     }
 
-    /// One image is always one inode, so all who use it share its pages in the kernel's cache.
-    pub fn memory(&self, image: StoredImage) -> Result<MemoryFile> {
-        self.read_only(image.commit, Content::Image(image.image))
-    }
-
-    pub(crate) fn read_only(&self, commit: Held, content: Content) -> Result<MemoryFile> {
+    /// One content is always one inode, so all who use it share its pages in the kernel's cache.
+    pub fn read_only(&self, lease: Arc<Lease>, content: Content) -> Result<ReadOnlyFile> {
         let inode = self.inodes.hash_one(content) | 1 << 63;
-        let name = self.name(Some(inode), ImageFile::ReadOnly(content))?;
-        Ok(MemoryFile { name, len: content.size(), _lease: commit })
+        Ok(ReadOnlyFile {
+            link: self.link(Some(inode), ImageFile::ReadOnly(content))?,
+            _lease: lease,
+        })
     }
 
-    /// A clean disk that keeps its written blocks in `state_dir`, in place of any other there.
-    pub fn disk(&self, state_dir: &Path, base: StoredImage) -> Result<CowDisk> {
-        self.serve(Disk::create(&self.store, state_dir, base)?)
-    }
-
-    pub(crate) fn serve(&self, disk: Arc<Disk>) -> Result<CowDisk> {
-        Ok(CowDisk { name: self.name(None, ImageFile::Disk(Arc::clone(&disk)))?, disk })
+    pub fn serve(&self, disk: Arc<Disk>) -> Result<DiskFile> {
+        Ok(DiskFile { link: self.link(None, ImageFile::Disk(Arc::clone(&disk)))?, disk })
     }
 
     /// Unmounts now, or once the last file is dropped.
-    pub(crate) fn release(&self) {
+    pub fn release(&self) {
         self.mount.lock().take();
     }
 
-    fn name(&self, inode: Option<u64>, file: ImageFile) -> Result<Name> {
+    fn link(&self, inode: Option<u64>, file: ImageFile) -> Result<Link> {
         let mount = self.mount()?;
         let (inode, name) = mount.files.add(inode, file);
-        Ok(Name { path: mount.session.dir().join(name), mount, inode })
+        Ok(Link { path: mount.session.dir().join(name), mount, inode })
     }
 
     fn mount(&self) -> Result<Arc<Mount>> {
@@ -85,9 +84,9 @@ impl Images {
             return Ok(Arc::clone(mount));
         }
         *mount = None;
-        let dir = kernel::private_mount_point(&self.store, "images")?;
+        let dir = kernel::private_mount_point(&self.store_dir, "images")?;
         let files = Arc::new(Listed::default());
-        let filesystem = ImageFs::new(Reader::of(&self.store), Arc::clone(&files), dir.clone());
+        let filesystem = ImageFs::new(self.reader.clone(), Arc::clone(&files), dir.clone());
         // A jailed VMM runs as another user, and is handed its files by bind mounts.
         let access =
             Access { writable: true, allow_other: kernel::may_mount(), check_permissions: false };
@@ -96,82 +95,24 @@ impl Images {
     }
 }
 
-impl Drop for Name {
+impl Link {
+    /// Has a byte written to the pipe `alarm`, while that is open, before any read fails.
+    pub fn add_alarm(&self, alarm: OwnedFd) {
+        self.mount.files.add_alarm(self.inode, alarm);
+    }
+}
+
+impl Drop for Link {
     fn drop(&mut self) {
         self.mount.files.remove(self.inode);
     }
 }
 
-/// A read-only image, leased against collection.
-pub struct MemoryFile {
-    name: Name,
-    len: u64,
-    _lease: Held,
-}
-
-impl MemoryFile {
-    pub fn path(&self) -> &Path {
-        &self.name.path
-    }
-
-    /// Calls `alarm`, for as long as it lives, before any read of this file fails. KVM may show a
-    /// guest zeros for a page that cannot be read, so a VM has to be stopped first.
-    pub fn on_failure(&self, alarm: Weak<dyn Fn() + Send + Sync>) {
-        self.name.mount.files.add_alarm(self.name.inode, alarm);
-    }
-
-    /// Has the kernel read those of these bytes that it has not cached, on all the mount's threads.
-    pub fn prefetch(&self, ranges: &[Range<u64>]) -> Result<()> {
-        let file = File::open(self.path()).context("open", self.path())?;
-        for range in ranges {
-            let end = range.end.min(self.len);
-            for offset in (range.start..end).step_by(PREFETCH_STEP as usize) {
-                let len = NonZeroU64::new(PREFETCH_STEP.min(end - offset));
-                fadvise(&file, offset, len, Advice::WillNeed).context("read", self.path())?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// A writable image of fixed length that knows its dirty blocks.
-pub struct CowDisk {
-    name: Name,
-    pub(crate) disk: Arc<Disk>,
-}
-
-impl CowDisk {
-    /// What a killed server's disk in `state_dir` held, if there is one there.
-    pub fn recover(store: &Store, state_dir: &Path) -> Result<Option<Sealed>> {
-        let disk = Disk::open(store, state_dir)?;
-        Ok(disk.inspect(|disk| disk.close()).map(|disk| disk.seal()))
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.name.path
-    }
-
-    /// Has the kernel write out what programs have stored through `mmap`, as it does at a `close`.
-    pub(crate) fn flush_mappings(&self) -> Result<()> {
-        File::open(self.path()).map(drop).context("open", self.path())
-    }
-
-    /// Fixes the disk as it is after every `write` that has returned. It does no I/O.
-    pub fn seal(&self) -> Sealed {
-        self.disk.seal()
-    }
-
-    /// For a VMM that syncs its drives inside a pause, when a commit is about to make them durable.
-    pub fn defer_sync(&self) -> DeferredSync {
-        self.disk.defer_sync()
-    }
-}
-
-impl Drop for CowDisk {
+impl Drop for DiskFile {
     fn drop(&mut self) {
         self.disk.close();
         // Frees its cached pages, which takes a while.
-        let (notifier, name) = (self.name.mount.session.notifier(), self.name.path.clone());
+        let (notifier, name) = (self.link.mount.session.notifier(), self.link.path.clone());
         let _ = std::thread::Builder::new().spawn(move || {
             notifier.inval_entry(INodeNo::ROOT, name.file_name().unwrap_or_default())
         });

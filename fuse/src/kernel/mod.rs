@@ -1,5 +1,6 @@
 //! Making and removing mounts, with or without the privilege.
 
+mod mount_point;
 mod probe;
 mod replies;
 mod session;
@@ -10,13 +11,15 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-pub use probe::{OverlayDriver, fuse_available};
+pub(crate) use mount_point::MountPoint;
+pub use probe::{OverlayDriver, find_program, fuse_available};
 pub(crate) use probe::{may_mount, overlay_driver_for};
 pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
-use sbx_store::{IoContext, Result, Store};
+use sbx_store::{Error, IoContext, Result, Store};
+use sbx_work::host::mounts::{self, Mount};
 pub(crate) use session::{Access, Session};
 
 use crate::error::MountError;
@@ -46,23 +49,12 @@ pub(crate) fn detach(path: &Path) -> Result<()> {
     }
 }
 
-/// Fails if a program is using it.
-pub(crate) fn unmount_if_idle(path: &Path) -> Result<()> {
-    match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
-        Err(Errno::PERM) => run("fusermount3", |command| command.arg("-u").arg("--").arg(path)),
-        unmounted => unmounted.context("unmount", path),
-    }
-}
-
-/// Removes what a killed server left mounted at `path`, and no one else's mount.
+/// Removes what a killed holder left mounted at `path`, and no one else's mount.
 pub(crate) fn clear_stale(path: &Path) -> Result<()> {
-    const TABLE: &str = "/proc/self/mountinfo";
     while let Some(id) = mount_at(path) {
-        let table = std::fs::read(TABLE).context("read", TABLE)?;
-        let (table, start) = (String::from_utf8_lossy(&table), format!("{id} "));
-        let line = table.lines().find(|line| line.starts_with(&start));
-        let source = line.and_then(|line| line.split_once(" - ")?.1.split(' ').nth(1));
-        if !matches!(source, Some(SOURCE | "fuse-overlayfs")) {
+        let is_ours =
+            |it: &Mount| it.id == id && (it.source == SOURCE || it.source == "fuse-overlayfs");
+        if !mounts::table()?.iter().any(is_ours) {
             break;
         }
         detach(path)?;
@@ -80,22 +72,26 @@ pub(crate) fn run(
     if output.status.success() {
         return Ok(());
     }
-    let message = String::from_utf8_lossy(&output.stderr).trim().replace('\n', "; ");
+    Err(helper_failure(program, &output.stderr))
+}
+
+pub(crate) fn helper_failure(program: &'static str, stderr: &[u8]) -> Error {
+    let message = String::from_utf8_lossy(stderr).trim().replace('\n', "; ");
     if message.contains("user_allow_other") {
-        return Err(MountError::OthersForbidden.into());
+        return MountError::OthersForbidden.into();
     }
-    Err(MountError::Helper { program, message }.into())
+    MountError::Helper { program, message }.into()
 }
 
 /// An empty directory in the store that only its owner can reach.
-pub(crate) fn private_mount_point(store: &Store, name: &str) -> Result<PathBuf> {
-    let dir = store.path().join(PRIVATE).join(name);
+pub(crate) fn private_mount_point(store_dir: &Path, name: &str) -> Result<PathBuf> {
+    let dir = store_dir.join(PRIVATE).join(name);
     clear_stale(&dir)?;
     DirBuilder::new().recursive(true).mode(0o700).create(&dir).context("create", &dir)?;
     Ok(dir)
 }
 
-/// For a server that has mounted nothing yet.
+/// For a store that has no holder.
 pub(crate) fn clear_private_mounts(store: &Store) -> Result<()> {
     let mut points = std::fs::read_dir(store.path().join(PRIVATE)).into_iter().flatten().flatten();
     points.try_for_each(|point| clear_stale(&point.path()))

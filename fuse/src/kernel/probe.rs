@@ -37,7 +37,8 @@ fn is_host_root() -> bool {
     may_mount() && map.map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
-pub(super) fn find_program(name: &str) -> Option<PathBuf> {
+/// Looks along `PATH`.
+pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
     let mut places = std::env::split_paths(&path).map(|dir| dir.join(name));
     places.find(|file| file.is_absolute() && rustix::fs::access(file, Access::EXEC_OK).is_ok())

@@ -1,7 +1,7 @@
-//! Lets a killed server die although it was using its own mount.
+//! Lets a killed holder die although it was using its own mount.
 //!
 //! A thread that waits for a FUSE reply cannot be killed, and it keeps the process's descriptors
-//! open: `/dev/fuse`, whose closing would release it, and the store's lock. So a small process
+//! open: `/dev/fuse`, whose closing would release it, and the holder's lock. So a small process
 //! outside aborts the connection as soon as the thread that serves the mount is gone.
 #![expect(unsafe_code, reason = "a parent-death signal can only be set between fork and exec")]
 

@@ -7,6 +7,7 @@ mod overlay;
 mod vm_copy;
 mod vm_files;
 
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, symlink};
@@ -14,14 +15,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sbx_holder::protocol::{FileAction, Name};
+use sbx_holder::{Handle, Holder};
 use sbx_store::history::{Held, Kind, Tie, Workspace};
+use sbx_store::objects::CommitId;
 use sbx_store::{IoContext, Result, Store};
 
+use self::overlay::MountedOverlay;
 pub use self::vm_copy::VmCopy;
 use self::vm_files::{VmFiles, is_vm};
-use crate::images::Images;
-use crate::kernel;
-use crate::view::{Lower, Lowers};
+use crate::handles::{Images, name_at};
+use crate::kernel::{self, MountPoint};
 
 const FOLDERS: &str = "lazy";
 const UPPER: &str = "upper";
@@ -40,7 +44,13 @@ pub fn workspace_of_upper(store_dir: &Path, path: &Path) -> Option<PathBuf> {
 pub(crate) struct Host {
     pub store: Arc<Store>,
     pub images: Images,
-    pub lowers: Lowers,
+    pub holder: Arc<Holder>,
+}
+
+/// A directory that shows a commit.
+struct Lower {
+    handle: Handle,
+    dir: PathBuf,
 }
 
 pub(crate) struct Folder(PathBuf);
@@ -77,6 +87,17 @@ impl Folder {
         fs::read_link(self.0.join(DIR)).ok()
     }
 
+    /// What the holder calls this workspace's use of `commit`.
+    fn lower_name(&self, commit: CommitId) -> Name {
+        name_at("lower", &self.0.join(commit.to_string()))
+    }
+
+    /// Leaves its directory alone from now on, if `is_taken` says that this is another's.
+    pub fn disown_if(&self, is_taken: impl FnOnce(&Path) -> bool) -> Result<()> {
+        let link = self.dir().filter(|dir| is_taken(dir)).map(|_| self.0.join(DIR));
+        link.map_or(Ok(()), |link| fs::remove_file(&link).context("remove", &link))
+    }
+
     /// Removes the mounts and links that a killed server left for it.
     pub fn clear_stale(&self, store: &Store) -> Result<()> {
         let Some(dir) = self.dir() else { return Ok(()) };
@@ -86,8 +107,13 @@ impl Folder {
 
     /// Removes it, and the workspace's directory if that is empty and was made for it.
     pub fn remove(&self) -> Result<()> {
-        if let Some(dir) = self.dir().filter(|_| self.flag(MADE_DIR)) {
-            let _ = fs::remove_dir(dir);
+        if let Some(dir) =
+            self.dir().filter(|dir| dir.canonicalize().is_ok_and(|real| real == *dir))
+        {
+            MountPoint::release(&dir);
+            if self.flag(MADE_DIR) {
+                let _ = fs::remove_dir(dir);
+            }
         }
         match fs::remove_dir_all(&self.0) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -103,15 +129,15 @@ impl Folder {
 
 /// A lazy workspace while it is mounted. Dropping it unmounts.
 pub(crate) enum Mounted {
-    Overlay { dir: PathBuf, mount: Option<u64>, _lower: Lower },
+    Overlay(MountedOverlay),
     Vm(Arc<Mutex<VmFiles>>),
 }
 
 impl Host {
-    /// The tie for a new lazy workspace at `commit`.
-    pub fn tie(&self, repo: &str, commit: &Held) -> Result<Tie> {
-        let mut tie = Tie { manager: Some(Kind::Lazy), ..Tie::new(repo, None) };
-        if !is_vm(self.store.objects().as_ref(), &commit.tree)? {
+    /// The tie for a new workspace at `commit`. Any other kind than `Lazy` is a sandbox's root.
+    pub fn tie(&self, repo: &str, commit: &Held, kind: Kind) -> Result<Tie> {
+        let mut tie = Tie { manager: Some(kind), ..Tie::new(repo, None) };
+        if kind != Kind::Lazy || !is_vm(self.store.objects().as_ref(), &commit.tree)? {
             tie.overlay = Some(overlay::plan(&Folder::of(&self.store, tie.id), commit)?);
         }
         Ok(tie)
@@ -126,45 +152,61 @@ impl Host {
         folder.set_flag(MADE_DIR, !workspace.dir.exists())
     }
 
-    /// Mounts `workspace` with whatever its folder holds, and clears what a killed server left.
+    /// Adopts `workspace` as an earlier server left it, or mounts it with what its folder holds.
     pub fn mount(self: &Arc<Self>, workspace: &Workspace) -> Result<Mounted> {
         let (dir, folder) = (&workspace.dir, Folder::of(&self.store, workspace.tie.id));
+        let plan = workspace.tie.overlay.as_ref();
+        if let Some(plan) = plan
+            && let Some(overlay) = MountedOverlay::adopt(self, workspace, &folder, plan)?
+        {
+            return Ok(Mounted::Overlay(overlay));
+        }
         kernel::prepare_mount_point(dir)?;
         folder.create()?;
-        let Some(plan) = &workspace.tie.overlay else {
-            let files = VmFiles::mount(Arc::clone(self), workspace, folder)?;
-            return Ok(Mounted::Vm(Arc::new(Mutex::new(files))));
-        };
-        let lower = self.lowers.add(&self.store, &self.store.hold(plan.base)?)?;
-        overlay::mount(&folder, &lower, plan.dialect, dir)?;
-        Ok(Mounted::Overlay { dir: dir.clone(), mount: kernel::mount_at(dir), _lower: lower })
+        Ok(match plan {
+            Some(plan) => Mounted::Overlay(MountedOverlay::mount(self, workspace, &folder, plan)?),
+            None => Mounted::Vm(Arc::new(Mutex::new(VmFiles::mount(
+                Arc::clone(self),
+                workspace,
+                folder,
+            )?))),
+        })
+    }
+
+    fn lower(&self, folder: &Folder, commit: CommitId) -> Result<Lower> {
+        let handle = self.holder.claim(folder.lower_name(commit))?;
+        let dir: OsString = handle.call(FileAction::Lower(commit))?;
+        Ok(Lower { handle, dir: dir.into() })
     }
 }
 
 impl Mounted {
-    /// False once something else has unmounted it.
+    /// False once something else has unmounted it, or what served it has died.
     pub fn is_alive(&self) -> bool {
         match self {
-            Self::Overlay { dir, mount, .. } => kernel::mount_at(dir) == *mount,
+            Self::Overlay(overlay) => overlay.is_alive(),
             // One that is locked is in use.
             Self::Vm(files) => files.try_lock().is_none_or(|files| files.is_alive()),
         }
     }
 
-    /// Unmounts an overlay that no program is using, so that nothing more is written to it.
-    pub fn unmount_if_idle(&self) {
-        if let Self::Overlay { dir, .. } = self
-            && self.is_alive()
-        {
-            let _ = kernel::unmount_if_idle(dir);
+    /// Makes every later write fail, so that none is missed by the capture that follows.
+    pub fn stop_writes(&self) -> Result<()> {
+        match self {
+            Self::Overlay(overlay) => overlay.stop_writes(),
+            Self::Vm(files) => files.lock().close_disks(),
         }
+    }
+
+    /// Undoes [`stop_writes`](Self::stop_writes) for one that is still alive.
+    pub fn allow_writes(&self) -> Result<()> {
+        if let Self::Overlay(overlay) = self { overlay.allow_writes() } else { Ok(()) }
     }
 
     /// A disk's unsynced writes would not outlast a reboot, however orderly.
     pub fn sync(&self) -> Result<()> {
         let Self::Vm(files) = self else { return Ok(()) };
-        let files = files.lock();
-        files.disks().try_for_each(|(_, disk)| disk.flush_mappings().and(disk.disk.sync()))
+        files.lock().disks().try_for_each(|(_, disk)| disk.sync())
     }
 
     pub fn vm_copy(&self) -> Option<VmCopy> {
@@ -175,8 +217,7 @@ impl Mounted {
 impl Drop for Mounted {
     fn drop(&mut self) {
         let unmounted = match &*self {
-            Self::Overlay { dir, .. } if self.is_alive() => kernel::detach(dir),
-            Self::Overlay { .. } => Ok(()),
+            Self::Overlay(overlay) => overlay.unmount(),
             Self::Vm(files) => files.lock().unmount(),
         };
         if let Err(error) = unmounted {

@@ -14,8 +14,8 @@ use sbx_work::capture::{Capture, Captured, Goal, check_base};
 use sbx_work::driver::{RestoreOptions, WorkingCopy};
 
 use super::vm_files::{VmFiles, disk_image, is_vm, parts};
-use crate::cow::{Disk, Sealed, StoredImage};
 use crate::error::MountError;
+use crate::handles::{CowDisk, Sealed, StoredImage};
 
 /// A lazy VM workspace, for the length of one command.
 pub struct VmCopy {
@@ -25,7 +25,7 @@ pub struct VmCopy {
 }
 
 struct Found {
-    disk: Arc<Disk>,
+    disk: CowDisk,
     image: Image,
     /// How many writes there had been.
     writes: u64,
@@ -40,22 +40,20 @@ impl VmCopy {
     fn store_disks(&mut self, files: &VmFiles, writer: &Writer) -> Result<()> {
         self.found.clear();
         files.disks().try_for_each(|(_, disk)| disk.flush_mappings())?;
-        let disks: Vec<_> = files.disks().map(|(_, disk)| Arc::clone(&disk.disk)).collect();
-        let writes: Vec<_> = disks.iter().map(|disk| disk.writes()).collect();
+        let disks: Vec<_> = files.disks().map(|(_, disk)| disk).collect();
         // A seal starts a new layer, which a mere look should not.
-        let mut seals =
-            if writer.is_dry() { Vec::new() } else { Disk::seal_all(&disks) }.into_iter();
-        writer.task().begin("reading", disks.iter().map(|disk| disk.dirty_bytes()).sum());
-        for (((at, _), disk), writes) in files.disks().zip(disks).zip(writes) {
-            let sealed = seals.next();
-            let image = match &sealed {
-                Some(sealed) => {
-                    check_base(&files.host.store, &sealed.base().commit)?;
-                    sealed.store(writer)?
-                }
-                None => disk.store_unsealed(writer)?,
-            };
-            self.found.insert(at.clone(), Found { disk, image, writes, sealed });
+        let seals = match writer.is_dry() {
+            true => disks.iter().map(|disk| disk.look()).collect::<Result<_>>()?,
+            false => CowDisk::seal_all(&disks)?,
+        };
+        let dirty_bytes = seals.iter().map(|sealed| Ok(sealed.stack()?.dirty_bytes()));
+        writer.task().begin("reading", dirty_bytes.sum::<Result<_>>()?);
+        for ((at, disk), sealed) in files.disks().zip(seals) {
+            if !writer.is_dry() {
+                check_base(&files.host.store, &sealed.base)?;
+            }
+            let (disk, image, writes) = (disk.clone(), sealed.store(writer)?, sealed.state.writes);
+            self.found.insert(at.clone(), Found { disk, image, writes, sealed: Some(sealed) });
         }
         Ok(())
     }
@@ -139,9 +137,12 @@ impl WorkingCopy for VmCopy {
         let mut kept = Vec::new();
         for (at, found) in std::mem::take(&mut self.found) {
             let is_right = new.get(&at).and_then(|new| disk_image(&at, new)) == Some(found.image);
-            if is_right && (!options.discard || found.disk.writes() == found.writes) {
+            if is_right && (!options.discard || found.disk.look()?.state.writes == found.writes) {
                 kept.push(at);
-            } else if !found.disk.close_unless_written((!options.discard).then_some(found.writes)) {
+            } else if !found
+                .disk
+                .close_unless_written((!options.discard).then_some(found.writes))?
+            {
                 return Err(Error::ChangedMeanwhile(at));
             } else if let Some(entry) = new.get(&at) {
                 files.show(&at, entry, to, false)?;

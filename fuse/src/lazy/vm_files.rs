@@ -7,11 +7,13 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bstr::BString;
+use sbx_holder::Handle;
+use sbx_holder::protocol::DiskStart;
 use sbx_store::content::{dir, path};
 use sbx_store::history::{Held, Workspace, WorkspaceError};
 use sbx_store::objects::{Body, Content, DISKS, Entry, Image, Tree};
@@ -20,10 +22,9 @@ use sbx_store::{IoContext, Result, Store};
 use sbx_work::capture::VmParts;
 
 use super::{ALLOW_OTHER, Folder, Host};
-use crate::cow::{Disk, StoredImage, sync_dir};
-use crate::images::{CowDisk, MemoryFile};
+use crate::cow::sync_dir;
+use crate::handles::{CowDisk, MemoryFile, StoredImage};
 use crate::kernel;
-use crate::view::Lower;
 
 /// Names the commit that all but the disks come from.
 const SHOWN: &str = "shown";
@@ -60,10 +61,17 @@ enum Part {
     Disk(CowDisk),
     File(MemoryFile),
     /// Anything else, in its commit's view.
-    Other {
-        _lower: Lower,
-        path: PathBuf,
-    },
+    Other(Handle, PathBuf),
+}
+
+impl Part {
+    fn source(&self) -> (&Handle, &Path) {
+        match self {
+            Self::Disk(disk) => (&disk.handle, disk.path()),
+            Self::File(file) => (&file.handle, file.path()),
+            Self::Other(lower, path) => (lower, path),
+        }
+    }
 }
 
 pub(crate) struct VmFiles {
@@ -72,6 +80,7 @@ pub(crate) struct VmFiles {
     pub(super) shown: Held,
     folder: Folder,
     parts: BTreeMap<BString, Part>,
+    is_closed: bool,
 }
 
 impl VmFiles {
@@ -83,12 +92,19 @@ impl VmFiles {
         if recorded.is_none() {
             fs::write(folder.0.join(SHOWN), shown.id.to_string()).context("write to", &folder.0)?;
         }
-        clear(store, &dir)?;
+        let parts = parts(store.objects().as_ref(), &shown.tree)?;
+        clear(store, &dir, &Vec::from_iter(parts.keys().map(|at| dir.join(path::as_host(at)))))?;
         // Whoever reaches the files may use them.
         let mode = if folder.flag(ALLOW_OTHER) { 0o755 } else { 0o700 };
         fs::set_permissions(&dir, Permissions::from_mode(mode)).context("set the mode of", &dir)?;
-        let parts = parts(store.objects().as_ref(), &shown.tree)?;
-        let mut files = Self { host, dir, shown: shown.clone(), folder, parts: BTreeMap::new() };
+        let mut files = Self {
+            host,
+            dir,
+            shown: shown.clone(),
+            folder,
+            parts: BTreeMap::new(),
+            is_closed: false,
+        };
         let shown = parts.iter().try_for_each(|(at, entry)| files.show(at, entry, &shown, true));
         shown.inspect_err(|_| drop(files.unmount())).map(|()| files)
     }
@@ -100,12 +116,18 @@ impl VmFiles {
         })
     }
 
+    pub(super) fn close_disks(&mut self) -> Result<()> {
+        self.is_closed = true;
+        self.disks().try_for_each(|(_, disk)| disk.flush_mappings())?;
+        self.disks().try_for_each(|(_, disk)| disk.close_unless_written(None).map(drop))
+    }
+
     fn disk_folder(&self, at: &[u8]) -> PathBuf {
         self.folder.0.join(path::as_host(at))
     }
 
     /// Puts `entry` of `commit` at `at`, in place of what is there. A disk starts out clean,
-    /// unless `resume` finds an earlier one.
+    /// unless `resume` finds an earlier one, which programs may still have open.
     pub(super) fn show(
         &mut self,
         at: &BString,
@@ -113,31 +135,33 @@ impl VmFiles {
         commit: &Held,
         resume: bool,
     ) -> Result<()> {
-        self.hide(at)?;
-        let Host { store, images, lowers } = &*self.host;
+        if !resume {
+            self.hide(at)?;
+        }
+        let Host { store, images, .. } = &*self.host;
         let part = match (disk_image(at, entry), entry.content()) {
             (Some(image), _) => {
                 let folder = self.disk_folder(at);
-                let earlier = if resume { Disk::open(store, &folder)? } else { None };
+                let earlier =
+                    if resume { images.start_disk(&folder, DiskStart::Earlier)? } else { None };
                 let base = StoredImage { commit: commit.clone(), image };
-                let disk = earlier.map_or_else(|| Disk::create(store, &folder, base), Ok)?;
+                let disk = earlier.map_or_else(|| images.disk(&folder, base), Ok)?;
                 if !resume {
                     disk.sync()?;
                 }
-                Part::Disk(images.serve(disk)?)
+                Part::Disk(disk)
             }
-            (None, Some(content)) => Part::File(images.read_only(commit.clone(), content)?),
+            (None, Some(content)) => Part::File(images.read_only(commit, content)?),
             (None, None) => {
-                let lower = lowers.add(store, commit)?;
-                Part::Other { path: lower.dir.join(path::as_host(at)), _lower: lower }
+                let lower = self.host.lower(&self.folder, commit.id)?;
+                Part::Other(lower.handle, lower.dir.join(path::as_host(at)))
             }
         };
-        let source = match &part {
-            Part::Disk(disk) => disk.path(),
-            Part::File(file) => file.path(),
-            Part::Other { path, .. } => path,
-        };
-        expose(source, &self.dir.join(path::as_host(at)), entry)?;
+        let ((_, source), place) = (part.source(), self.dir.join(path::as_host(at)));
+        if !leads_to(&place, source) {
+            unexpose(store, &place)?;
+            expose(source, &place, entry)?;
+        }
         self.parts.insert(at.clone(), part);
         Ok(())
     }
@@ -178,12 +202,16 @@ impl VmFiles {
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        self.parts.keys().all(|at| is_exposed(&self.host.store, &self.dir.join(path::as_host(at))))
+        let is_alive = |(at, part): (&BString, &Part)| {
+            part.source().0.is_alive()
+                && is_exposed(&self.host.store, &self.dir.join(path::as_host(at)))
+        };
+        !self.is_closed && self.parts.iter().all(is_alive)
     }
 
     pub(super) fn unmount(&mut self) -> Result<()> {
         self.parts.clear();
-        clear(&self.host.store, &self.dir)
+        clear(&self.host.store, &self.dir, &[])
     }
 }
 
@@ -198,6 +226,12 @@ fn expose(source: &Path, at: &Path, entry: &Entry) -> Result<()> {
     }
     .context("create", at)?;
     rustix::mount::mount_bind(source, at).context("mount", at)
+}
+
+fn leads_to(at: &Path, source: &Path) -> bool {
+    let inode = |path: &Path| path.symlink_metadata().ok().map(|it| (it.dev(), it.ino()));
+    fs::read_link(at).is_ok_and(|to| to == source)
+        || inode(at).is_some_and(|at| Some(at) == inode(source))
 }
 
 fn is_exposed(store: &Store, at: &Path) -> bool {
@@ -229,9 +263,10 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> {
     dirs.flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path())
 }
 
-/// Empties `dir` of all that [`expose`] put there.
-fn clear(store: &Store, dir: &Path) -> Result<()> {
-    let is_ours = |at: &PathBuf| is_exposed(store, at) || *at == dir.join(DISKS);
+/// Empties `dir` of all that [`expose`] put there, but for `kept`.
+fn clear(store: &Store, dir: &Path, kept: &[PathBuf]) -> Result<()> {
+    let is_ours =
+        |at: &PathBuf| !kept.contains(at) && (is_exposed(store, at) || *at == dir.join(DISKS));
     entries(dir).filter(is_ours).try_for_each(|at| unexpose(store, &at))
 }
 
@@ -243,5 +278,5 @@ pub(super) fn clear_stale(store: &Store, folder: &Folder, dir: &Path) -> Result<
     let names = parts.into_iter().flat_map(BTreeMap::into_keys);
     let known: Vec<_> = names.map(|at| dir.join(path::as_host(&at))).collect();
     entries(dir).filter(|at| known.contains(at)).try_for_each(|at| unexpose(store, &at))?;
-    clear(store, dir)
+    clear(store, dir, &[])
 }

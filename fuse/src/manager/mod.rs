@@ -9,15 +9,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sbx_store::history::Kind;
+use sbx_holder::{Handle, Holder};
+use sbx_store::history::{Kind, Workspace};
 use sbx_store::{Result, Store, Task};
 
 use self::claims::Claims;
 pub use self::views::View;
-use crate::images::Images;
-use crate::kernel::{self, OverlayDriver, Session};
+use crate::handles::Images;
+use crate::kernel::{self, OverlayDriver};
 use crate::lazy::{Folder, Host, Mounted};
-use crate::view::Lowers;
 
 /// For what the server does of its own accord.
 const ACTOR: &str = "sbx";
@@ -25,16 +25,16 @@ const ACTOR: &str = "sbx";
 pub struct Mounts {
     host: Arc<Host>,
     claims: Claims,
-    views: Mutex<BTreeMap<PathBuf, Session>>,
+    views: Mutex<BTreeMap<PathBuf, Handle>>,
     workspaces: Mutex<BTreeMap<PathBuf, Arc<Mounted>>>,
 }
 
 impl Mounts {
     /// Mounts nothing yet.
     pub fn new(store: Arc<Store>) -> Self {
-        let images = Images::new(Arc::clone(&store));
+        let (images, holder) = (Images::new(Arc::clone(&store)), Holder::of(&store));
         Self {
-            host: Arc::new(Host { store, images, lowers: Lowers::default() }),
+            host: Arc::new(Host { store, images, holder }),
             claims: Claims::default(),
             views: Mutex::default(),
             workspaces: Mutex::default(),
@@ -59,16 +59,26 @@ impl Mounts {
         Ok(Folder::ids(self.store()).next().is_some() || self.has_views()?)
     }
 
-    /// Mounts again whatever an earlier server had mounted, however that ended. What cannot be
-    /// mounted is logged, and tried again when it is next used.
+    /// Adopts what an earlier server had mounted, or mounts it again if the holder has ended too.
+    /// For a server that has attached to the holder, and takes no calls yet.
     pub fn resume(&self) -> Result<()> {
-        if let Err(error) = kernel::clear_private_mounts(self.store()) {
-            tracing::warn!("an earlier server's mount stays: {error}");
+        if !Holder::is_running(self.store())
+            && let Err(error) = kernel::clear_private_mounts(self.store())
+        {
+            tracing::warn!("an earlier holder's mount stays: {error}");
         }
+        self.remove_orphans(&self.store().workspaces(&Task::new(ACTOR), None)?)?;
+        self.mount_all()
+    }
+
+    /// What cannot be mounted is logged, and tried again when it is next used.
+    pub fn mount_all(&self) -> Result<()> {
         let task = Task::new(ACTOR);
         let mut workspaces = self.store().workspaces(&task, None)?;
-        self.remove_orphans(&workspaces)?;
-        workspaces.retain(|workspace| workspace.kind() == Kind::Lazy);
+        let is_ours = |it: &Workspace| {
+            it.kind() == Kind::Lazy || (it.tie.manager.is_some() && it.tie.overlay.is_some())
+        };
+        workspaces.retain(is_ours);
         let views = self.views(&task)?;
         // By path, since one may lie inside another.
         let mut all = BTreeMap::new();
@@ -103,6 +113,5 @@ impl Mounts {
                 tracing::error!(?dir, "cannot sync its disks: {error}");
             }
         }
-        self.host.images.release();
     }
 }

@@ -3,6 +3,8 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use sbx_holder::Handle;
+use sbx_holder::protocol::{FileAction, Name, Repo, Shown};
 use sbx_store::content::path;
 use sbx_store::history::{Held, Workspace, WorkspaceError};
 use sbx_store::objects::CommitId;
@@ -13,9 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{ACTOR, Mounts};
 use crate::error::MountError;
-use crate::kernel::{self, Session};
-use crate::view;
+use crate::handles::name_at;
+use crate::kernel;
 
+const KIND: &str = "view";
 /// By canonical path.
 const VIEWS: Table<View> = Table::new("mount");
 
@@ -75,13 +78,13 @@ impl Mounts {
         Ok(view)
     }
 
-    /// Programs that are still in it may go on while the server runs.
+    /// Programs that are still in it may go on.
     pub fn unmount(&self, task: &Task, dir: &Path) -> Result<View> {
         let _claim = self.claims.take(vec![dir.into()]);
         let view = self.view_at(dir)?.filter(|view| task.sees(&view.repo));
         let view = view.ok_or_else(|| MountError::NotMounted(dir.into()))?;
-        let session = self.views.lock().remove(dir);
-        drop(session);
+        let handle = self.views.lock().remove(dir);
+        drop(handle);
         kernel::clear_stale(dir)?;
         self.forget_view(task, &view).map(|()| view)
     }
@@ -97,7 +100,7 @@ impl Mounts {
         Ok(!self.store().records().page(&VIEWS, b"", b"", 1)?.is_empty())
     }
 
-    fn view_at(&self, dir: &Path) -> Result<Option<View>> {
+    pub(super) fn view_at(&self, dir: &Path) -> Result<Option<View>> {
         let view = self.store().records().get(&VIEWS, key(dir))?;
         Ok(view.map(|view| View { dir: dir.into(), ..view }))
     }
@@ -108,19 +111,29 @@ impl Mounts {
 
     fn start_view(&self, view: &View) -> Result<()> {
         let View { dir, repo, born, allow_other, .. } = view;
-        let store = self.store();
+        kernel::fuse_available()?;
         kernel::prepare_mount_point(dir)?;
-        let session = match view.commit {
-            Some(id) => view::mount_commit(store, store.hold(id)?, dir, *allow_other)?,
-            None => view::mount_repo(store, (repo, *born), dir, *allow_other)?,
-        };
-        self.views.lock().insert(dir.clone(), session);
+        let repo = Repo { name: repo.clone(), born: *born };
+        let (shows, allow_other) =
+            (view.commit.map_or(Shown::Repo(repo), Shown::Commit), *allow_other);
+        let handle = self.host.holder.claim(name_at(KIND, dir))?;
+        handle.call::<()>(FileAction::View { dir: dir.into(), shows, allow_other })?;
+        self.views.lock().insert(dir.clone(), handle);
         Ok(())
     }
 
     /// A view holds no work, so one whose directory or repo is gone is just forgotten.
     pub(super) fn resume_view(&self, view: &View) -> Result<()> {
-        let task = Task::new(ACTOR);
+        let (task, _claim) = (Task::new(ACTOR), self.claims.take(vec![view.dir.clone()]));
+        let known = self.views.lock().remove(&view.dir).filter(Handle::is_alive);
+        if let Some(handle) = known.or_else(|| self.host.holder.inherit(&name_at(KIND, &view.dir)))
+        {
+            self.views.lock().insert(view.dir.clone(), handle);
+            return Ok(());
+        }
+        if self.view_at(&view.dir)?.as_ref() != Some(view) {
+            return Ok(());
+        }
         kernel::clear_stale(&view.dir)?;
         let has_repo = match self.store().repo(&task, &view.repo) {
             Err(error) if error.kind() == ErrorKind::NotFound => false,
@@ -146,20 +159,23 @@ impl Mounts {
     }
 
     /// Those that were unmounted with `umount` or `fusermount3`.
+    fn lost_views(&self) -> Vec<PathBuf> {
+        let any = self.views.lock().values().find(|handle| handle.is_alive()).map(Handle::passing);
+        let lost: Vec<Name> =
+            any.and_then(|any| any.call(FileAction::LostViews).ok()).unwrap_or_default();
+        let dir = |name: &Name| Some(path::as_host(name.strip_prefix(KIND.as_bytes())?).into());
+        lost.iter().filter_map(dir).collect()
+    }
+
     pub fn forget_lost_views(&self) {
-        let is_lost = |session: &Session| !session.is_alive();
-        let views = self.views.lock();
-        let lost: Vec<_> =
-            views.values().filter(|s| is_lost(s)).map(|s| s.dir().to_owned()).collect();
-        drop(views);
-        for dir in lost {
+        for dir in self.lost_views() {
             let _claim = self.claims.take(vec![dir.clone()]);
-            let session =
-                self.views.lock().extract_if(dir.clone()..=dir.clone(), |_, s| is_lost(s)).next();
-            if session.is_none() {
+            let is_still_lost = self.lost_views().contains(&dir);
+            let handle = is_still_lost.then(|| self.views.lock().remove(&dir)).flatten();
+            if handle.is_none() {
                 continue;
             }
-            drop(session);
+            drop(handle);
             // Whoever unmounted it may have other plans for the directory.
             let forget =
                 |view| self.forget_view(&Task::new(ACTOR), &View { made_dir: false, ..view });

@@ -1,9 +1,11 @@
 //! The driver of lazy workspaces.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Arc;
 
-use sbx_store::history::Workspace;
+use sbx_store::history::{Kind, Workspace};
+use sbx_store::storage::Transaction;
 use sbx_store::{Error, Result, Store};
 use sbx_work::driver::{
     Batch, Driver, HostCopy, NewWorkspace, Purpose, Removal, Request, Work, check_new_workspaces,
@@ -21,17 +23,22 @@ impl Driver for Mounts {
         purpose: Purpose,
         work: Work,
     ) -> Result<()> {
-        let overlay = || HostCopy::open(request.store, workspace);
-        if purpose == Purpose::Remove && workspace.tie.overlay.is_some() {
-            // An overlay is saved from its upper, whether or not it can be mounted.
-            let mounted = self.workspaces.lock().get(&workspace.dir).cloned();
-            mounted.iter().for_each(|mounted| mounted.unmount_if_idle());
-            return work(&mut overlay()?).inspect_err(|_| drop(self.mounted(workspace)));
-        }
-        match self.mounted(workspace)?.vm_copy() {
+        let run = |mounted: Option<&Mounted>| match mounted.and_then(Mounted::vm_copy) {
             Some(mut vm) => work(&mut vm),
-            None => work(&mut overlay()?),
+            None => work(&mut HostCopy::open(request.store, workspace)?),
+        };
+        if purpose != Purpose::Remove {
+            return run(Some(&*self.mounted(workspace)?));
         }
+        let mounted = match workspace.tie.overlay {
+            // An overlay is saved from its upper, whether or not it can be mounted.
+            Some(_) => self.workspaces.lock().get(&workspace.dir).cloned(),
+            None => Some(self.mounted(workspace)?),
+        };
+        let stopped = mounted.as_deref().map_or(Ok(()), Mounted::stop_writes);
+        let saved = stopped.and_then(|()| run(mounted.as_deref()));
+        drop(mounted);
+        saved.inspect_err(|_| drop(self.mounted(workspace).and_then(|it| it.allow_writes())))
     }
 
     fn check_new(&self, request: &Request, repo: &str, new: &[NewWorkspace]) -> Result<()> {
@@ -40,36 +47,8 @@ impl Driver for Mounts {
         check_new_workspaces(request.store, request.task, repo, new)
     }
 
-    /// All are mounted before any is recorded, so a failure leaves neither branches nor mounts.
     fn create(&self, request: &Request, batch: &Batch) -> Result<Vec<Workspace>> {
-        let Request { store, task, .. } = *request;
-        let mut workspaces = Vec::new();
-        for (dir, head) in batch.places() {
-            workspaces.push(Workspace {
-                dir: dir.into(),
-                tie: self.host.tie(batch.repo, batch.commit)?,
-                head,
-            });
-        }
-        let _claim = self.claims.take(workspaces.iter().map(|new| new.dir.clone()).collect());
-        check_new_workspaces(store, task, batch.repo, batch.new)?;
-        workspaces.iter().try_for_each(|workspace| self.check_no_view(&workspace.dir))?;
-        let mount = |workspace: &Workspace| {
-            task.check()?;
-            self.host.prepare(workspace, batch.allow_other)?;
-            Ok((workspace.dir.clone(), Arc::new(self.host.mount(workspace)?)))
-        };
-        let mounted = workspaces.iter().map(mount).collect::<Result<Vec<_>>>();
-        match mounted.and_then(|mounted| batch.log(store, task, &workspaces).map(|()| mounted)) {
-            Ok(mounted) => self.workspaces.lock().extend(mounted),
-            Err(error) => {
-                for workspace in &workspaces {
-                    let _ = Folder::of(store, workspace.tie.id).remove();
-                }
-                return Err(error);
-            }
-        }
-        Ok(workspaces)
+        self.create_as(request, batch, Kind::Lazy, &|_, _| Ok(()))
     }
 
     fn has_contents(&self, _: &Workspace) -> bool {
@@ -79,7 +58,9 @@ impl Driver for Mounts {
     fn remove(&self, request: &Request, removal: Removal) -> Result<()> {
         let Removal { workspace, delete, forget, .. } = removal;
         let _claim = self.claims.take(vec![workspace.dir.clone()]);
-        forget().inspect_err(|_| drop(self.mounted_claimed(workspace)))?;
+        forget().inspect_err(|_| {
+            drop(self.mounted_claimed(workspace).and_then(|it| it.allow_writes()))
+        })?;
         HostCopy::open(request.store, workspace).iter().for_each(HostCopy::forget_cache);
         let mounted = self.workspaces.lock().remove(&workspace.dir);
         drop(mounted);
@@ -96,6 +77,60 @@ impl Driver for Mounts {
 }
 
 impl Mounts {
+    /// Makes workspaces of `kind`, and lets `also` add to the operation that records each.
+    ///
+    /// All are mounted before any is recorded, so a failure leaves neither branches nor mounts.
+    pub fn create_as(
+        &self,
+        request: &Request,
+        batch: &Batch,
+        kind: Kind,
+        also: &dyn Fn(&mut Transaction, &Workspace) -> Result<()>,
+    ) -> Result<Vec<Workspace>> {
+        let Request { store, task, .. } = *request;
+        let mut workspaces = Vec::new();
+        for (dir, head) in batch.places() {
+            workspaces.push(Workspace {
+                dir: dir.into(),
+                tie: self.host.tie(batch.repo, batch.commit, kind)?,
+                head,
+            });
+        }
+        let _claim = self.claims.take(workspaces.iter().map(|new| new.dir.clone()).collect());
+        check_new_workspaces(store, task, batch.repo, batch.new)?;
+        workspaces.iter().try_for_each(|workspace| self.check_no_view(&workspace.dir))?;
+        let mount = |workspace: &Workspace| {
+            task.check()?;
+            self.host.prepare(workspace, batch.allow_other)?;
+            Ok((workspace.dir.clone(), Arc::new(self.host.mount(workspace)?)))
+        };
+        let mounted = workspaces.iter().map(mount).collect::<Result<Vec<_>>>();
+        let log = || {
+            store.records().transact(task, batch.intent(), |transaction| {
+                batch.add_branches(store, transaction)?;
+                workspaces.iter().try_for_each(|workspace| {
+                    store.put_workspace(transaction, workspace)?;
+                    also(transaction, workspace)
+                })
+            })
+        };
+        match mounted.and_then(|mounted| log().map(|()| mounted)) {
+            Ok(mounted) => self.workspaces.lock().extend(mounted),
+            Err(error) => {
+                for workspace in &workspaces {
+                    let _ = Folder::of(store, workspace.tie.id).remove();
+                }
+                return Err(error);
+            }
+        }
+        Ok(workspaces)
+    }
+
+    /// Mounts it unless it is.
+    pub fn ensure_mounted(&self, workspace: &Workspace) -> Result<()> {
+        self.mounted(workspace).map(drop)
+    }
+
     pub(super) fn mounted(&self, workspace: &Workspace) -> Result<Arc<Mounted>> {
         let _claim = self.claims.take(vec![workspace.dir.clone()]);
         self.check_current(workspace)?;
@@ -128,7 +163,11 @@ impl Mounts {
         let ids: HashSet<_> = workspaces.iter().map(|workspace| workspace.tie.id).collect();
         for id in Folder::ids(store).filter(|id| !ids.contains(id)) {
             let folder = Folder::of(store, id);
-            if let Err(error) = folder.clear_stale(store).and_then(|()| folder.remove()) {
+            let is_taken = |dir: &Path| {
+                workspaces.iter().any(|it| it.dir == dir) || !matches!(self.view_at(dir), Ok(None))
+            };
+            let cleared = folder.disown_if(is_taken).and_then(|()| folder.clear_stale(store));
+            if let Err(error) = cleared.and_then(|()| folder.remove()) {
                 tracing::warn!("what is left of a lazy workspace cannot be removed: {error}");
             }
         }

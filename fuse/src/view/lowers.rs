@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fuser::INodeNo;
 use parking_lot::Mutex;
-use sbx_store::history::Held;
+use sbx_holder::daemon::Lease;
+use sbx_store::Result;
 use sbx_store::objects::{CommitId, ObjectId};
-use sbx_store::{Result, Store};
 
 use super::filesystem::ViewFs;
 use super::nodes::{Item, Node};
@@ -18,7 +18,7 @@ use crate::reader::Reader;
 
 /// Each commit with its number of users.
 #[derive(Clone, Default)]
-pub(super) struct Commits(Arc<Mutex<HashMap<CommitId, (Held, usize)>>>);
+pub(super) struct Commits(Arc<Mutex<HashMap<CommitId, (Arc<Lease>, usize)>>>);
 
 impl Commits {
     pub fn find(&self, name: &[u8]) -> Option<Node> {
@@ -39,36 +39,37 @@ struct Mount {
 /// One use of a commit's directory.
 pub(crate) struct Lower {
     mount: Arc<Mutex<Option<Mount>>>,
-    pub commit: Held,
+    commit: CommitId,
     pub dir: PathBuf,
 }
 
 impl Lowers {
-    pub fn add(&self, store: &Store, commit: &Held) -> Result<Lower> {
+    pub fn add(&self, store_dir: &Path, reader: &Reader, lease: Arc<Lease>) -> Result<Lower> {
         let mut slot = self.0.lock();
         let mount = match &mut *slot {
             Some(mount) if mount.session.is_alive() => mount,
             other => {
                 let commits = other.take().map(|lost| lost.commits).unwrap_or_default();
-                other.insert(Mount::new(store, commits)?)
+                other.insert(Mount::new(store_dir, reader, commits)?)
             }
         };
-        mount.commits.0.lock().entry(commit.id).or_insert_with(|| (commit.clone(), 0)).1 += 1;
-        let dir = mount.session.dir().join(commit.id.to_string());
-        Ok(Lower { mount: Arc::clone(&self.0), commit: commit.clone(), dir })
+        let commit = lease.id;
+        mount.commits.0.lock().entry(commit).or_insert((lease, 0)).1 += 1;
+        let dir = mount.session.dir().join(commit.to_string());
+        Ok(Lower { mount: Arc::clone(&self.0), commit, dir })
     }
 }
 
 impl Mount {
-    fn new(store: &Store, commits: Commits) -> Result<Self> {
-        let dir = kernel::private_mount_point(store, "lowers")?;
+    fn new(store_dir: &Path, reader: &Reader, commits: Commits) -> Result<Self> {
+        let dir = kernel::private_mount_point(store_dir, "lowers")?;
         // Parts of it are handed on by bind mounts. Without the privilege only its owner comes in,
         // whose fuse-overlayfs must read every file and checks modes itself.
         let privileged = kernel::may_mount();
         let access =
             Access { writable: false, allow_other: privileged, check_permissions: privileged };
         let root = Node { key: ObjectId([0; 32]), item: Item::Lowers(commits.clone()) };
-        let session = Session::mount(ViewFs::new(Reader::of(store), root, access), &dir, access)?;
+        let session = Session::mount(ViewFs::new(reader.clone(), root, access), &dir, access)?;
         Ok(Self { session, commits })
     }
 }
@@ -78,17 +79,17 @@ impl Drop for Lower {
         let mut slot = self.mount.lock();
         let Some(mount) = slot.as_ref() else { return };
         let mut commits = mount.commits.0.lock();
-        if let Some((_, users)) = commits.get_mut(&self.commit.id).filter(|(_, users)| *users > 1) {
+        if let Some((_, users)) = commits.get_mut(&self.commit).filter(|(_, users)| *users > 1) {
             return *users -= 1;
         }
-        commits.remove(&self.commit.id);
+        let _lease = commits.remove(&self.commit);
         let was_last = commits.is_empty();
         // A look-up needs that lock, and the kernel waits for look-ups before it forgets.
         drop(commits);
         if was_last {
             *slot = None;
         } else {
-            let name = self.commit.id.to_string();
+            let name = self.commit.to_string();
             let _ = mount.session.notifier().inval_entry(INodeNo::ROOT, OsStr::new(&name));
         }
     }

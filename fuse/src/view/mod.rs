@@ -10,38 +10,29 @@ mod repo;
 mod stored;
 
 use std::path::Path;
-use std::sync::Arc;
 
-use sbx_store::history::Held;
-use sbx_store::{Result, Store};
+use sbx_holder::daemon::Outside;
+use sbx_holder::protocol::Shown;
+use sbx_store::Result;
 
 use self::filesystem::ViewFs;
-pub(crate) use self::lowers::{Lower, Lowers};
+pub(crate) use self::lowers::Lowers;
 use self::nodes::Node;
 use self::repo::RepoDir;
 use crate::kernel::{Access, Session};
 use crate::reader::Reader;
 
-fn mount(store: &Store, root: Node, dir: &Path, allow_other: bool) -> Result<Session> {
+pub(crate) fn mount(
+    outside: &Outside,
+    reader: &Reader,
+    shows: Shown,
+    dir: &Path,
+    allow_other: bool,
+) -> Result<Session> {
+    let root = match shows {
+        Shown::Commit(id) => Node::of_commit(id.0, outside.leases.take(id)?),
+        Shown::Repo(repo) => RepoDir::root(outside.clone(), repo),
+    };
     let access = Access { writable: false, allow_other, check_permissions: true };
-    Session::mount(ViewFs::new(Reader::of(store), root, access), dir, access)
-}
-
-pub(crate) fn mount_commit(
-    store: &Store,
-    commit: Held,
-    dir: &Path,
-    allow_other: bool,
-) -> Result<Session> {
-    mount(store, Node::of_commit(commit.id.0, commit), dir, allow_other)
-}
-
-/// `born` tells the repo from a later one of the same name.
-pub(crate) fn mount_repo(
-    store: &Arc<Store>,
-    (repo, born): (&str, u64),
-    dir: &Path,
-    allow_other: bool,
-) -> Result<Session> {
-    mount(store, RepoDir::root(store, repo, born), dir, allow_other)
+    Session::mount(ViewFs::new(reader.clone(), root, access), dir, access)
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use bstr::BString;
 use fuser::{FileAttr, FileType, INodeNo};
 use parking_lot::RwLock;
+use sbx_holder::daemon::Lease;
 use sbx_store::content::PAGE_BYTES;
-use sbx_store::history::Held;
 use sbx_store::objects::{Blob, Body, Content, Data, Device, Kind, ObjectId, Timestamp};
 
 use super::lowers::Commits;
@@ -52,7 +52,7 @@ pub(super) struct Listed {
 }
 
 impl Node {
-    pub fn of_commit(key: Key, commit: Held) -> Self {
+    pub fn of_commit(key: Key, commit: Arc<Lease>) -> Self {
         Self { key, item: Item::Stored(Stored::root(key, commit)) }
     }
 

@@ -4,9 +4,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sbx_holder::daemon::Lease;
 use sbx_store::Result;
 use sbx_store::content::{dir, links, path};
-use sbx_store::history::Held;
 use sbx_store::objects::{Body, CommitId, DirId, Entry, Meta};
 use sbx_store::storage::Objects;
 
@@ -20,7 +20,7 @@ type Links = HashMap<Key, (Key, u32)>;
 
 struct MountedCommit {
     /// Leased for as long as the kernel knows any of its files.
-    commit: Held,
+    commit: Arc<Lease>,
     root: Key,
     /// Read at the first look-up of a file, so that mounting costs the same for any tree.
     links: Mutex<Option<Links>>,
@@ -56,7 +56,7 @@ impl MountedCommit {
 }
 
 impl Stored {
-    pub fn root(key: Key, commit: Held) -> Self {
+    pub fn root(key: Key, commit: Arc<Lease>) -> Self {
         let Entry { meta, body, .. } = commit.tree.root_entry();
         let of = Arc::new(MountedCommit { commit, root: key, links: Mutex::default() });
         Self { of, meta, body, links: 1 }

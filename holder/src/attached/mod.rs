@@ -6,7 +6,7 @@ mod lifeline;
 mod link;
 mod process;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::atomic::AtomicBool;
@@ -37,7 +37,7 @@ pub struct Holder {
     store: OnceLock<Weak<Store>>,
     state: Mutex<State>,
     /// What earlier servers left, until [`sweep`](Self::sweep).
-    inherited: Mutex<Vec<Handle>>,
+    inherited: Mutex<BTreeMap<Name, Handle>>,
     /// The holder's leases by number. Locked while their list is on its way here.
     leases: Mutex<HashMap<u64, Held>>,
     wants_shutdown: AtomicBool,
@@ -88,23 +88,27 @@ impl Holder {
     /// Takes over a holder that is running: pins its commits, and inherits what it keeps.
     pub fn attach(self: &Arc<Self>) -> Result<()> {
         if let Some((link, names)) = self.connect(&mut self.state.lock())? {
-            *self.inherited.lock() = names.into_iter().map(|name| link.claim(name)).collect();
+            *self.inherited.lock() =
+                names.into_iter().map(|name| (name.clone(), link.claim(name))).collect();
         }
         Ok(())
     }
 
-    /// What earlier servers left under names that start with `prefix`.
-    pub fn inherited(&self, prefix: &[u8]) -> Vec<Handle> {
-        let all = self.inherited.lock();
-        all.iter().filter(|handle| handle.name().starts_with(prefix)).cloned().collect()
+    /// Takes what an earlier server left under `name`.
+    pub fn inherit(&self, name: &Name) -> Option<Handle> {
+        self.inherited.lock().remove(name)
+    }
+
+    fn inherit_all(&self, prefix: &str) -> Vec<Handle> {
+        let names = Name::from(prefix)..Name::from([prefix.as_bytes(), b"\xff"].concat());
+        self.inherited.lock().extract_if(names, |_, _| true).map(|(_, handle)| handle).collect()
     }
 
     /// Releases what earlier servers left and nobody has claimed.
     pub fn sweep(&self) {
-        let mut all = std::mem::take(&mut *self.inherited.lock());
         // Before the files that they use.
-        all.extract_if(.., |handle| handle.name().starts_with(process::KIND.as_bytes()))
-            .for_each(drop);
+        drop(self.inherit_all(process::KIND));
+        drop(self.inherit_all(""));
     }
 
     /// A handle for `name`, whether or not anything is kept under it yet. Starts the holder.

@@ -58,10 +58,10 @@ impl Holder {
     }
 
     /// Those that earlier servers left under names that start with `prefix`, ended ones included.
-    /// What is not adopted while the server starts is killed.
+    /// Each is given out once, and what is not adopted while the server starts is killed.
     pub fn adopt(&self, prefix: &str) -> Result<Vec<Process>> {
         let mut all = Vec::new();
-        for handle in self.inherited(format!("{KIND}{prefix}").as_bytes()) {
+        for handle in self.inherit_all(&format!("{KIND}{prefix}")) {
             let whole = handle.name().to_string();
             if let Some((name, pid)) = whole[KIND.len()..].rsplit_once('/')
                 && let Some(pid) = pid.parse().ok().and_then(Pid::from_raw)

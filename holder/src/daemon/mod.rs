@@ -56,6 +56,9 @@ pub trait Filesystems: Send + Sync + 'static {
 
     /// Data was purged, so what has been read ahead must go.
     fn forget_copies(&self);
+
+    /// Unmounts what is left once nothing is kept.
+    fn leave(&self);
 }
 
 /// A process's descriptors by label.
@@ -113,6 +116,7 @@ pub fn run<F: Filesystems>(store_dir: &Path, filesystems: impl FnOnce(Outside) -
     *daemon.connections.lock() = None;
     let _ = std::fs::remove_file(path);
     daemon.kept.release(b"");
+    daemon.filesystems.leave();
     // The lock goes with the process, and so after its mounts.
     std::mem::forget(lock);
     Ok(())

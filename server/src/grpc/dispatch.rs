@@ -24,7 +24,7 @@ use tower::ServiceExt;
 
 use super::greetings::Greetings;
 use super::metrics::Metrics;
-use super::{CALL_ID_HEADER, POLL, RawCodec, ServeOptions, auth};
+use super::{CALL_ID_HEADER, CALLS, POLL, RawCodec, ServeOptions, auth};
 use crate::call::Call;
 use crate::grant::Need;
 use crate::rpc::{self, Method};
@@ -111,8 +111,16 @@ impl Front {
                 return Status::from(error).into_http();
             }
         };
-        let mut running =
-            Some(Running { front: self, method, call, started, _admission: admission });
+        let is_command = request.headers().get(CALLS.0).is_some_and(|value| value == CALLS.1);
+        let waits_for_reader = is_command && call.token_name().is_none();
+        let mut running = Some(Running {
+            front: self,
+            method,
+            call,
+            started,
+            waits_for_reader,
+            _admission: admission,
+        });
         let handler = tower::service_fn(move |request: tonic::Request<Streaming<Bytes>>| {
             let running = running.take().expect("tonic calls a handler once");
             running.start(request.into_inner())
@@ -170,6 +178,8 @@ struct Running {
     method: &'static Method,
     call: Call,
     started: Instant,
+    /// The owner's own command, whose output may go to a pager.
+    waits_for_reader: bool,
     _admission: Admission,
 }
 
@@ -223,8 +233,9 @@ impl Running {
         requests: &mut Streaming<Bytes>,
         uploaded: &mut u64,
     ) -> Result<Option<Bytes>> {
+        let patience = self.front.stall_timeout;
         let Some(message) =
-            self.patiently("sent", requests.message()).await?.map_err(unreadable)?
+            self.patiently("sent", patience, requests.message()).await?.map_err(unreadable)?
         else {
             return Ok(None);
         };
@@ -232,7 +243,12 @@ impl Running {
         *uploaded += MIN_MESSAGE_COST.max(message.len() as u64);
         let limit = self.front.max_upload_bytes;
         if !self.method.declared.streams_in {
-            if self.patiently("sent", requests.message()).await?.map_err(unreadable)?.is_some() {
+            if self
+                .patiently("sent", patience, requests.message())
+                .await?
+                .map_err(unreadable)?
+                .is_some()
+            {
                 return Err(Error::invalid("this method takes one request, but more were sent"));
             }
         } else if *uploaded > limit {
@@ -244,18 +260,24 @@ impl Running {
 
     async fn send(&self, replies: &mpsc::Sender<Bytes>, reply: Bytes) -> Result<()> {
         self.front.metrics.count_sent(reply.len());
+        let patience = if self.waits_for_reader { Duration::MAX } else { self.front.stall_timeout };
         // A single reply reports work that is done, so it is sent even to a cancelled call.
         let sent = match self.method.declared.streams_out {
-            true => self.patiently("read", replies.send(reply)).await?,
+            true => self.patiently("read", patience, replies.send(reply)).await?,
             false => replies.send(reply).await,
         };
         sent.map_err(|_| sbx_store::Error::Cancelled.into())
     }
 
     /// Waits on the client, until it stalls or the call is cancelled.
-    async fn patiently<T>(&self, verb: &str, future: impl Future<Output = T>) -> Result<T> {
+    async fn patiently<T>(
+        &self,
+        verb: &str,
+        limit: Duration,
+        future: impl Future<Output = T>,
+    ) -> Result<T> {
         let mut future = std::pin::pin!(future);
-        let (since, limit) = (Instant::now(), self.front.stall_timeout);
+        let since = Instant::now();
         while since.elapsed() < limit {
             self.call.task.check()?;
             if let Ok(output) = timeout(POLL, &mut future).await {

@@ -6,6 +6,7 @@ mod dispatch;
 mod greetings;
 mod listen;
 mod metrics;
+mod stop;
 mod watched;
 
 use std::path::{Path, PathBuf};
@@ -24,6 +25,8 @@ use self::dispatch::Front;
 pub(crate) use self::greetings::{CALLS, GREETS};
 use self::listen::Listeners;
 pub use self::listen::{Address, Tls};
+use self::stop::Listener;
+pub use self::stop::stop;
 use crate::service::{Host, MAX_CALLS, Service};
 use crate::{Error, Result, VERSION, socket};
 
@@ -55,14 +58,14 @@ pub struct ServeOptions {
     pub on_demand: bool,
 }
 
-/// Serves until SIGTERM or SIGINT.
+/// Serves until SIGTERM or SIGINT. The process must end after it.
 pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
     // The mask is inherited, and `sbx exec` blocks the signals that must stop a server.
     let _ = SigSet::all().thread_unblock();
     if options.on_demand {
-        detach();
+        sbx_holder::launch::detach();
     }
-    let Some(service) = take_store(store_dir)? else {
+    let Some(service) = take_store(store_dir, options.on_demand)? else {
         if options.on_demand {
             return Ok(());
         }
@@ -70,9 +73,7 @@ pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
             "a server already owns the store {}",
             store_dir.display()
         ))
-        .with_hint(
-            "stop it first; one that sbx started for a mount or a VM leaves with the last of them",
-        ));
+        .with_hint("stop it first with `sbx serve --stop`"));
     };
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
@@ -86,36 +87,26 @@ pub fn serve(store_dir: &Path, options: ServeOptions) -> Result<()> {
         (Signals::install()?, Listeners::bind(&service.store_dir, &options)?)
     };
     service.addresses.get_or_init(|| listeners.tcp_addresses());
-    service.start();
+    service.start()?;
     let served = runtime.block_on(run(&service, listeners, signals, options));
-    service.shut_down();
+    service.stop();
     runtime.shutdown_timeout(FLUSH_TIMEOUT);
     tracing::info!("stopped");
     served
 }
 
-/// Lets go of the terminal and of inherited descriptors, whose other ends may wait for them to close.
-fn detach() {
-    let _ = rustix::process::setsid();
-    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let open: Vec<i32> =
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    // Nothing in this process has opened a file of its own yet.
-    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
-        let _ = nix::unistd::close(descriptor);
-    }
-}
-
-/// Waits for commands that have the store. `None` if a server has it.
-fn take_store(store_dir: &Path) -> Result<Option<Arc<Service>>> {
+/// Waits for commands that have the store. `None` if a server has it, unless that one started on
+/// demand and this one did not: then it takes over.
+fn take_store(store_dir: &Path, on_demand: bool) -> Result<Option<Arc<Service>>> {
     loop {
         if let Some(service) = Service::try_open(store_dir, Host::Server)? {
             return Ok(Some(service));
         }
-        if socket::connect(&socket::of_store(store_dir)).is_ok() {
-            return Ok(None);
+        match Listener::at(&socket::of_store(store_dir))? {
+            Some(other) if on_demand || other.is_here_to_stay() => return Ok(None),
+            Some(other) => other.stop()?,
+            None => thread::sleep(Duration::from_millis(2)),
         }
-        thread::sleep(Duration::from_millis(2));
     }
 }
 
@@ -134,7 +125,7 @@ async fn run(
 
     tokio::select! {
         () = signals.next() => {}
-        () = until_unneeded(service), if on_demand => {}
+        () = until_unneeded(service, on_demand) => {}
     }
     service.drain();
     tracing::info!(calls = service.activity().0, "draining");
@@ -161,13 +152,13 @@ async fn until(done: impl Fn() -> bool) {
     }
 }
 
-async fn until_unneeded(service: &Arc<Service>) {
+async fn until_unneeded(service: &Arc<Service>, on_demand: bool) {
     let (mut seen, mut busy_at) = (0, Instant::now());
-    loop {
+    while !service.holder.wants_shutdown() {
         sleep(POLL).await;
         let (running, admitted) = service.activity();
         let held = || service.holds_server();
-        if running > 0 || admitted != seen || tokio::task::block_in_place(held) {
+        if !on_demand || running > 0 || admitted != seen || tokio::task::block_in_place(held) {
             (seen, busy_at) = (admitted, Instant::now());
         } else if busy_at.elapsed() >= LINGER && service.drain_if_still(admitted) {
             return;

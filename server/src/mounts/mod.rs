@@ -17,13 +17,13 @@ rpcs! { "Mounts";
 }
 
 pub(crate) struct State {
-    pub mounts: Mounts,
+    pub mounts: Arc<Mounts>,
 }
 
 impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
-        Ok(Self { mounts: Mounts::new(Arc::clone(store)) })
+        Ok(Self { mounts: Arc::new(Mounts::new(Arc::clone(store))) })
     }
 
     pub fn images(&self) -> &Images {

@@ -13,7 +13,7 @@ pub(crate) struct State;
 
 impl State {
     /// Runs for every command, so it must be cheap.
-    pub fn new(_: &Arc<Store>) -> Result<Self> {
+    pub fn new(_: &Arc<Store>, _: &Arc<sbx_fuse::Mounts>) -> Result<Self> {
         Ok(Self)
     }
 

@@ -18,6 +18,13 @@ pub(super) struct OnMount {
     pub server: Arc<OnceLock<Weak<Service>>>,
 }
 
+impl super::State {
+    /// For a server that stops while the holder goes on.
+    pub fn leave(&self) {
+        self.vms.shut_down();
+    }
+}
+
 struct Adapted<T>(T);
 
 fn stored(commit: &Held, image: Image) -> StoredImage {
@@ -42,7 +49,7 @@ impl LazyFiles for OnMount {
 
     fn recover(&self, state_dir: &Path) -> Result<Option<Box<dyn SealedDisk>>> {
         let sealed = sbx_fuse::CowDisk::recover(&self.store, state_dir)?;
-        Ok(sealed.map(|sealed| Box::new(Adapted(sealed)) as _))
+        Ok(sealed.map(|sealed| Box::new(Adapted(Ok(sealed))) as _))
     }
 }
 
@@ -51,9 +58,7 @@ impl SharedFile for Adapted<sbx_fuse::MemoryFile> {
         self.0.path()
     }
 
-    fn on_failure(&self, alarm: Weak<Alarm>) {
-        self.0.on_failure(alarm);
-    }
+    fn on_failure(&self, _: Weak<Alarm>) {}
 
     fn prefetch(&self, ranges: &[Range<u64>]) {
         if let Err(error) = self.0.prefetch(ranges) {
@@ -68,7 +73,7 @@ impl CowDisk for Adapted<sbx_fuse::CowDisk> {
     }
 
     fn defer_sync(&self) -> Box<dyn Send + '_> {
-        Box::new(self.0.defer_sync())
+        Box::new(self.0.defer_sync().ok())
     }
 
     fn seal(&self) -> Box<dyn SealedDisk> {
@@ -76,12 +81,12 @@ impl CowDisk for Adapted<sbx_fuse::CowDisk> {
     }
 }
 
-impl SealedDisk for Adapted<sbx_fuse::Sealed> {
+impl SealedDisk for Adapted<Result<sbx_fuse::Sealed>> {
     fn store(&self, writer: &Writer) -> Result<Image> {
-        self.0.store(writer)
+        self.0.as_ref().map_err(|error| Error::invalid("seal", "", error))?.store(writer)
     }
 
     fn committed(self: Box<Self>, commit: &Held, image: Image) {
-        self.0.committed(stored(commit, image));
+        self.0.into_iter().for_each(|sealed| sealed.committed(stored(commit, image)));
     }
 }

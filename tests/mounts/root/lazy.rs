@@ -1,6 +1,7 @@
 //! `checkout --lazy` and `fork --lazy`.
 
 use std::fs;
+use std::io::Write;
 
 use crate::common::*;
 use crate::fixtures::*;
@@ -21,7 +22,7 @@ fn python_git_and_gcc_run_in_a_fork_whose_commit_is_what_the_kernel_shows() {
 
     let output = fork.sh(r#"
         gcc -o main main.c; ./main
-        python3 -c 'import module, os; print(module.ANSWER); os.rename("many", "dir/moved")'
+        python3 -Bc 'import module, os; print(module.ANSWER); os.rename("many", "dir/moved")'
         git add -A dir/moved many; git commit -qm moved; git gc -q; git fsck --no-progress
         echo more >> large; rm other first; ln dir/second third; chmod 700 empty
         rm -r dir/deep; mkdir dir/deep; echo new > dir/deep/new"#);
@@ -121,6 +122,31 @@ fn removing_one_saves_its_work_and_leaves_nothing() {
         assert_eq!(env.sbx(&format!("cat {saved}:build")).ok(), "precious\n");
         assert!(!env.has(name));
         assert_nothing_left(&env);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn removal_refuses_under_a_writer_and_lets_no_later_write_succeed() {
+    for make_env in [TestEnv::new, TestEnv::with_fuse_overlayfs] {
+        let env = make_env();
+        varied(&env);
+        let ws = lazy_checkout(&env, "src", "ws");
+        let mut log = fs::File::create(ws.join("log")).unwrap();
+        env.sbx("workspace rm ws").fails(exit::REFUSED);
+        log.write_all(b"goes on").unwrap();
+        drop(log);
+
+        // As a container has it: a mount of its own, which no unmount of ours reaches.
+        let elsewhere = Mount::new(&env, "elsewhere", "mount --bind ws");
+        let mut removed = None;
+        // A child of another test may have the log open still, between its fork and its exec.
+        wait_until("the removal", || {
+            removed.insert(env.sbx("workspace rm ws --json").run()).status.success()
+        });
+        fs::write(elsewhere.join("late"), "would be lost").unwrap_err();
+        let saved = removed.unwrap().json()["saved"].as_str().unwrap().to_owned();
+        assert_eq!(env.sbx(&format!("cat {saved}:log")).ok(), "goes on");
     }
 }
 

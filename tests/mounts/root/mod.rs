@@ -1,5 +1,6 @@
 mod containers;
 mod disks;
+mod kills;
 mod lazy;
 mod restarts;
 mod unprivileged;

@@ -26,7 +26,7 @@ const SERVER: &str = r#"
         until test -S own/sbx.sock; do read -rt 0.01 <> <(:) || kill -0 $server; done
         sbx repo list > /dev/null
     }
-    trap 'kill $server 2> /dev/null && wait' EXIT"#;
+    trap 'sbx serve --stop --all -q; wait' EXIT"#;
 
 fn user_env() -> TestEnv {
     let maker = TestEnv::direct();
@@ -51,7 +51,10 @@ fn views_lazy_workspaces_and_disks_work_and_outlast_a_kill() {
          findmnt -no FSTYPE ws
          echo new >> ws/dir/file; rm ws/gone; mkdir ws/locked; touch ws/locked/f; chmod 555 ws/locked
          printf D | dd of=guest/disks/root conv=notrunc status=none
-         kill -KILL $server; wait $server || true; rm own/sbx.sock; serve
+         exec 3>> ws/dir/file; kill -KILL $server; wait $server || true
+         sbx -C ws status > /dev/null; echo newer >&3; exec 3>&-
+         sbx serve --stop --all -q; if touch ws/hidden 2> /dev/null; then exit 1; fi
+         sbx repo list > /dev/null
          cat view/gone ws/dir/file
          id=$(sbx -C ws commit -q); sbx ls -q $id; sbx cat $id:dir/file
          sbx cat $(sbx -C guest commit -q):disks/root
@@ -59,7 +62,10 @@ fn views_lazy_workspaces_and_disks_work_and_outlast_a_kill() {
          for dir in view ws guest; do sbx unmount -q $dir; test ! -e $dir; done
          ls own/lazy",
     );
-    assert_eq!(output, "fuse.fuse-overlayfs\ngone\nold\nnew\ndir\nlocked\nold\nnew\nDisk\n");
+    assert_eq!(
+        output,
+        "fuse.fuse-overlayfs\ngone\nold\nnew\nnewer\ndir\nlocked\nold\nnew\nnewer\nDisk\n"
+    );
 }
 
 #[test]
