@@ -63,6 +63,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
             )?;
         }
         match reply.lost_objects {
+            0 if reply.unchecked_objects > 0 => Ok(()),
             0 => writeln!(out, "No data is lost"),
             lost => writeln!(
                 out,
@@ -70,5 +71,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
                 count(lost, "object")
             ),
         }
-    })
+    })?;
+    match reply.unchecked_objects {
+        0 => Ok(()),
+        objects => Err(super::verify::unreached(objects)),
+    }
 }

@@ -10,20 +10,26 @@ use crate::text::{Text, count, short, size};
 
 /// Check everything in the store against its hash
 ///
-/// Names each commit and path that damage affects, and then exits with code 5.
+/// Names each commit and path that damage affects, and then exits with code 5. Data that is only
+/// on a remote is downloaded and checked too.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   sbx verify
+  sbx verify --local
   sbx verify --op \"$(cat yesterday.hash)\"")]
 pub struct Args {
     /// Also check that the operation log still holds the operation with this hash
     #[arg(long, value_name = "HASH", value_parser = parse::non_empty)]
     op: Option<String>,
+    /// Download nothing, and only count the data that is on a remote
+    #[arg(long)]
+    local: bool,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(VerifyRequest { operation_hash: args.op.unwrap_or_default() })?;
+    let operation_hash = args.op.unwrap_or_default();
+    let reply = cx.call(VerifyRequest { operation_hash, local: args.local })?;
     let printed = cx.print_with(&reply, |out| {
         for damage in &reply.damage {
             let mut place = format!("{} {}", Text(&damage.repo), short(&damage.commit));
@@ -38,6 +44,13 @@ pub fn run(cx: &Context, args: Args) -> Result {
         if cx.quiet {
             return Ok(());
         }
+        for (objects, state) in
+            [(reply.remote_objects, "whole there"), (reply.unchecked_objects, "not checked")]
+        {
+            if objects > 0 {
+                writeln!(out, "Only on a remote, and {state}: {}", count(objects, "object"))?;
+            }
+        }
         writeln!(
             out,
             "Checked {}, {} and {} in {} ({}){}",
@@ -50,10 +63,19 @@ pub fn run(cx: &Context, args: Args) -> Result {
         )
     });
     // Damage outranks a closed pipe, which would otherwise pass for success.
-    if !reply.ok {
+    if !reply.damage.is_empty() {
         let problems = count(reply.damage.len() as u64, "problem");
         let error = Error::new(ErrorKind::Damaged, format!("the store is damaged: {problems}"));
         return Err(Failure::from(error.with_hint("`sbx repair` salvages what is whole")));
     }
+    if !reply.ok {
+        return Err(unreached(reply.unchecked_objects));
+    }
     printed
+}
+
+pub fn unreached(objects: u64) -> Failure {
+    let message = format!("a remote gave no answer, and only it has {}", count(objects, "object"));
+    let hint = "run it again when the remote can be read; `sbx verify --local` checks the rest";
+    Error::new(ErrorKind::Failed, message).with_hint(hint).into()
 }

@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use globset::{Glob, GlobSet, GlobSetBuilder};
 use sbx_proto::Access;
+use sbx_store::objects::Timestamp;
 
 use crate::{Error, Result};
 
@@ -29,6 +30,7 @@ pub(crate) struct Grant {
     repos: Option<GlobSet>,
     /// Canonical.
     dirs: Vec<PathBuf>,
+    pub created: Timestamp,
 }
 
 impl Grant {
@@ -40,7 +42,13 @@ impl Grant {
         }
         let globs = globs.build().map_err(invalid)?;
         let everything = repos.iter().any(|glob| glob == "*" || glob == "**");
-        Ok(Self { name, access, repos: (!everything).then_some(globs), dirs })
+        Ok(Self {
+            name,
+            access,
+            repos: (!everything).then_some(globs),
+            dirs,
+            created: Timestamp::now(),
+        })
     }
 
     pub fn covers_every_repo(&self) -> bool {

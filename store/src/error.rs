@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use bstr::BString;
 
@@ -31,6 +32,11 @@ pub trait Fault: std::error::Error + Send + Sync + 'static {
     /// The next thing to try.
     fn hint(&self) -> Option<String> {
         None
+    }
+
+    /// Whether the same call may well work later, as after an outage.
+    fn is_passing(&self) -> bool {
+        false
     }
 }
 
@@ -113,6 +119,11 @@ impl Error {
         (fault.as_ref() as &dyn std::error::Error).downcast_ref()
     }
 
+    /// See [`Fault::is_passing`].
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Feature(fault) if fault.is_passing())
+    }
+
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Io { source, .. } => match source.kind() {
@@ -183,11 +194,31 @@ impl Error {
     }
 }
 
-/// `None` for data that is missing, if its commit `may_lack` some: a capture then does without.
+/// `None` for data that is damaged or missing.
+pub fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
+    unless_lost(result, true)
+}
+
+/// The same, if its commit `may_lack` some: a capture then does without.
 pub fn unless_lost<T>(result: Result<T>, may_lack: bool) -> Result<Option<T>> {
     match result {
-        Err(Error::MissingObject(_)) if may_lack => Ok(None),
+        Err(error) if may_lack && error.kind() == ErrorKind::Damaged => Ok(None),
         result => result.map(Some),
+    }
+}
+
+/// Runs `read` until a remote's outage has passed, for up to ten minutes. It is for the reads behind
+/// a mount or a sandbox, whose programs can wait but cannot try again.
+pub fn patiently<T>(mut read: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match read() {
+            Err(error) if error.is_passing() && start.elapsed() < Duration::from_secs(600) => {
+                tracing::warn!(%error, "a read waits for its remote");
+                std::thread::sleep(Duration::from_secs(1));
+            }
+            result => return result,
+        }
     }
 }
 

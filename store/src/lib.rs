@@ -10,10 +10,14 @@ pub mod maintenance;
 pub mod objects;
 mod open;
 pub mod parallel;
+mod sizes;
 pub mod storage;
 mod task;
 pub mod writeback;
 
-pub use error::{Error, ErrorKind, Fault, IoContext, Result, unless_lost};
+pub use error::{
+    Error, ErrorKind, Fault, IoContext, Result, patiently, unless_damaged, unless_lost,
+};
 pub use history::Store;
+pub use sizes::format_size;
 pub use task::{Progress, Task};

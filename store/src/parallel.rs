@@ -1,8 +1,9 @@
 //! Threads for one request.
 
-use std::io;
 use std::sync::LazyLock;
+use std::{io, thread};
 
+use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use crate::{IoContext, Result};
@@ -13,7 +14,7 @@ const MAX_THREADS: usize = 32;
 
 pub fn threads() -> usize {
     static CORES: LazyLock<usize> =
-        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
     (*CORES).min(MAX_THREADS)
 }
 
@@ -31,6 +32,33 @@ pub fn run<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         .stack_size(STACK_BYTES)
         .start_handler(move |worker| move_to_own_core(home, worker));
     builder.build().map_err(io::Error::other).context("start", "worker threads")?.install(work)
+}
+
+/// Runs `work` on every item, `width` at a time, and starts no more after a failure. The results are
+/// in the items' order. It is for work that mostly waits, and takes no thread from the cores' pool.
+pub fn fan_out<T, R: Send, E: Send>(
+    items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator + Send>,
+    width: usize,
+    work: impl Fn(T) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
+    let items = items.into_iter().enumerate();
+    let (others, queue) = (1..width.min(items.len()), Mutex::new(Some(items)));
+    let done = Mutex::new(Vec::new());
+    let next = || queue.lock().as_mut()?.next();
+    let worker = || {
+        while let Some((at, item)) = next() {
+            let result = work(item).inspect_err(|_| *queue.lock() = None);
+            done.lock().push((at, result));
+        }
+    };
+    thread::scope(|scope| {
+        // With no thread to be had, the caller's own does it all.
+        others.for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, worker)));
+        worker();
+    });
+    let mut done = done.into_inner();
+    done.sort_by_key(|(at, _)| *at);
+    done.into_iter().map(|(_, result)| result).collect()
 }
 
 /// A kernel may start every new thread on its maker's core, and take longer to spread them than a

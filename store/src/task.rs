@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 
+use crate::objects::Timestamp;
 use crate::{Error, Result};
 
 const MAX_WARNINGS: usize = 50;
@@ -20,6 +21,7 @@ type DirFilter = Arc<dyn Fn(&Path) -> bool + Send + Sync>;
 pub struct Task {
     actor: Arc<str>,
     visible: Option<RepoFilter>,
+    since: Option<Timestamp>,
     reach: Option<DirFilter>,
     state: Arc<State>,
 }
@@ -46,13 +48,22 @@ pub struct Progress {
 impl Task {
     /// `actor` goes into the operation log, and is the default author.
     pub fn new(actor: &str) -> Self {
-        Self { actor: actor.into(), visible: None, reach: None, state: Arc::default() }
+        Self { actor: actor.into(), visible: None, since: None, reach: None, state: Arc::default() }
     }
 
     /// Makes every other repo look absent.
     pub fn seeing_only(mut self, visible: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.visible = Some(Arc::new(visible));
         self
+    }
+
+    /// When it got its rights. A repo that was deleted before was not one of those that it sees.
+    pub fn since(self, time: Timestamp) -> Self {
+        Self { since: Some(time), ..self }
+    }
+
+    pub(crate) fn was_there_at(&self, time: Timestamp) -> bool {
+        self.since.is_none_or(|since| since <= time)
     }
 
     /// Limits the host directories that may be read or written, by their real paths.
@@ -66,6 +77,12 @@ impl Task {
 
     pub fn reaches(&self, real_path: impl FnOnce() -> std::io::Result<PathBuf>) -> bool {
         self.reach.as_ref().is_none_or(|allowed| real_path().is_ok_and(|path| allowed(&path)))
+    }
+
+    /// Whether it may put set-id programs, file capabilities and devices on the host. One that is
+    /// kept to some directories may not, since any of them would lead out.
+    pub fn may_make_privileged(&self) -> bool {
+        self.reach.is_none()
     }
 
     pub fn actor(&self) -> &str {

@@ -7,12 +7,15 @@ mod audit_trail;
 mod damage;
 mod faults;
 mod kills;
+mod known_damage;
 mod lab;
 mod purge;
+mod quotas;
 mod races;
 mod retention;
 mod sim_disk;
 mod space;
+mod tenants;
 
 use serde_json::Value;
 

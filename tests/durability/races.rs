@@ -1,5 +1,6 @@
 //! Requests that run at once, such as a collection beside commits and readers.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -9,8 +10,8 @@ use std::{io, thread};
 
 use fastrand::Rng;
 use sbx_store::history::{Context, RefKind, Thinned};
-use sbx_store::objects::CommitId;
-use sbx_store::storage::{Disk, HostDisk, Writer};
+use sbx_store::objects::{CommitId, Kind};
+use sbx_store::storage::{Disk, HostDisk, Writer, frame};
 use sbx_store::{Result, Store};
 use sbx_work::capture::{Capture, Captured, DirectorySource, Goal};
 use sbx_work::driver::Request;
@@ -110,6 +111,32 @@ fn a_commit_after_the_last_mark_stores_the_dying_chunks_again() {
         assert_eq!(commits.len(), 3);
         assert_holds(&store, &commits);
     }
+}
+
+#[test]
+fn a_commit_that_comes_after_the_choice_of_what_to_evict_can_be_spared() {
+    let env = TestEnv::direct();
+    let store = Store::try_open(env.store()).unwrap();
+    lab::commit(&store, "main", &env.join("main"), &version(0)).unwrap();
+    let own = frame::short(Kind::Chunk.id_of(&version(0)["shared"]));
+    let (evictor, late) = (task(), Files::from([("late".into(), version(0)["shared"].clone())]));
+    lab::put(&env.join("late"), &late);
+    let spare = |chunks: &mut HashSet<_>| {
+        if store.read_ref(REPO, RefKind::Branch, "late")?.is_some() {
+            chunks.remove(&own);
+        }
+        Ok(())
+    };
+    let committed = thread::scope(|scope| {
+        let mut source = Pausing(DirectorySource::new(&store, &env.join("late")), || {
+            scope.spawn(|| store.drop_local_copies(&evictor, [own].into(), spare).unwrap());
+            wait_until("it to wait", || evictor.progress().phase == "waiting for commits");
+        });
+        let context = Context::of_branch(REPO, "late");
+        verbs::commit_to_branch(&store, &task(), &context, &CommitOptions::default(), &mut source)
+            .unwrap()
+    });
+    assert_holds(&store, &[(committed.id, late)]);
 }
 
 #[test]

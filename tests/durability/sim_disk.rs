@@ -59,7 +59,7 @@ impl SimDisk {
         let mut state = State::default();
         let folders = ["packs", "log"].map(|folder| fs::read_dir(self.root.join(folder)));
         let paths = folders.into_iter().flatten().flatten().map(|entry| entry.unwrap().path());
-        for path in paths.chain([self.root.join("purging")]) {
+        for path in paths.chain(["purging", "doubts"].map(|file| self.root.join(file))) {
             if let Ok(bytes) = fs::read(&path) {
                 state.names.insert(path, state.files.len());
                 state.files.push(Contents { written: bytes.clone(), synced: bytes });

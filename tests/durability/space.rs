@@ -1,6 +1,6 @@
-//! `du` and quotas.
+//! Where the space goes.
 
-use crate::common::{MIB, TestEnv, assert_contains, exit, noise};
+use crate::common::{MIB, TestEnv, noise};
 use crate::number;
 
 #[track_caller]
@@ -46,35 +46,6 @@ fn du_agrees_with_the_filesystem_and_with_what_deleting_frees() {
         number(&env.sbx("gc --now").json()["freed_bytes"]),
         number(&side["exclusive_bytes"]),
     );
-}
-
-#[test]
-fn a_commit_past_the_quota_is_refused_each_time_until_there_is_room() {
-    let env = TestEnv::new();
-    let ws = env.workspace("ws");
-    ws.write("data", noise(0, MIB));
-    ws.commit("before the quota");
-    env.sbx("config set --repo ws quota lots").fails(exit::USAGE);
-    env.sbx("config set --repo ws quota 2.5MiB").ok();
-    ws.write("data", noise(1, MIB));
-    ws.commit("within it");
-    ws.sh("cp data twin");
-    let tip = ws.commit("a copy costs nothing");
-
-    ws.write("data", noise(2, MIB));
-    for _ in 0..2 {
-        let refusal = ws.sbx("commit").fails(exit::REFUSED);
-        ["2.0 MiB", "3.0 MiB", "2.5 MiB"]
-            .iter()
-            .for_each(|figure| assert_contains(&refusal, figure));
-    }
-    assert_eq!(ws.sbx("log -q -n 1").line(), tip);
-    let other = env.workspace("other");
-    other.write("data", noise(3, 3 * MIB));
-    other.commit("another repo has no quota");
-    ws.sbx("prune --keep-last 1").ok();
-    ws.commit("there is room again");
-    assert_eq!(number(&env.sbx("du --repo ws").json()["repos"][0]["unique_bytes"]), 2 * MIB);
 }
 
 #[test]

@@ -81,7 +81,11 @@ async fn undoing_takes_the_rights_that_doing_took() {
     put(&mut served.owner, "r", "main", b"x").await;
     let mut writer = served.with_token("writer --repos r --access write").await;
     let mut admin = served.with_token("admin --repos r --access admin").await;
-    let undo = |operation: &str| UndoRequest { scope: scope("r", ""), operation: operation.into() };
+    let undo = |operation: &str| UndoRequest {
+        scope: scope("r", ""),
+        operation: operation.into(),
+        ..Default::default()
+    };
     let last = || served.env.sbx("op log -n 1").json()["operations"][0]["sequence"].to_string();
 
     served.env.sbx("config set --repo r quota 1G").ok();
@@ -102,6 +106,20 @@ async fn undoing_takes_the_rights_that_doing_took() {
     writer.undo(undo("")).await.unwrap();
     writer.undo(undo(&last())).await.unwrap();
     assert_eq!(read(&mut writer, "r", "main", "f").await.unwrap(), b"y");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_token_does_not_reach_a_repo_that_was_deleted_before_it_was_made() {
+    let served = Served::start("").await;
+    let mut old = served.with_token("old --repos r --access admin").await;
+    put(&mut old, "r", "main", b"private").await;
+    served.env.sbx("repo rm r").ok();
+    let mut new = served.with_token("new --repos r --access admin").await;
+    let listed = new.list_operations(ListOperationsRequest::default()).await.unwrap();
+    assert_eq!(listed.into_inner().operations, []);
+    let undo = UndoRequest { scope: scope("r", ""), ..Default::default() };
+    refused(new.undo(undo.clone()).await, Code::NotFound);
+    old.undo(undo).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -145,7 +163,13 @@ async fn a_token_learns_nothing_of_other_repos() {
         refused(upload_tar(&mut client, child, &tar_of(&[])).await, Code::NotFound);
     }
     refused(
-        client.undo(UndoRequest { scope: scope("mine", ""), operation: "1".into() }).await,
+        client
+            .undo(UndoRequest {
+                scope: scope("mine", ""),
+                operation: "1".into(),
+                ..Default::default()
+            })
+            .await,
         Code::NotFound,
     );
 

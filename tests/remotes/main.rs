@@ -9,6 +9,7 @@ mod damage;
 mod faults;
 mod images;
 mod leases;
+mod losses;
 mod place;
 mod proxy;
 mod seaweed;

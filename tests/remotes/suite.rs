@@ -97,7 +97,7 @@ fn deltas_travel_as_deltas(place: &Place) {
     lazy.keyed("pull origin vm --lazy").ok();
     for host in [&b, &lazy] {
         assert!(host.keyed("cat vm:memory").bytes() == memory);
-        host.sbx("verify").ok();
+        host.keyed("verify").ok();
     }
 }
 
@@ -202,7 +202,7 @@ fn a_lazy_pull_fetches_what_is_read(place: &Place) {
     let fetched = files_under(&b.env.store().join("remotes"));
     let fetched: u64 = fetched.iter().map(|file| crate::common::disk_usage(file)).sum();
     assert!(fetched + b.pack_bytes() < 2 * MIB, "{fetched}");
-    b.sbx("verify").ok();
+    b.keyed("verify").ok();
     b.sbx("gc --now").ok();
     b.checked_out("main").snapshot().assert_eq(&a.snapshot());
 }
@@ -250,7 +250,7 @@ fn eviction_keeps_what_is_not_pushed(place: &Place) {
         !files_under(a.env.store()).iter().any(|file| file.parent().unwrap().ends_with("frames")),
         "nothing was fetched"
     );
-    a.sbx("verify").ok();
+    a.keyed("verify").ok();
     a.checked_out("main").snapshot().assert_eq(&a.snapshot());
 }
 

@@ -7,6 +7,7 @@ use sbx_proto::{
     RemoveRepoReply, RemoveRepoRequest, SetConfigReply, SetConfigRequest, VerifyReply,
     VerifyRequest,
 };
+use sbx_store::Store;
 use sbx_store::history::RefKind;
 use sbx_work::verbs;
 
@@ -82,9 +83,12 @@ pub(super) fn verify(
     call: &Call,
     request: VerifyRequest,
 ) -> Result<VerifyReply> {
-    let report = service.store.verify(&call.task, given(request.operation_hash.trim()))?;
+    let verify = if request.local { Store::verify_local } else { Store::verify };
+    let report = verify(&service.store, &call.task, given(request.operation_hash.trim()))?;
     Ok(VerifyReply {
-        ok: report.damage.is_empty(),
+        ok: report.damage.is_empty() && (request.local || report.unchecked_objects == 0),
+        remote_objects: report.remote_objects,
+        unchecked_objects: report.unchecked_objects,
         operations: report.operations,
         commits: report.commits,
         packs: report.packs,

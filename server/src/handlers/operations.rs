@@ -62,8 +62,7 @@ pub(super) fn watch(
         }
         cursor += 1;
         if let Some(logged) = records.operation(cursor)?
-            && logged.operation.is_visible_to(&call.task)
-            && (repo.is_none() || repo == logged.operation.intent.repo.as_deref())
+            && service.store.shows(&call.task, repo, &logged.operation)?
         {
             sink(WatchReply {
                 operation: Some(convert::operation(&service.store, &logged)?),

@@ -44,7 +44,9 @@ impl Record {
 
     fn grant(&self, name: String) -> Result<Grant> {
         let dirs = self.dirs.iter().map(|dir| OsStr::from_bytes(dir).into()).collect();
-        Grant::new(name, self.access(), &self.repos, dirs)
+        let mut grant = Grant::new(name, self.access(), &self.repos, dirs)?;
+        grant.created = self.created;
+        Ok(grant)
     }
 
     fn describe(self, name: String) -> Token {

@@ -94,6 +94,7 @@ pub(super) fn repair(
         rewritten_packs: repaired.rewritten_packs,
         fetched_objects: repaired.fetched_objects,
         lost_objects: repaired.lost_objects,
+        unchecked_objects: repaired.unchecked_objects,
         recovered: listed(&repaired.recovered),
         damage: repaired.damage.into_iter().map(admin::damage).collect(),
         warnings: Vec::new(),

@@ -1,6 +1,5 @@
 //! Storing a file: FastCDC chunks and runs of zeros, under nodes that are cut by content too.
 
-use std::io::Read;
 use std::ops::ControlFlow;
 
 use fastcdc::v2020::FastCDC;
@@ -8,10 +7,10 @@ use rayon::prelude::*;
 
 use super::source::data_pages;
 use super::{PAGE, PAGE_BYTES, Source, is_zero, read};
+use crate::Result;
 use crate::objects::codec::{Encode, decode, ensure};
 use crate::objects::{Blob, ChunkId, Content, Data, Kind, NodeId};
 use crate::storage::{Objects, Shelf, Writer};
-use crate::{IoContext, Result};
 
 const MIN_CHUNK: usize = 8 << 10;
 const AVERAGE_CHUNK: usize = 32 << 10;
@@ -49,24 +48,6 @@ pub fn write(writer: &Writer, source: &dyn Source, like: Option<Content>) -> Res
     }
     cutter.zeros += size - offset;
     cutter.finish()
-}
-
-/// Stores all that `stream` gives. `name` is for messages.
-pub fn write_stream(
-    writer: &Writer,
-    mut stream: impl Read,
-    name: &std::path::Path,
-) -> Result<Blob> {
-    let mut cutter = Cutter::new(writer, Shelf::Files, None);
-    let mut block = Vec::new();
-    loop {
-        block.clear();
-        stream.by_ref().take(READ_BYTES as u64).read_to_end(&mut block).context("read", name)?;
-        cutter.push(&block)?;
-        if block.len() < READ_BYTES {
-            return cutter.finish();
-        }
-    }
 }
 
 /// Stores `bytes` so that `writer` can read them back at once.

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::thinning::{Cause, Thinned, Thinning};
 use super::{REPOS, Store, ensure_repo};
-use crate::content::walk::{Link, walk};
+use crate::content::walk::{Link, ancestry, walk};
 use crate::objects::{Blob, Commit, CommitId, DirId, Kind, Meta, ObjectId, Timestamp, Tree};
-use crate::storage::{Added, Lookup, Objects, Table, Transaction, key};
-use crate::{Error, ErrorKind, Result};
+use crate::storage::{Added, Lookup, Objects, Standing, Table, Transaction, frame, key};
+use crate::{Error, Result, Task, unless_damaged};
 
 /// By commit id, then repo name. Knowing an id gives no access without such a record.
 pub const COMMITS: Table<Member> = Table::new("commit");
@@ -42,6 +42,20 @@ pub struct Member {
     /// The store's epoch when all of its contents were last known to be there.
     pub(crate) epoch: u64,
     pub added: Added,
+    /// Whether it counts as the repo's history, where that is not what its role suggests.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    admitted: Option<bool>,
+}
+
+impl Member {
+    /// Whether the features have let it in, as they must before a ref may lead to it.
+    pub(crate) fn is_admitted(&self) -> bool {
+        self.admitted.unwrap_or(self.role == Role::Normal)
+    }
+
+    fn with_admitted(self, admitted: bool) -> Self {
+        Self { admitted: Some(admitted).filter(|it| *it != (self.role == Role::Normal)), ..self }
+    }
 }
 
 fn member_key(id: CommitId, repo: &str) -> Vec<u8> {
@@ -177,6 +191,7 @@ impl Store {
             since: transaction.time,
             epoch,
             added,
+            admitted: None,
         };
         if role == Role::Saved {
             transaction.set(
@@ -186,7 +201,8 @@ impl Store {
             )?;
         }
         Self::revive(transaction, id)?;
-        transaction.set(&COMMITS, &member_key(id, repo), &member)
+        let was_admitted = Self::member(transaction, repo, id)?.is_some_and(|it| it.is_admitted());
+        transaction.set(&COMMITS, &member_key(id, repo), &member.with_admitted(was_admitted))
     }
 
     /// Gives `repo` a commit that the store has, and the ancestors that it lacks.
@@ -206,6 +222,56 @@ impl Store {
         Ok(())
     }
 
+    /// Makes the commits that `transaction` has enrolled part of the history of `repo`, unless a
+    /// feature refuses them. Pointing a ref at a commit does the same.
+    pub fn admit(&self, transaction: &mut Transaction, repo: &str) -> Result<()> {
+        let enrolled = Self::members_written(transaction, repo);
+        self.admit_history(transaction, repo, enrolled)
+    }
+
+    pub(crate) fn members_written(transaction: &Transaction, repo: &str) -> Vec<CommitId> {
+        let written = transaction.written(&COMMITS).filter_map(split_member_key);
+        written.filter(|(_, of)| of == repo).map(|(id, _)| id).collect()
+    }
+
+    pub(super) fn admit_history(
+        &self,
+        transaction: &mut Transaction,
+        repo: &str,
+        tips: Vec<CommitId>,
+    ) -> Result<()> {
+        let new = self.unadmitted(transaction, repo, tips)?;
+        if new.is_empty() {
+            return Ok(());
+        }
+        for id in new {
+            if let Some(member) = Self::member(transaction, repo, id)? {
+                transaction.set(&COMMITS, &member_key(id, repo), &member.with_admitted(true))?;
+            }
+        }
+        self.features.iter().try_for_each(|feature| (feature.admit)(self, transaction, repo))
+    }
+
+    /// Those of `tips` and their ancestors that are not yet part of the history of `repo`.
+    pub(crate) fn unadmitted(
+        &self,
+        records: &impl Lookup,
+        repo: &str,
+        tips: Vec<CommitId>,
+    ) -> Result<Vec<CommitId>> {
+        let mut found = Vec::new();
+        ancestry(&Task::new(""), &mut Default::default(), tips, |id| {
+            if Self::member(records, repo, id)?.is_some_and(|member| member.is_admitted()) {
+                return Ok(Vec::new());
+            }
+            // One that is lost brings no data.
+            let commit = unless_damaged(self.read_commit(id))?;
+            found.extend(commit.is_some().then_some(id));
+            Ok(commit.map(|commit| commit.parents).unwrap_or_default())
+        })?;
+        Ok(found)
+    }
+
     fn checked_at(&self, id: CommitId) -> Result<Option<u64>> {
         Ok(self
             .records()
@@ -214,8 +280,8 @@ impl Store {
             .map(|(_, member)| member.epoch))
     }
 
-    /// Whether new commits may take objects from `commit` by id alone. After a purge or a repair
-    /// that has to be looked into.
+    /// Whether new commits may take objects from `commit` by id alone. After a purge or a repair,
+    /// or once damage is known, that has to be looked into.
     pub fn is_reusable(&self, commit: &Held) -> Result<bool> {
         let epoch = self.validity()?.epoch;
         if epoch == 0 || self.checked_at(commit.id)? == Some(epoch) {
@@ -223,13 +289,15 @@ impl Store {
         }
         let objects = self.objects().as_ref();
         let present = |link: Link| match link.object().0 {
-            id if objects.contains(id)? => Ok(true),
-            id if objects.is_elsewhere(id)? => Ok(false),
+            id if objects.undoubted(frame::short(id))?.is_some() => Ok(true),
+            // A remote's word for all beneath an object is good only while nothing is in doubt.
+            id if objects.standing(id)? == Standing::Listed => Ok(!objects.doubts().is_empty()),
             id => Err(Error::MissingObject(id)),
         };
         match walk(objects, Link::roots(&commit.tree), &present) {
-            Err(error) if error.kind() == ErrorKind::Damaged => Ok(false),
-            walked => walked.map(|()| true),
+            // The walk's only features are remotes, and what one cannot give is not to be had.
+            Err(Error::Feature(_)) => Ok(false),
+            walked => Ok(unless_damaged(walked)?.is_some()),
         }
     }
 }

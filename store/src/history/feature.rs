@@ -9,7 +9,7 @@ pub struct Feature {
     pub settings: &'static [Setting],
     /// Its tables whose keys start with a repo's name and a zero byte, and go with that repo.
     pub repo_tables: &'static [&'static str],
-    /// Runs in the operation that gives a repo a commit on a branch, and may refuse it.
+    /// Runs in an operation that adds commits to a repo's history, and may refuse it.
     pub admit: fn(&Store, &mut Transaction, &str) -> Result<()>,
     /// Fetches what the store has lost and it can get, and returns the number of objects.
     pub refetch: fn(&Store, &Task) -> Result<u64>,
@@ -26,11 +26,4 @@ impl Feature {
         refetch: |_, _| Ok(0),
         forget_copies: |_| {},
     };
-}
-
-impl Store {
-    /// Lets each feature refuse the commits that `transaction` gives to a branch of `repo`.
-    pub fn admit(&self, transaction: &mut Transaction, repo: &str) -> Result<()> {
-        self.features.iter().try_for_each(|feature| (feature.admit)(self, transaction, repo))
-    }
 }

@@ -19,10 +19,6 @@ pub struct RefUpdate {
 }
 
 impl Operation {
-    pub fn is_visible_to(&self, task: &Task) -> bool {
-        self.intent.repo.as_deref().map_or(task.sees_everything(), |repo| task.sees(repo))
-    }
-
     pub fn ref_updates(&self) -> Result<Vec<RefUpdate>> {
         let mut updates = Vec::new();
         for change in &self.changes {
@@ -70,6 +66,24 @@ impl Operation {
 }
 
 impl Store {
+    /// Whether `task` sees `operation`, and it is one of `repo` if that is given. Those of a deleted
+    /// repo are not its namesake's.
+    pub fn shows(&self, task: &Task, repo: Option<&str>, operation: &Operation) -> Result<bool> {
+        let Some(own) = operation.intent.repo.as_deref() else {
+            return Ok(task.sees_everything() && repo.is_none());
+        };
+        Ok(match repo {
+            None if task.sees_everything() => true,
+            _ if !task.sees(own) || repo.is_some_and(|repo| repo != own) => false,
+            _ => self.first_operation(task, own)?.is_some_and(|first| first <= operation.number),
+        })
+    }
+
+    fn shown(&self, task: &Task, repo: Option<&str>, number: u64) -> Result<Option<Logged>> {
+        let Some(logged) = self.records().operation(number)? else { return Ok(None) };
+        Ok(self.shows(task, repo, &logged.operation)?.then_some(logged))
+    }
+
     /// The operations numbered `newest` and below that `task` sees, newest first.
     pub fn operations<'a>(
         &'a self,
@@ -77,23 +91,16 @@ impl Store {
         repo: Option<&'a str>,
         newest: u64,
     ) -> impl Iterator<Item = Result<Logged>> + 'a {
-        let wanted = move |logged: &Logged| {
-            logged.operation.is_visible_to(task)
-                && (repo.is_none() || repo == logged.operation.intent.repo.as_deref())
-        };
         let numbers = (1..=newest.min(self.records().newest())).rev();
         numbers.filter_map(move |number| {
-            task.check()
-                .and_then(|()| self.records().operation(number))
-                .map(|found| found.filter(wanted))
-                .transpose()
+            task.check().and_then(|()| self.shown(task, repo, number)).transpose()
         })
     }
 
     /// By its number, or a prefix of its hash.
     pub fn find_operation(&self, task: &Task, name: &str) -> Result<Logged> {
         let mut found =
-            name.parse().ok().map(|number| self.records().operation(number)).transpose()?.flatten();
+            name.parse().ok().map(|number| self.shown(task, None, number)).transpose()?.flatten();
         if found.is_none()
             && name.len() >= MIN_HASH_DIGITS
             && name.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -104,8 +111,6 @@ impl Store {
             };
             found = self.operations(task, None, u64::MAX).find(matches).transpose()?;
         }
-        found
-            .filter(|logged| logged.operation.is_visible_to(task))
-            .ok_or_else(|| Error::not_found("operation", name))
+        found.ok_or_else(|| Error::not_found("operation", name))
     }
 }

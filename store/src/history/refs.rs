@@ -18,6 +18,14 @@ pub struct Repo {
     pub created: Timestamp,
 }
 
+/// The part of the log that belongs to the last repo of a name, where `born` does not say it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Life {
+    /// Its first operation since a namesake's last.
+    first: u64,
+    deleted: Option<Timestamp>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RefKind {
     Branch,
@@ -57,6 +65,41 @@ pub fn ensure_repo(transaction: &mut Transaction, name: &str) -> Result<Repo> {
 }
 
 impl Store {
+    /// By repo name.
+    pub const LIVES: Table<Life> = Table::new("life");
+
+    /// Where in the log the repo called `name` starts, for `task`. `None` if there is no such repo,
+    /// unless `task` knew the one that was deleted last.
+    pub(crate) fn first_operation(&self, task: &Task, name: &str) -> Result<Option<u64>> {
+        let life = self.records().get(&Self::LIVES, name.as_bytes())?;
+        Ok(match self.records().get(&REPOS, name.as_bytes())? {
+            Some(repo) => {
+                let back = life.filter(|life| life.deleted.is_none());
+                Some(back.map_or(repo.born, |life| life.first.max(repo.born)))
+            }
+            None if task.sees_everything() => Some(0),
+            None => {
+                let was_known =
+                    |life: &Life| life.deleted.is_some_and(|time| task.was_there_at(time));
+                life.filter(was_known).map(|life| life.first)
+            }
+        })
+    }
+
+    /// Removes the repo's own record. The caller removes the rest.
+    pub fn drop_repo(&self, task: &Task, transaction: &mut Transaction, name: &str) -> Result<()> {
+        let first = self.first_operation(task, name)?.unwrap_or(transaction.number);
+        let life = Life { first, deleted: Some(transaction.time) };
+        transaction.remove(&REPOS, name.as_bytes());
+        transaction.set(&Self::LIVES, name.as_bytes(), &life)
+    }
+
+    /// For a repo that comes back after a namesake has come and gone, of which it is to see nothing.
+    pub fn restart_life(transaction: &mut Transaction, name: &[u8]) -> Result<()> {
+        let life = Life { first: transaction.number, deleted: None };
+        transaction.set(&Self::LIVES, name, &life)
+    }
+
     pub fn repo(&self, task: &Task, name: &str) -> Result<Repo> {
         let repo = self.records().get(&REPOS, name.as_bytes())?;
         repo.filter(|_| task.sees(name)).ok_or_else(|| Error::not_found("repo", name))
@@ -108,6 +151,7 @@ impl Store {
     ) -> Result<()> {
         check_ref_name(name)?;
         self.adopt(transaction, repo, id)?;
+        self.admit_history(transaction, repo, vec![id])?;
         transaction.set(&REFS, &ref_key(repo, kind, name), &id)
     }
 

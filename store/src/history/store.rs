@@ -14,13 +14,14 @@ use super::locks::Locks;
 use crate::storage::index::Index;
 use crate::storage::layout::Layout;
 use crate::storage::packs::{PackId, Packs};
-use crate::storage::{Disk, Lookup, ObjectStore, Records, Table, log};
+use crate::storage::{Disk, Lookup, ObjectStore, Records, Table, Transaction, log};
 use crate::{Error, IoContext, Result};
 
 /// The state of the store that cached ids were good for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Validity {
-    /// Advances when data that commits refer to may have gone: on a purge or a repair.
+    /// Changes when data that commits refer to may have gone: on a purge or a repair, and whenever
+    /// damage is found.
     pub epoch: u64,
     /// Advances when data that no commit refers to may go: on a collection.
     pub sweep: u64,
@@ -40,7 +41,7 @@ pub struct Store {
 
 impl Store {
     /// One record, under the empty key.
-    pub(crate) const VALIDITY: Table<Validity> = Table::new("validity");
+    const VALIDITY: Table<Validity> = Table::new("validity");
     /// One record: the packs that a collection has set out to remove. It outlives a kill, since
     /// their deltas may have lost their bases by then.
     pub(crate) const CONDEMNED: Table<Vec<PackId>> = Table::new("condemned");
@@ -99,7 +100,18 @@ impl Store {
     }
 
     pub fn validity(&self) -> Result<Validity> {
-        Ok(self.records.get(&Self::VALIDITY, b"")?.unwrap_or_default())
+        let logged = self.records.get(&Self::VALIDITY, b"")?.unwrap_or_default();
+        Ok(Validity { epoch: logged.epoch ^ self.layout.doubts.fingerprint(), ..logged })
+    }
+
+    /// Advances one of the counters of [`Validity`].
+    pub(crate) fn advance(
+        transaction: &mut Transaction,
+        counter: fn(&mut Validity) -> &mut u64,
+    ) -> Result<()> {
+        let mut validity = transaction.get(&Self::VALIDITY, b"")?.unwrap_or_default();
+        *counter(&mut validity) += 1;
+        transaction.set(&Self::VALIDITY, b"", &validity)
     }
 
     /// A feature's own state, which lives as long as the store is open.
@@ -111,13 +123,7 @@ impl Store {
 
     /// A nameless scratch file on the store's filesystem.
     pub fn spool(&self) -> Result<File> {
-        let path = self.layout.temporary();
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .open(&path)
-            .context("create", &path)?;
-        std::fs::remove_file(&path).context("remove", &path).map(|()| file)
+        let folder = self.path().join("tmp");
+        tempfile::tempfile_in(&folder).context("create a file in", &folder)
     }
 }

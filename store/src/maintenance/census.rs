@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::graph::{Graph, bits, sized_children};
+use super::graph::{Graph, bits};
 use super::id_map::IdMap;
 use super::{Share, Totals, sweep};
 use crate::content::path;
@@ -132,7 +132,7 @@ impl<'a> Census<'a> {
         self.task.advance(0, 1)?;
         let mut weight = Weight { kind: Some(kind), ..Weight::default() };
         let mut targets = Vec::new();
-        match sized_children(&Local(self.store.objects()), link) {
+        match link.spans(&Local(self.store.objects())) {
             Err(Error::MissingObject(_)) => weight.data = len,
             children => {
                 for (child, len) in children? {

@@ -113,7 +113,7 @@ impl<'a> Evacuation<'a> {
             let bytes = packs.read(at)?;
             // Damage must not be passed on as new.
             Frame::check(&bytes).map_err(|reason| packs.damage(at, reason))?;
-            self.output.append(&bytes, slots.to_vec())?;
+            self.output.filler.append(&bytes, slots.to_vec())?;
         } else if !moving.is_empty() {
             let frame = packs.read_frame(at)?;
             for slot in moving {

@@ -44,18 +44,25 @@ pub struct Collected {
     pub freed_bytes: u64,
 }
 
+pub(super) struct Eviction<'a> {
+    chunks: HashSet<ShortId>,
+    spare: Spare<'a>,
+}
+
+type Spare<'a> = Box<dyn FnOnce(&mut HashSet<ShortId>) -> Result<()> + Send + 'a>;
+
 impl Store {
     pub fn gc(&self, task: &Task, options: GcOptions) -> Result<Collected> {
         self.maintain(task, || {
             if options.dry_run {
                 let dropped = self.drop_unreachable(task, options.now, true)?;
-                let swept = self.sweep(task, "gc", options, &dropped, HashSet::new())?;
+                let swept = self.sweep(task, "gc", options, &dropped, None)?;
                 return Ok(Collected { commits: dropped.len() as u64, ..swept });
             }
             self.with_reserve(|| {
                 self.drop_stale_caches();
                 let commits = self.drop_unreachable(task, options.now, false)?.len() as u64;
-                let swept = self.sweep(task, "gc", options, &HashSet::new(), HashSet::new())?;
+                let swept = self.sweep(task, "gc", options, &HashSet::new(), None)?;
                 self.drop_stale_records(task)?;
                 self.drop_stale_summaries()?;
                 if !self.is_tight() {
@@ -67,9 +74,16 @@ impl Store {
         })
     }
 
-    /// Removes `chunks` from the packs. The caller has made sure that remotes keep them.
-    pub fn drop_local_copies(&self, task: &Task, chunks: HashSet<ShortId>) -> Result<()> {
-        let sweep = || self.sweep(task, "evict", GcOptions::default(), &HashSet::new(), chunks);
+    /// Removes `chunks` from the packs. The caller has made sure that remotes keep them. Once no
+    /// new commit can come to rely on the copies, `spare` takes out those that have to stay.
+    pub fn drop_local_copies(
+        &self,
+        task: &Task,
+        chunks: HashSet<ShortId>,
+        spare: impl FnOnce(&mut HashSet<ShortId>) -> Result<()> + Send,
+    ) -> Result<()> {
+        let evict = Some(Eviction { chunks, spare: Box::new(spare) });
+        let sweep = || self.sweep(task, "evict", GcOptions::default(), &HashSet::new(), evict);
         self.maintain(task, || self.with_reserve(sweep)).map(drop)
     }
 
@@ -93,13 +107,15 @@ impl Store {
         command: &str,
         options: GcOptions,
         except: &HashSet<CommitId>,
-        evict: HashSet<ShortId>,
+        evict: Option<Eviction>,
     ) -> Result<Collected> {
         let packs = &self.objects().packs;
         let purged = self.pending_purge()?;
         let (thorough, is_tight) =
-            (options.now || !evict.is_empty() || purged.is_some(), self.is_tight());
-        let mut marks = Marks::new(self, task, purged.unwrap_or_default(), evict);
+            (options.now || evict.is_some() || purged.is_some(), self.is_tight());
+        let (evict, spare) = evict.map(|evict| (evict.chunks, evict.spare)).unzip();
+        let mut marks =
+            Marks::new(self, task, purged.unwrap_or_default(), evict.unwrap_or_default());
         marks.update(except)?;
         let surveyed = sweep::survey(packs, task, &marks)?;
         let mut condemned = sweep::choose(&surveyed, thorough, !is_tight);
@@ -122,15 +138,16 @@ impl Store {
         if !order.is_empty() {
             self.condemn(task, command, &condemned)?;
             marks.update(except)?;
+            spare.map_or(Ok(()), |spare| spare(&mut marks.evict))?;
             let plan = Plan::new(packs, &marks, &surveyed, &condemned, !is_tight)?;
             let mut evacuation = Evacuation::new(self, task, plan);
             task.begin("rewriting packs", bytes);
             order.iter().try_for_each(|found| evacuation.empty(found.pack))?;
             evacuation.flush()?;
-            let written = &evacuation.output;
+            let written = &evacuation.output.filler;
             (collected.written_packs, collected.written_bytes) =
-                (written.written_packs, written.written_bytes);
-            collected.freed_bytes = bytes.saturating_sub(written.written_bytes);
+                (written.published_packs(), written.bytes());
+            collected.freed_bytes = bytes.saturating_sub(written.bytes());
         }
         self.finish_retiring(task, command)?;
         // Compacting costs in proportion to the store, so it waits for a change of that order.

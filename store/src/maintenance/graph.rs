@@ -1,12 +1,9 @@
 //! Graphs without cycles, for working out who keeps what.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
-use crate::content::dir::{self, Part};
-use crate::content::walk::Link;
-use crate::content::{PAGE_BYTES, blob, image};
-use crate::objects::{Body, CommitId, Content, Timestamp};
-use crate::storage::Objects;
+use crate::content::walk::ancestry;
+use crate::objects::{CommitId, Timestamp};
 use crate::{Error, Result, Store, Task};
 
 /// Set in the number of a leaf.
@@ -89,47 +86,18 @@ pub(super) struct Step {
 
 impl Store {
     /// `starts` and their ancestors, parents first. Commits that are lost are left out.
-    pub(super) fn ancestry(&self, task: &Task, mut starts: Vec<CommitId>) -> Result<Vec<Step>> {
-        let mut found = HashMap::new();
-        while let Some(id) = starts.pop() {
-            if !found.contains_key(&id) && !self.is_lost(id.0)? {
-                task.advance(0, 1)?;
-                let commit = self.read_commit(id)?;
-                starts.extend(&commit.parents);
-                let step = Step { id, time: commit.time, parents: commit.parents };
-                found.insert(id, (commit.generation, step));
+    pub(super) fn ancestry(&self, task: &Task, starts: Vec<CommitId>) -> Result<Vec<Step>> {
+        let mut steps = Vec::new();
+        ancestry(task, &mut HashSet::new(), starts, |id| {
+            if self.is_lost(id.0)? {
+                return Ok(Vec::new());
             }
-        }
-        let mut steps: Vec<_> = found.into_values().collect();
+            let commit = self.read_commit(id)?;
+            let step = Step { id, time: commit.time, parents: commit.parents.clone() };
+            steps.push((commit.generation, step));
+            task.advance(0, 1).map(|()| commit.parents)
+        })?;
         steps.sort_unstable_by_key(|(generation, step)| (*generation, step.id));
         Ok(steps.into_iter().map(|(_, step)| step).collect())
     }
-}
-
-/// What `link` names, each with the bytes of file that it stands for. `None` is all zeros.
-pub(super) fn sized_children(
-    objects: &dyn Objects,
-    link: Link,
-) -> Result<Vec<(Option<Link>, u64)>> {
-    let of_body = |body: &Body| match body {
-        Body::File(content) => (Link::of_body(body), content.size()),
-        _ => (Link::of_body(body), 0),
-    };
-    Ok(match link {
-        Link::Dir(id) => match dir::load_part(objects, id)? {
-            Part::Entries(entries) => entries.iter().map(|entry| of_body(&entry.body)).collect(),
-            Part::Children(_, parts) => {
-                parts.iter().map(|(_, id)| (Some(Link::Dir(*id)), 0)).collect()
-            }
-        },
-        Link::FileNode { id, len } => {
-            let spans = blob::load_node(objects, id, len)?.into_iter();
-            spans.map(|span| of_body(&Body::File(Content::Blob(span)))).collect()
-        }
-        Link::ImageNode { level, .. } => {
-            let len = (PAGE_BYTES as u64).saturating_mul(image::child_pages(level));
-            link.children(objects)?.into_iter().map(|child| (Some(child), len)).collect()
-        }
-        Link::Chunk(_) => Vec::new(),
-    })
 }

@@ -24,7 +24,7 @@ pub(super) struct Marks<'a> {
     /// Purged chunks, which no lease and no delta may keep.
     pub purged: HashSet<ShortId>,
     /// Chunks that go although commits need them, since a remote has them.
-    evict: HashSet<ShortId>,
+    pub evict: HashSet<ShortId>,
     kept: IdSet,
     /// In parts, for many threads and to grow a little at a time.
     visited: [Mutex<HashSet<Visit>>; SHARDS],

@@ -239,13 +239,13 @@ impl Store {
             }
             writer.flush()?;
             self.records().transact(task, intent.clone(), |transaction| {
-                self.advance_epoch(transaction)?;
+                Self::advance(transaction, |validity| &mut validity.epoch)?;
                 thinnings.iter().try_for_each(|(id, thinning)| {
                     Self::set_thinning(transaction, *id, Some(thinning))
                 })
             })?;
         }
-        self.sweep(task, "purge", GcOptions::default(), &HashSet::new(), HashSet::new())?;
+        self.sweep(task, "purge", GcOptions::default(), &HashSet::new(), None)?;
         self.features.iter().for_each(|feature| (feature.forget_copies)(self));
         chunks
             .into_iter()

@@ -1,20 +1,18 @@
-//! A limit on the distinct data that a repo's commits hold.
+//! A limit on the distinct data that a repo's history holds.
 //!
 //! It counts bytes before compression and with no regard to other repos. So a refusal tells nothing
 //! about them, and a retry gains nothing from the packs that a refused commit left.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::graph::sized_children;
-use crate::content::walk::Link;
-use crate::history::{COMMITS, Setting, parse_size, split_member_key};
+use crate::content::walk::{Levels, Link};
+use crate::history::{Guard, Setting, Thinning, parse_size};
 use crate::objects::CommitId;
-use crate::storage::frame::{self, ShortId};
+use crate::storage::frame::ShortId;
 use crate::storage::{Local, Lookup, Table, Transaction, key};
-use crate::{Error, ErrorKind, Fault, Result, Store};
+use crate::{Error, ErrorKind, Fault, Result, Store, Task, format_size, parallel};
 
 pub(super) const QUOTA: Setting =
     Setting { key: "quota", default: "", check: |value| parse_size(value).map(drop) };
@@ -23,7 +21,7 @@ pub(super) const CHARGED: Table<u64> = Table::new("charged");
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "repo {repo:?} holds {}, and this commit would bring it to {}, past its quota of {}",
+    "repo {repo:?} holds {}, and this would bring it to {}, past its quota of {}",
     size(*used), size(*needed), size(*quota)
 )]
 struct OverQuota {
@@ -34,13 +32,7 @@ struct OverQuota {
 }
 
 fn size(bytes: u64) -> String {
-    match bytes.max(1).ilog2() / 10 {
-        0 => format!("{bytes} bytes"),
-        power => {
-            let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
-            format!("{:.1} {unit} ({bytes} bytes)", bytes as f64 / (1u64 << (10 * power)) as f64)
-        }
-    }
+    format!("{} ({bytes} bytes)", format_size(bytes))
 }
 
 impl Fault for OverQuota {
@@ -56,65 +48,60 @@ impl Fault for OverQuota {
     }
 }
 
-/// Measuring holds up every operation, so a repo that keeps being refused is not measured each time.
+/// By repo: what [`Store::check_quota`] has found, for the operation that follows.
 #[derive(Default)]
-struct Refusals(Mutex<HashMap<String, Refusal>>);
+struct Verdicts(Mutex<HashMap<String, Verdict>>);
 
-struct Refusal {
-    used: u64,
-    trusted_until: Instant,
-    /// The newest operation then.
-    operation: u64,
+struct Verdict {
+    commits: HashSet<CommitId>,
+    /// What the repo was charged with, and is to be once it has the commits.
+    before: Option<u64>,
+    after: u64,
 }
 
-/// Runs in the operation that gives `repo` a commit on a branch, and may refuse it.
+/// Room in a repo's quota. Keep it until the operation that takes the room is logged.
+#[must_use]
+pub struct Room<'a>(Option<(&'a Store, String, Guard<'a>)>);
+
+impl Drop for Room<'_> {
+    fn drop(&mut self) {
+        if let Some((store, repo, _)) = &self.0 {
+            store.extension::<Verdicts>().0.lock().remove(repo);
+        }
+    }
+}
+
+fn charged_key(repo: &str) -> Vec<u8> {
+    key(&[repo.as_bytes(), b""])
+}
+
+/// Runs in each operation that adds commits to the history of `repo`, and may refuse it.
 pub(super) fn charge(store: &Store, transaction: &mut Transaction, repo: &str) -> Result<()> {
-    let key = key(&[repo.as_bytes(), b""]);
     let Some(quota) = store.quota(repo)? else {
-        transaction.remove(&CHARGED, &key);
+        transaction.remove(&CHARGED, &charged_key(repo));
         return Ok(());
     };
-    let new = transaction.written(&COMMITS).filter_map(split_member_key).map(|(id, _)| id);
-    let new: Vec<_> = new.collect();
-    let growth = new
-        .iter()
-        .try_fold(0u64, |sum, id| Ok::<_, Error>(sum.saturating_add(store.growth(*id)?)))?;
-    let bound = transaction.get(&CHARGED, &key)?.map(|used| used.saturating_add(growth));
-    if let Some(bound) = bound.filter(|bound| *bound <= quota || growth == 0) {
-        return transaction.set(&CHARGED, &key, &bound);
-    }
-    let refuse = |used, needed| Err(OverQuota { repo: repo.into(), used, needed, quota }.into());
-    let (refusals, started) = (store.extension::<Refusals>(), Instant::now());
-    if let Some(last) = refusals.0.lock().get(repo)
-        && started < last.trusted_until
-        && !store.has_freed_since(repo, last.operation)?
-        && last.used.saturating_add(growth) > quota
-    {
-        return refuse(last.used, last.used.saturating_add(growth));
-    }
-    let (mut seen, mut used) = (HashSet::new(), 0);
-    store.for_each_member(|id, of, _| {
-        if of == repo && Store::member(store.records(), repo, id)?.is_some() {
-            used += store.distinct_bytes(store.top(id)?, &mut seen)?;
+    let mut new = Vec::new();
+    for id in Store::members_written(transaction, repo) {
+        if is_admitted(transaction, repo, id)? && !is_admitted(store.records(), repo, id)? {
+            new.push(id);
         }
-        Ok(())
-    })?;
-    let mut needed = used;
-    for id in new {
-        needed += store.distinct_bytes(store.top(id)?, &mut seen)?;
     }
-    if needed <= quota || needed == used {
-        return transaction.set(&CHARGED, &key, &needed);
-    }
-    let trusted_until = Instant::now() + 10 * started.elapsed();
-    refusals
-        .0
-        .lock()
-        .insert(repo.into(), Refusal { used, trusted_until, operation: transaction.number - 1 });
-    refuse(used, needed)
+    let before = store.records().get(&CHARGED, &charged_key(repo))?;
+    // A collection takes the record away, and only ever frees.
+    let holds = |verdict: &&Verdict| {
+        before.is_none_or(|before| verdict.before == Some(before))
+            && new.iter().all(|id| verdict.commits.contains(id))
+    };
+    let known = store.extension::<Verdicts>().0.lock().get(repo).filter(holds).map(|it| it.after);
+    let scale = Scale { store, task: &Task::new(""), records: &*transaction };
+    let after = known.map_or_else(|| scale.weigh(repo, quota, before, &new), Ok)?;
+    transaction.set(&CHARGED, &charged_key(repo), &after)
 }
 
-type Span = (Link, u64);
+fn is_admitted(records: &impl Lookup, repo: &str, id: CommitId) -> Result<bool> {
+    Ok(Store::member(records, repo, id)?.is_some_and(|member| member.is_admitted()))
+}
 
 impl Store {
     pub(super) fn quota(&self, repo: &str) -> Result<Option<u64>> {
@@ -122,63 +109,104 @@ impl Store {
         (!value.is_empty()).then(|| parse_size(&value)).transpose()
     }
 
-    fn has_freed_since(&self, repo: &str, operation: u64) -> Result<bool> {
-        for number in operation + 1..=self.records().newest() {
-            let intent = self.records().operation(number)?.map(|logged| logged.operation.intent);
-            if intent.is_some_and(|intent| intent.repo.is_none_or(|of| of == repo)) {
-                return Ok(true);
-            }
+    /// Refuses `tips`, which need not be enrolled yet, if their history does not fit in `repo`.
+    ///
+    /// The operation that points a ref at them enforces the quota in any case. This spares it the
+    /// measuring, for which every other operation would have to wait.
+    pub fn check_quota(
+        &self,
+        task: &Task,
+        repo: &str,
+        tips: impl IntoIterator<Item = CommitId>,
+    ) -> Result<Room<'_>> {
+        let Some(quota) = self.quota(repo)? else { return Ok(Room(None)) };
+        let new = self.unadmitted(self.records(), repo, tips.into_iter().collect())?;
+        if new.is_empty() {
+            return Ok(Room(None));
         }
-        Ok(false)
+        let guard = self.locks.take(task, key(&[b"quota", repo.as_bytes(), b"", b""]))?;
+        let before = self.records().get(&CHARGED, &charged_key(repo))?;
+        let scale = Scale { store: self, task, records: self.records() };
+        let after = scale.weigh(repo, quota, before, &new)?;
+        let verdict = Verdict { commits: new.into_iter().collect(), before, after };
+        self.extension::<Verdicts>().0.lock().insert(repo.into(), verdict);
+        Ok(Room(Some((self, repo.into(), guard))))
     }
+}
 
-    /// The top of a commit's tree, if it has one.
-    fn top(&self, id: CommitId) -> Result<Vec<Span>> {
-        let commit = if self.is_lost(id.0)? { None } else { self.contents(id)? };
-        Ok(commit.map(|commit| (Link::Dir(commit.tree.root), 0)).into_iter().collect())
-    }
+/// Counts only what is in this store.
+struct Scale<'a, L> {
+    store: &'a Store,
+    task: &'a Task,
+    records: &'a L,
+}
 
-    /// What `link` names, as far as it is in this store.
-    fn spans(&self, link: Link) -> Result<Vec<Span>> {
-        match sized_children(&Local(self.objects()), link) {
-            Err(Error::MissingObject(_)) => Ok(Vec::new()),
-            children => {
-                Ok(children?.into_iter().filter_map(|(link, len)| Some((link?, len))).collect())
+impl<L: Lookup + Sync> Scale<'_, L> {
+    /// What to charge a repo with, which is charged with `before`, once it has the `new` commits.
+    fn weigh(&self, repo: &str, quota: u64, before: Option<u64>, new: &[CommitId]) -> Result<u64> {
+        parallel::run(|| {
+            if let Some(before) = before {
+                let add = |sum: u64, id: &_| self.growth(*id).map(|more| sum.saturating_add(more));
+                let bound = new.iter().try_fold(before, add)?;
+                if bound <= quota || bound == before {
+                    return Ok(bound);
+                }
             }
-        }
+            let (mut seen, mut used) = (HashSet::new(), 0u64);
+            self.store.for_each_member(|id, of, _| {
+                if of == repo && is_admitted(self.store.records(), repo, id)? {
+                    used = used.saturating_add(self.unseen_bytes(id, &mut seen)?);
+                }
+                Ok(())
+            })?;
+            let mut needed = used;
+            for id in new {
+                needed = needed.saturating_add(self.unseen_bytes(*id, &mut seen)?);
+            }
+            if needed > quota && needed > used {
+                return Err(OverQuota { repo: repo.into(), used, needed, quota }.into());
+            }
+            Ok(needed)
+        })
     }
 
-    fn distinct_bytes(&self, mut next: Vec<Span>, seen: &mut HashSet<ShortId>) -> Result<u64> {
-        let mut bytes = 0u64;
+    /// The top of what is left of a commit's tree.
+    fn top(&self, id: CommitId) -> Result<Option<Link>> {
+        let commit = match Store::thinning_in(self.records, id)? {
+            _ if self.store.is_lost(id.0)? => return Ok(None),
+            Some(Thinning { remains: None, .. }) => return Ok(None),
+            Some(thinning) => thinning.apply(id, self.store.read_commit(id)?)?,
+            None => self.store.read_commit(id)?,
+        };
+        Ok(Some(Link::Dir(commit.tree.root)))
+    }
+
+    fn unseen_bytes(&self, id: CommitId, seen: &mut HashSet<ShortId>) -> Result<u64> {
+        let (mut next, mut bytes) = (vec![(self.top(id)?, 0)], 0u64);
         while let Some((link, len)) = next.pop() {
-            match link {
-                _ if !seen.insert(frame::short(link.object().0)) => {}
-                Link::Chunk(_) => bytes = bytes.saturating_add(len),
-                _ => next.extend(self.spans(link)?),
+            match link.filter(|link| seen.insert(link.short_id())) {
+                None => {}
+                Some(Link::Chunk(_)) => bytes = bytes.saturating_add(len),
+                Some(link) => match link.spans(&Local(self.store.objects())) {
+                    Err(Error::MissingObject(_)) => {}
+                    spans => next.extend(self.task.check().and(spans)?),
+                },
             }
         }
         Ok(bytes)
     }
 
-    /// At least the data that a commit has and its parents lack. Equal subtrees are not entered.
+    /// At least the data that a commit has and its parents lack.
     fn growth(&self, id: CommitId) -> Result<u64> {
-        let (mut new, mut old) = (self.top(id)?, Vec::new());
-        for parent in self.read_commit(id)?.parents {
-            old.extend(self.top(parent)?);
-        }
-        let (mut seen, mut bytes) = (HashSet::new(), 0u64);
-        while !new.is_empty() {
-            let shared: HashSet<_> = new.iter().map(|(link, _)| *link).collect();
-            old.retain(|(link, _)| seen.insert(*link) && !shared.contains(link));
-            new.retain(|(link, _)| seen.insert(*link));
-            let chunks = new.iter().filter(|(link, _)| matches!(link, Link::Chunk(_)));
-            bytes = chunks.fold(bytes, |sum, (_, len)| sum.saturating_add(*len));
-            let expand = |spans: Vec<Span>| {
-                let children = spans.into_iter().map(|(link, _)| self.spans(link));
-                children.collect::<Result<Vec<_>>>().map(|children| children.concat())
-            };
-            (new, old) = (expand(new)?, expand(old)?);
-        }
+        let (objects, mut bytes) = (self.store.objects(), 0u64);
+        let parents = self.store.read_commit(id)?.parents.into_iter();
+        let known = parents.filter_map(|id| self.top(id).transpose()).collect::<Result<_>>()?;
+        let local = Local(objects);
+        let levels = Levels { known: Some((&local, known)), ..Levels::new(self.task, &local) };
+        levels.walk_spans(self.top(id)?.into_iter().collect(), |link, len| {
+            bytes = bytes.saturating_add(if link.is_chunk() { len } else { 0 });
+            Ok(!link.is_chunk() && objects.contains(link.object().0)?)
+        })?;
         Ok(bytes)
     }
 }

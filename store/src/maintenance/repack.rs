@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use crate::content::PAGE_BYTES;
 use crate::objects::{Kind, ObjectId};
 use crate::storage::frame::{self, FrameBuilder, ShortId, Slot};
-use crate::storage::packs::{Draft, Listing, PackId, Packs};
-use crate::storage::{Intent, Lookup, Shelf};
+use crate::storage::packs::{Listing, PackId, Packs};
+use crate::storage::{Filler, Intent, Lookup, Shelf};
 use crate::{IoContext, Result, Store, Task};
 
 /// The shelf that the chunks of a frame came from.
@@ -17,17 +17,14 @@ pub(super) fn chunk_shelf(slots: &[Slot]) -> Shelf {
 
 /// Keeps objects in the order in which it is given them.
 pub(super) struct Repacker<'a> {
-    packs: &'a Packs,
-    draft: Option<Draft>,
+    pub filler: Filler<'a>,
     /// One for each shelf, and one for commits, so that walking history reads nothing else.
     open: [FrameBuilder; 4],
-    pub written_packs: u64,
-    pub written_bytes: u64,
 }
 
 impl<'a> Repacker<'a> {
     pub fn new(packs: &'a Packs) -> Self {
-        Self { packs, draft: None, open: Default::default(), written_packs: 0, written_bytes: 0 }
+        Self { filler: Filler::new(packs), open: Default::default() }
     }
 
     pub fn push(
@@ -51,19 +48,9 @@ impl<'a> Repacker<'a> {
             || slots.last().is_some_and(|last| last.span.end >= shelf.frame_bytes() / 2)
     }
 
-    /// Adds an encoded frame.
-    pub fn append(&mut self, frame: &[u8], slots: Vec<Slot>) -> Result<()> {
-        let mut draft = self.draft.take().map_or_else(|| Draft::create(&self.packs.layout), Ok)?;
-        draft.append(frame, slots)?;
-        let is_full = draft.is_full();
-        self.draft = Some(draft);
-        if is_full { self.publish_draft() } else { Ok(()) }
-    }
-
     fn seal(&mut self, at: usize) -> Result<()> {
-        let (frame, slots) =
-            self.open[at].seal().context("compress for", &self.packs.layout.root)?;
-        self.append(&frame, slots)
+        let (frame, slots) = self.open[at].seal().context("compress", "a frame")?;
+        self.filler.append(&frame, slots).map(drop)
     }
 
     /// Makes all that was added durable, and the copy that readers get.
@@ -73,16 +60,7 @@ impl<'a> Repacker<'a> {
                 self.seal(at)?;
             }
         }
-        self.publish_draft()
-    }
-
-    fn publish_draft(&mut self) -> Result<()> {
-        if let Some(draft) = self.draft.take() {
-            self.written_packs += 1;
-            self.written_bytes += draft.len;
-            self.packs.publish(draft)?;
-        }
-        Ok(())
+        self.filler.flush().map(drop)
     }
 }
 
@@ -116,9 +94,7 @@ impl Store {
         writers.condemned.write().extend(&all);
         let intent = Intent::new(command, None, format!("rewrite {} pack(s)", all.len()));
         self.records().transact(task, intent, |transaction| {
-            let mut validity = self.validity()?;
-            validity.sweep += 1;
-            transaction.set(&Self::VALIDITY, b"", &validity)?;
+            Self::advance(transaction, |validity| &mut validity.sweep)?;
             let mut sorted = Vec::from_iter(all.iter().copied());
             sorted.sort_unstable();
             transaction.set(&Self::CONDEMNED, b"", &sorted)

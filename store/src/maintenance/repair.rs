@@ -15,10 +15,8 @@ use crate::storage::frame::{self, Frame, Slot};
 use crate::storage::index::Index;
 use crate::storage::layout::Layout;
 use crate::storage::packs::{Location, PackId};
-use crate::storage::{
-    HostDisk, Intent, Lookup, Objects, Shelf, Table, Transaction, Writer, log_salvage,
-};
-use crate::{ErrorKind, Result, Store, Task};
+use crate::storage::{HostDisk, Intent, Lookup, Objects, Shelf, Table, Writer, log_salvage};
+use crate::{Result, Store, Task, unless_damaged};
 
 /// By id: objects that commits need and that a repair could not bring back.
 const LOST: Table<()> = Table::new("lost");
@@ -31,18 +29,12 @@ pub struct Repaired {
     /// Fetched again from a remote.
     pub fetched_objects: u64,
     pub lost_objects: u64,
+    /// Only on a remote that gave no answer.
+    pub unchecked_objects: u64,
     /// Commits that the log had no record of. Branches named `recovered/ID` lead to them.
     pub recovered: Vec<CommitId>,
     /// What still lacks data.
     pub damage: Vec<Damage>,
-}
-
-/// `None` for damage.
-pub(super) fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
-        result => result.map(Some),
-    }
 }
 
 impl Store {
@@ -65,7 +57,6 @@ impl Store {
                 lost_operations: salvaged.map_or(0, |salvaged| salvaged.lost),
                 ..Repaired::default()
             };
-            self.objects().packs.close_files();
             // Deltas are judged only once every base that can be salvaged has been.
             for check_deltas in [false, true] {
                 repaired.rewritten_packs += self.salvage_packs(task, check_deltas)?;
@@ -73,6 +64,7 @@ impl Store {
             for feature in &self.features {
                 repaired.fetched_objects += (feature.refetch)(self, task)?;
             }
+            self.objects().doubts().begin_check();
             self.mark_losses(task, &mut repaired)?;
             self.rescue_refs(task)?;
             if recover || repaired.lost_operations > 0 {
@@ -81,9 +73,10 @@ impl Store {
             }
             if repaired.lost_objects > 0 {
                 let mut report = Verified::default();
-                self.verify_data(task, &mut report)?;
+                self.verify_data(task, true, &mut report)?;
                 repaired.damage = report.damage;
             }
+            self.end_check(task, repaired.unchecked_objects);
             Ok(repaired)
         })
     }
@@ -91,13 +84,6 @@ impl Store {
     /// Whether a repair gave the object up, and nothing has brought it back.
     pub(super) fn is_lost(&self, id: ObjectId) -> Result<bool> {
         Ok(self.records().get(&LOST, &id.0)?.is_some() && !self.objects().contains(id)?)
-    }
-
-    /// Has later commits check their parent's data before they rely on it.
-    pub(super) fn advance_epoch(&self, transaction: &mut Transaction) -> Result<()> {
-        let mut validity = self.validity()?;
-        validity.epoch += 1;
-        transaction.set(&Self::VALIDITY, b"", &validity)
     }
 
     /// Rewrites each damaged pack from what is whole in it, and returns how many there were.
@@ -134,7 +120,8 @@ impl Store {
         for &pack in &damaged {
             let frames = packs.scan(pack)?.0;
             for at in stretches(pack, packs.size(pack)?, frames.iter().map(|(at, _)| *at)) {
-                let Some(frame) = Frame::salvage(&packs.read(at)?) else { continue };
+                let bytes = unless_damaged(packs.read(at))?.unwrap_or_default();
+                let Some(frame) = Frame::salvage(&bytes) else { continue };
                 for slot in &frame.slots {
                     if is_good(&frame, slot)? {
                         let (shelf, stored) = (chunk_shelf(&frame.slots), frame.stored(slot));
@@ -155,55 +142,71 @@ impl Store {
         task.begin("checking commits", 0);
         let objects = self.objects();
         let writer = Writer::new(objects, task);
-        let (visited, lost) = (Mutex::new(HashSet::new()), Mutex::new(HashSet::new()));
-        let is_there = |id: ObjectId, kind: Kind| {
-            if objects.contains(id)? {
-                return Ok(true);
-            }
-            if kind != Kind::Commit && objects.is_elsewhere(id)? {
-                return Ok(false);
-            }
-            // A remote that cannot be reached has nothing to give.
-            let Ok(bytes) = objects.get(id, kind) else {
-                lost.lock().insert(id);
-                return Ok(false);
-            };
+        let (visited, absent) = (Mutex::new(HashSet::new()), Mutex::new(HashSet::new()));
+        let (mut lost, mut unchecked) = (HashSet::new(), 0);
+        let store = |id, kind, bytes: &[u8]| {
             let shelf = if kind == Kind::Chunk { Shelf::Files } else { Shelf::Structure };
-            writer.add(shelf, id, kind, &bytes, || None).map(|()| true)
+            writer.add(shelf, id, kind, bytes, || None)
         };
         let enter = |link: Link| {
             let (id, kind) = link.object();
-            let is_new = kind == Kind::Chunk || visited.lock().insert(frame::short(id));
-            Ok(is_new && is_there(id, kind)?)
+            if !objects.contains(id)? {
+                absent.lock().insert(link);
+                return Ok(false);
+            }
+            Ok(kind != Kind::Chunk && visited.lock().insert(frame::short(id)))
         };
         self.for_each_member(|id, _, _| {
             task.advance(0, 1)?;
-            let commit = if is_there(id.0, Kind::Commit)? { self.contents(id)? } else { None };
-            commit.map_or(Ok(()), |commit| walk(&writer, Link::roots(&commit.tree), &enter))
+            if !objects.contains(id.0)? {
+                // A remote that cannot be reached has nothing to give.
+                let Ok(bytes) = objects.get(id.0, Kind::Commit) else {
+                    lost.insert(id.0);
+                    return Ok(());
+                };
+                store(id.0, Kind::Commit, &bytes)?;
+            }
+            let commit = self.contents(id)?;
+            commit
+                .map_or(Ok(()), |commit| walk(objects.as_ref(), Link::roots(&commit.tree), &enter))
         })?;
+        task.begin("reading remotes", 0);
+        let mut absent = Vec::from_iter(absent.into_inner());
+        while !absent.is_empty() {
+            let found = self.read_all(task, std::mem::take(&mut absent))?;
+            unchecked += found.unreached.len() as u64;
+            for link in found.lost {
+                // What a remote has lost may still lie among the frames that were fetched from it.
+                let (id, kind) = link.object();
+                match objects.fallback.get().and_then(|remotes| remotes.cached(objects, id, kind)) {
+                    Some(bytes) => store(id, kind, &bytes)?,
+                    None => {
+                        lost.insert(id);
+                        continue;
+                    }
+                }
+                absent.extend(unless_damaged(link.children(&writer))?.into_iter().flatten());
+            }
+        }
+        repaired.unchecked_objects = unchecked;
         repaired.fetched_objects += writer.flush()?.objects;
-        let lost = Vec::from_iter(lost.into_inner());
+        let lost = Vec::from_iter(lost);
         repaired.lost_objects = lost.len() as u64;
         let intent = Intent::new("repair", None, format!("{} object(s) are lost", lost.len()));
         for batch in lost.chunks(OPERATION_ITEMS) {
             self.records().transact(task, intent.clone(), |transaction| {
-                self.advance_epoch(transaction)?;
+                Self::advance(transaction, |validity| &mut validity.epoch)?;
                 batch.iter().try_for_each(|id| transaction.set(&LOST, &id.0, &()))
             })?;
         }
         // Stat caches may name objects that were dropped although no commit needed them.
-        match lost.is_empty() {
-            true => self.records().transact(
-                task,
-                Intent::new("repair", None, "nothing is lost"),
-                |transaction| {
-                    let mut validity = self.validity()?;
-                    validity.sweep += 1;
-                    transaction.set(&Self::VALIDITY, b"", &validity)
-                },
-            ),
-            false => Ok(()),
+        if lost.is_empty() {
+            let intent = Intent::new("repair", None, "nothing is lost");
+            self.records().transact(task, intent, |transaction| {
+                Self::advance(transaction, |validity| &mut validity.sweep)
+            })?;
         }
+        Ok(())
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::repair::unless_damaged;
-use crate::history::{HEADS, REFS, RefKind, Role, split_ref_key};
+use crate::history::{HEADS, REFS, RefKind, Role, ref_key, split_ref_key};
 use crate::objects::{CommitId, Kind};
 use crate::storage::{Added, Intent, Lookup, Transaction, key};
-use crate::{Result, Store, Task};
+use crate::{Result, Store, Task, unless_damaged};
 
 /// Names the branches of recovered commits, and their repo when nothing tells their own.
 const RECOVERED: &str = "recovered";
@@ -119,7 +118,7 @@ impl Store {
             task,
             Intent::new("repair", None, "recover commits"),
             |transaction| {
-                self.advance_epoch(transaction)?;
+                Self::advance(transaction, |validity| &mut validity.epoch)?;
                 for repo in &repos {
                     let refs = transaction.list(&REFS, &key(&[repo.as_bytes(), b""]))?;
                     for step in self.ancestry(task, refs.into_iter().map(|(_, id)| id).collect())? {
@@ -140,7 +139,8 @@ impl Store {
                     recovered.push(*id);
                     if !parents.contains(id) {
                         let name = format!("{RECOVERED}/{}", id.short());
-                        self.set_ref(transaction, repo, RefKind::Branch, &name, *id)?;
+                        // No quota may stand in the way of this.
+                        transaction.set(&REFS, &ref_key(repo, RefKind::Branch, &name), id)?;
                         task.warn(format!("repo {repo:?} has a new branch {name}"));
                     }
                 }

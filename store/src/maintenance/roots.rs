@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{OPERATION_ITEMS, prune, quota};
+use crate::content::walk::ancestry;
 use crate::history::{
     COMMITS, Cause, HEADS, Head, NOTES, REFS, REQUESTS, SAVED, TIES, Thinned, Thinning,
     split_member_key,
@@ -73,19 +74,16 @@ struct Reach<'a> {
 
 impl Reach<'_> {
     fn extend(&mut self, roots: impl IntoIterator<Item = CommitId>) -> Result<()> {
-        let mut next = Vec::from_iter(roots);
-        while let Some(id) = next.pop() {
-            if self.reached.insert(id) {
-                self.task.advance(0, 1)?;
-                match self.store.read_commit(id) {
-                    Ok(commit) => next.extend(commit.parents),
-                    Err(error) if error.fault::<Thinned>().is_some() => {}
-                    Err(_) if self.store.is_lost(id.0)? => self.is_cut = true,
-                    Err(error) => return Err(error),
-                }
+        ancestry(self.task, &mut self.reached, roots, |id| {
+            self.task.advance(0, 1)?;
+            match self.store.read_commit(id) {
+                Ok(commit) => return Ok(commit.parents),
+                Err(error) if error.fault::<Thinned>().is_some() => {}
+                Err(_) if self.store.is_lost(id.0)? => self.is_cut = true,
+                Err(error) => return Err(error),
             }
-        }
-        Ok(())
+            Ok(Vec::new())
+        })
     }
 
     fn catch_up(&mut self) -> Result<()> {

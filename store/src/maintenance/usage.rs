@@ -16,7 +16,7 @@ pub struct Share {
     pub commits: u64,
     /// The files of all those commits, each at its full size.
     pub logical_bytes: u64,
-    /// Their distinct data, before compression. A quota counts this.
+    /// Their distinct data, before compression. A quota counts this, less safety commits.
     pub unique_bytes: u64,
     pub stored_bytes: u64,
     /// The part of that which nothing else keeps.

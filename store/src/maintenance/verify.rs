@@ -6,13 +6,14 @@ use bstr::BString;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use super::read_back::ReadBack;
 use crate::content::walk::Link;
 use crate::content::{dir, path};
 use crate::objects::{CommitId, DirId, ObjectId};
 use crate::storage::frame::{self, ShortId};
 use crate::storage::log::{self, Position};
 use crate::storage::packs::{Location, PackId};
-use crate::storage::{Local, ObjectStore};
+use crate::storage::{ObjectStore, Standing};
 use crate::{ErrorKind, Result, Store, Task};
 
 /// Keeps a report small enough for one message.
@@ -25,6 +26,10 @@ pub struct Verified {
     pub packs: u64,
     pub objects: u64,
     pub bytes: u64,
+    /// Those that are only on a remote, and were found whole there.
+    pub remote_objects: u64,
+    /// Those that are only on a remote and were not read. What lies beneath them is not counted.
+    pub unchecked_objects: u64,
     pub damage: Vec<Damage>,
 }
 
@@ -60,11 +65,31 @@ impl Verified {
 impl Store {
     /// Damage is in the report, not an error. `operation_hash` must still be in the log.
     pub fn verify(&self, task: &Task, operation_hash: Option<&str>) -> Result<Verified> {
+        self.check(task, operation_hash, true)
+    }
+
+    /// The same, but nothing is downloaded.
+    pub fn verify_local(&self, task: &Task, operation_hash: Option<&str>) -> Result<Verified> {
+        self.check(task, operation_hash, false)
+    }
+
+    fn check(&self, task: &Task, hash: Option<&str>, reads_remotes: bool) -> Result<Verified> {
         self.maintain(task, || {
             let mut report = Verified::default();
-            self.verify_log(task, operation_hash, &mut report)?;
-            self.verify_data(task, &mut report).map(|()| report)
+            self.verify_log(task, hash, &mut report)?;
+            self.objects().doubts().begin_check();
+            self.verify_data(task, reads_remotes, &mut report)?;
+            self.end_check(task, report.unchecked_objects);
+            Ok(report)
         })
+    }
+
+    /// A disk that is full, or failing, must not keep the report from its reader.
+    pub(super) fn end_check(&self, task: &Task, unchecked_objects: u64) {
+        if let Err(error) = self.objects().doubts().end_check(self.layout(), unchecked_objects == 0)
+        {
+            task.warn(format!("what was found may not be on record: {error}"));
+        }
     }
 
     fn verify_log(&self, task: &Task, hash: Option<&str>, report: &mut Verified) -> Result<()> {
@@ -90,17 +115,17 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn verify_data(&self, task: &Task, report: &mut Verified) -> Result<()> {
+    pub(super) fn verify_data(
+        &self,
+        task: &Task,
+        reads_remotes: bool,
+        report: &mut Verified,
+    ) -> Result<()> {
         let objects = self.objects().as_ref();
         objects.forget_frames();
-        objects.packs.close_files();
-        let mut checker = Checker {
-            objects,
-            newest: objects.packs.newest(),
-            frames: HashMap::new(),
-            bad: HashSet::new(),
-            known: Mutex::default(),
-        };
+        let (frames, bad, known, frontier, remote) = Default::default();
+        let newest = objects.packs.newest();
+        let mut checker = Checker { objects, newest, frames, bad, known, frontier, remote };
         let mut packs = objects.packs.list()?;
         packs.retain(|pack| *pack <= checker.newest);
         task.begin(
@@ -108,15 +133,41 @@ impl Store {
             packs.iter().filter_map(|pack| objects.packs.size(*pack).ok()).sum(),
         );
         packs.into_iter().try_for_each(|pack| checker.read_pack(task, pack, report))?;
+        let of_files = report.damage.len();
+        self.verify_commits(task, &checker, report)?;
+
+        let frontier = Vec::from_iter(std::mem::take(checker.frontier.get_mut()));
+        let found = if reads_remotes {
+            task.begin("reading remotes", 0);
+            self.read_all(task, frontier)?
+        } else {
+            let is_doubted =
+                |link: &Link| objects.standing(link.object().0).ok() == Some(Standing::Doubted);
+            let (lost, unreached) = frontier.into_iter().partition(is_doubted);
+            ReadBack { remote_objects: 0, lost, unreached }
+        };
+        report.remote_objects = found.remote_objects;
+        report.unchecked_objects = found.unreached.len() as u64;
+        if found.lost.is_empty() {
+            return Ok(());
+        }
+        checker.remote.extend(found.lost.into_iter().map(|link| (link, false)));
+        checker.remote.extend(found.unreached.into_iter().map(|link| (link, true)));
+        checker.known.get_mut().clear();
+        report.damage.truncate(of_files);
+        self.verify_commits(task, &checker, report)
+    }
+
+    fn verify_commits(&self, task: &Task, checker: &Checker, report: &mut Verified) -> Result<()> {
         task.begin("checking commits", 0);
+        report.commits = 0;
         self.for_each_member(|id, repo, _| {
             task.advance(0, 1)?;
             report.commits += 1;
             let mut paths = Vec::new();
             match self.contents(id) {
                 Ok(None) if self.read_commit(id).is_ok() => {}
-                Ok(Some(commit))
-                    if Link::roots(&commit.tree).all(|root| checker.is_whole(root)) => {}
+                Ok(Some(commit)) if checker.are_whole(Link::roots(&commit.tree).collect()) => {}
                 Ok(Some(commit)) => checker.broken_paths(commit.tree.root, b"", &mut paths),
                 _ => paths.push(BString::default()),
             }
@@ -140,6 +191,11 @@ struct Checker<'a> {
     frames: HashMap<PackId, Vec<u64>>,
     bad: HashSet<ObjectId>,
     known: Mutex<HashMap<ShortId, bool>>,
+    /// Where the trees leave the packs for a remote.
+    frontier: Mutex<HashSet<Link>>,
+    /// Once remotes prove to lack something: that (`false`), and what is given the benefit of the
+    /// doubt. All else there was read.
+    remote: HashMap<Link, bool>,
 }
 
 impl Checker<'_> {
@@ -181,8 +237,12 @@ impl Checker<'_> {
             offsets.is_some_and(|offsets| offsets.binary_search(&at.offset).is_ok())
                 && !self.bad.contains(&id)
         };
-        let placement = self.objects.packs.locate(frame::short(id)).ok().flatten();
-        placement.is_some_and(|found| found.frame.pack > self.newest || was_read(found.frame))
+        let Ok(Some(found)) = self.objects.packs.locate(frame::short(id)) else { return false };
+        let is_stored = found.frame.pack > self.newest || was_read(found.frame);
+        if !is_stored {
+            self.objects.doubts().note(found.frame);
+        }
+        is_stored
     }
 
     fn is_whole(&self, link: Link) -> bool {
@@ -192,20 +252,34 @@ impl Checker<'_> {
             return *known;
         }
         if !self.is_stored(id) {
-            return self.objects.is_elsewhere(id).unwrap_or(false);
+            if !self.objects.is_elsewhere(id).unwrap_or(false) {
+                self.objects.note_failure(id);
+                return false;
+            }
+            if self.remote.is_empty() {
+                self.frontier.lock().insert(link);
+                return true;
+            }
+            if let Some(verdict) = self.remote.get(&link) {
+                return *verdict;
+            }
         }
         is_chunk || {
-            let children = link.children(&Local(self.objects));
-            let whole = children
-                .is_ok_and(|children| children.into_par_iter().all(|child| self.is_whole(child)));
+            let whole = link.children(self.objects).is_ok_and(|all| self.are_whole(all));
             self.known.lock().insert(frame::short(id), whole);
             whole
         }
     }
 
+    /// Looks at every one, so that all damage goes on record.
+    fn are_whole(&self, links: Vec<Link>) -> bool {
+        links.into_par_iter().filter(|link| !self.is_whole(*link)).count() == 0
+    }
+
     fn broken_paths(&self, dir: DirId, at: &[u8], out: &mut Vec<BString>) {
         let before = out.len();
-        for entry in dir::load(&Local(self.objects), dir).unwrap_or_default() {
+        let is_lost = self.remote.get(&Link::Dir(dir)) == Some(&false);
+        for entry in dir::load(self.objects, Some(dir).filter(|_| !is_lost)).unwrap_or_default() {
             match entry.dir() {
                 _ if out.len() > MAX_DAMAGE => return,
                 _ if Link::of_body(&entry.body).is_none_or(|link| self.is_whole(link)) => {}

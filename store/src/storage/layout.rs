@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Disk;
+use super::{Disk, Doubts};
 use crate::{Error, IoContext, Result};
 
 const VERSION: u32 = 1;
@@ -20,6 +20,7 @@ const RESERVE_BYTES: u64 = 2 << 20;
 pub struct Layout {
     pub root: PathBuf,
     pub disk: Arc<dyn Disk>,
+    pub doubts: Doubts,
     temporaries: AtomicU64,
     lock: File,
 }
@@ -44,7 +45,10 @@ impl Layout {
         // The kernel drops the lock with its holder, so none is ever stale.
         let lock = File::open(&root).context("open", &root)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { root, disk, temporaries: AtomicU64::new(0), lock }),
+            Ok(()) => {
+                let doubts = Doubts::load(&root);
+                Ok(Self { root, disk, doubts, temporaries: AtomicU64::new(0), lock })
+            }
             Err(TryLockError::WouldBlock) => Err(Error::Busy(root)),
             Err(TryLockError::Error(error)) => Err(error).context("lock", root),
         }

@@ -3,6 +3,9 @@
 mod calls;
 pub mod delta;
 mod disk;
+mod doubts;
+mod fetch;
+mod filler;
 pub mod frame;
 #[cfg(any(test, feature = "fuzz"))]
 #[path = "../../../fuzz/mod.rs"]
@@ -21,7 +24,10 @@ mod tail;
 mod writer;
 
 pub use disk::{Disk, HostDisk};
-pub use object_store::{Fetch, Local, ObjectStore, Objects};
+pub use doubts::{Doubt, Doubts};
+pub use fetch::{Fetch, Standing, Unconfirmed};
+pub use filler::Filler;
+pub use object_store::{Local, ObjectStore, Objects};
 pub use operation::{Intent, Logged, Operation, OperationHash, RecordChange};
 pub use records::{Lookup, Records, Table, Transaction, key};
 pub use writer::{Added, Shelf, Writer};

@@ -8,13 +8,13 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use quick_cache::sync::Cache;
 
-use super::delta;
 use super::frame::{self, Frame, ShortId, Slot};
-use super::packs::{Location, Packs};
+use super::packs::{Location, Packs, Placement};
 use super::writer::Writers;
+use super::{Doubts, Fetch, Standing, delta};
 use crate::objects::codec::Malformed;
 use crate::objects::{Kind, ObjectId, PAGE_BYTES, page_ids};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, unless_damaged};
 
 const CACHE_BYTES: u64 = 128 << 20;
 const RECENT_FRAMES: usize = 4;
@@ -26,17 +26,6 @@ pub trait Objects: Sync {
     /// Several chunks, which is faster than one by one when they are pages.
     fn get_chunks(&self, ids: &[ObjectId]) -> Result<Vec<Bytes>> {
         ids.iter().map(|id| self.get(*id, Kind::Chunk)).collect()
-    }
-}
-
-/// A second place to look for objects that the packs lack.
-pub trait Fetch: Send + Sync {
-    /// The object's bytes, unchecked, or `None` when it is not there either.
-    fn fetch(&self, objects: &ObjectStore, id: ObjectId, kind: Kind) -> Result<Option<Bytes>>;
-
-    /// Whether the object, and all beneath it, can be fetched. Answered without the network.
-    fn has(&self, _objects: &ObjectStore, _id: ObjectId) -> Result<bool> {
-        Ok(false)
     }
 }
 
@@ -82,6 +71,7 @@ impl ObjectStore {
 
     /// Makes later reads go to the disk.
     pub(crate) fn forget_frames(&self) {
+        self.packs.close_files();
         self.frames.clear();
         self.era.store(next_era(), Ordering::Relaxed);
     }
@@ -95,15 +85,58 @@ impl ObjectStore {
         Ok(self.packs.locate(frame::short(id))?.is_some())
     }
 
-    /// Whether `id` is stored in a pack that no running or interrupted collection is removing.
-    pub fn is_settled(&self, id: ObjectId) -> Result<bool> {
-        let placement = self.packs.locate(frame::short(id))?;
-        Ok(placement.is_some_and(|at| !self.writers.condemned.read().contains(&at.frame.pack)))
+    pub fn doubts(&self) -> &Doubts {
+        &self.packs.layout.doubts
     }
 
-    /// Whether `id` can be fetched when the packs lack it.
+    /// The copy in the packs, unless it is known to be damaged or a collection is removing it.
+    pub fn settled(&self, id: ShortId) -> Result<Option<Placement>> {
+        Ok(self.undoubted(id)?.filter(|at| !self.is_condemned(*at)))
+    }
+
+    pub(crate) fn undoubted(&self, id: ShortId) -> Result<Option<Placement>> {
+        let Some(at) = self.packs.locate(id)? else { return Ok(None) };
+        Ok((!self.is_doubted(id, at)?).then_some(at))
+    }
+
+    pub(super) fn is_condemned(&self, at: Placement) -> bool {
+        self.writers.condemned.read().contains(&at.frame.pack)
+    }
+
+    /// Whether the copy at `at`, or the base that it stands on, is known to be damaged.
+    pub(super) fn is_doubted(&self, id: ShortId, at: Placement) -> Result<bool> {
+        let doubts = self.doubts();
+        if doubts.is_empty() || !at.is_delta || doubts.has(at.frame) {
+            return Ok(doubts.has(at.frame));
+        }
+        let table = unless_damaged(self.packs.read_table(at.frame))?.unwrap_or_default();
+        let base = table.iter().find(|slot| frame::short(slot.id) == id).and_then(|slot| slot.base);
+        let base = base.map(|base| self.packs.locate(base)).transpose()?.flatten();
+        Ok(base.is_none_or(|base| base.is_delta || doubts.has(base.frame)))
+    }
+
+    /// What is known of `id` outside the packs.
+    pub(crate) fn standing(&self, id: ObjectId) -> Result<Standing> {
+        let best =
+            if self.doubts().has(frame::short(id)) { Standing::Doubted } else { Standing::Listed };
+        Ok(self.listing(id)?.min(best))
+    }
+
+    /// Whether `id` is listed outside the packs, doubted or not.
     pub(crate) fn is_elsewhere(&self, id: ObjectId) -> Result<bool> {
-        self.fallback.get().map_or(Ok(false), |fallback| fallback.has(self, id))
+        Ok(self.listing(id)? != Standing::Absent)
+    }
+
+    fn listing(&self, id: ObjectId) -> Result<Standing> {
+        self.fallback.get().map_or(Ok(Standing::Absent), |fallback| fallback.standing(self, id))
+    }
+
+    /// Records that `id` cannot be had.
+    pub(crate) fn note_failure(&self, id: ObjectId) {
+        // One doubt about a remote's pack covers its thousands of objects.
+        if self.listing(id).ok() != Some(Standing::Doubted) {
+            self.doubts().note(frame::short(id));
+        }
     }
 
     /// The object that `slot` and its `stored` bytes stand for, checked.
@@ -131,7 +164,7 @@ impl ObjectStore {
             found => found,
         };
         match found {
-            Some((slot, _)) if !self.is_settled(slot.id)? => Ok(None),
+            Some((slot, _)) if self.settled(frame::short(slot.id))?.is_none() => Ok(None),
             found => Ok(found),
         }
     }
@@ -148,7 +181,12 @@ impl ObjectStore {
             // A collection may have just stored a delta whole, and dropped its base.
             Err(Error::DamagedObject { .. }) => {
                 RECENT.with_borrow_mut(VecDeque::clear);
-                read()
+                let result = read();
+                if let Err(Error::DamagedObject { .. }) = result {
+                    let found = self.packs.locate(frame::short(id))?;
+                    found.into_iter().for_each(|at| self.doubts().note(at.frame));
+                }
+                result
             }
             result => result,
         }
@@ -208,6 +246,9 @@ impl ObjectStore {
             // A collection may have moved the object since the look-up.
             placement = self.packs.locate(id)?;
             if placement == Some(tried) {
+                if error.kind() == ErrorKind::Damaged {
+                    self.doubts().note(tried.frame);
+                }
                 return Err(error);
             }
         }
@@ -221,19 +262,23 @@ impl Objects for ObjectStore {
     }
 
     fn get(&self, id: ObjectId, kind: Kind) -> Result<Bytes> {
-        match (self.get_local(id, kind), self.fallback.get()) {
+        let result = match (self.get_local(id, kind), self.fallback.get()) {
             (Err(error), Some(fallback)) if error.kind() == ErrorKind::Damaged => {
-                let bytes = fallback.fetch(self, id, kind)?.ok_or(error)?;
-                if kind.id_of(&bytes) != id {
-                    return Err(Error::DamagedObject {
-                        id,
-                        reason: "the remote's copy fails its hash",
-                    });
-                }
-                Ok(bytes)
+                fallback.fetch(self, id, kind).and_then(|bytes| match bytes.ok_or(error)? {
+                    bytes if kind.id_of(&bytes) == id => Ok(bytes),
+                    _ => {
+                        Err(Error::DamagedObject { id, reason: "the remote's copy fails its hash" })
+                    }
+                })
             }
             (result, _) => result,
-        }
+        };
+        // Commits are asked for after they were collected, and nothing reuses one.
+        result.inspect_err(|error| {
+            if error.kind() == ErrorKind::Damaged && kind != Kind::Commit {
+                self.note_failure(id);
+            }
+        })
     }
 }
 

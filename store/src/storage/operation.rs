@@ -19,6 +19,9 @@ pub struct Intent {
     /// For a command that rewrote the workspace's files: a commit that holds what they were.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub files_before: Option<CommitId>,
+    /// For the same: the commit whose files it wrote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files_after: Option<CommitId>,
 }
 
 impl Intent {

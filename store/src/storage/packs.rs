@@ -1,4 +1,4 @@
-//! Pack files: writing one, publishing it under the next number, and finding frames in it.
+//! Pack files: publishing one under the next number, and finding frames in it.
 
 use std::fs::File;
 use std::io;
@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
+use super::Doubt;
 use super::frame::{self, Frame, Prefix, ShortId, Slot};
 use super::index::{Batch, Index};
 use super::layout::Layout;
@@ -44,6 +45,12 @@ pub struct Location {
     pub len: usize,
 }
 
+impl From<Location> for Doubt {
+    fn from(at: Location) -> Self {
+        (u128::from(at.pack.0) << 64 | u128::from(at.offset)).to_be_bytes()
+    }
+}
+
 /// What the index knows of an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Placement {
@@ -72,7 +79,7 @@ pub(crate) fn object_key(id: ShortId) -> [u8; 17] {
 }
 
 /// A pack's frames, each with its table.
-pub(crate) type Listing = Vec<(Location, Vec<Slot>)>;
+pub type Listing = Vec<(Location, Vec<Slot>)>;
 
 pub struct Packs {
     pub layout: Arc<Layout>,
@@ -152,7 +159,7 @@ impl Packs {
     }
 
     /// Makes later reads open their pack again.
-    pub fn close_files(&self) {
+    pub(super) fn close_files(&self) {
         self.files.clear();
     }
 
@@ -200,6 +207,9 @@ impl Packs {
                 io::ErrorKind::NotFound => Err(self.damage(at, Malformed("the pack is missing"))),
                 io::ErrorKind::UnexpectedEof => {
                     Err(self.damage(at, Malformed("the pack is cut short")))
+                }
+                _ if error.raw_os_error() == Some(libc::EIO) => {
+                    Err(self.damage(at, Malformed("the disk cannot read it")))
                 }
                 _ => Err(error).context("read", self.path(at.pack)),
             },
@@ -250,22 +260,18 @@ impl Packs {
         Ok(size)
     }
 
-    /// Makes `draft` durable, then visible.
-    pub fn publish(&self, draft: Draft) -> Result<Listing> {
-        let (disk, mut draft) = (&self.layout.disk, draft.sync()?);
-        let mut newest = self.newest.lock();
+    /// Makes the synced file at `draft` the next pack, and points `draft` and `listing` at that.
+    pub(super) fn publish(&self, draft: &mut PathBuf, listing: &mut Listing) -> Result<()> {
+        let (disk, mut newest) = (&self.layout.disk, self.newest.lock());
         let pack = PackId(newest.0 + 1);
-        let mut listing = std::mem::take(&mut draft.listing);
         listing.iter_mut().for_each(|(frame, _)| frame.pack = pack);
-        let entries = self.entries(pack, &listing)?;
-        let path = self.path(pack);
-        disk.rename(&draft.path, &path).context("publish", &path)?;
-        draft.path.clone_from(&path);
-        disk.sync_dir(&self.layout.root.join("packs")).context("sync", &path)?;
-        draft.published = true;
+        let (entries, path) = (self.entries(pack, listing)?, self.path(pack));
+        disk.rename(draft, &path).context("publish", &path)?;
+        *draft = path;
+        disk.sync_dir(&self.layout.root.join("packs")).context("sync", draft)?;
         *newest = pack;
         self.index.apply(entries);
-        Ok(listing)
+        Ok(())
     }
 
     fn entries(&self, pack: PackId, listing: &Listing) -> Result<Batch> {
@@ -295,78 +301,5 @@ impl Packs {
 
     pub fn damage(&self, at: Location, Malformed(reason): Malformed) -> Error {
         Error::DamagedFile { path: self.path(at.pack), offset: at.offset, reason }
-    }
-}
-
-/// A pack being written. Dropped before it is published, it leaves nothing.
-pub struct Draft {
-    layout: Arc<Layout>,
-    path: PathBuf,
-    file: File,
-    listing: Listing,
-    published: bool,
-    synced_len: Option<u64>,
-    pub len: u64,
-    pub objects: usize,
-}
-
-impl Draft {
-    /// Bytes between nudges to the disk, which leave the final sync little to wait for.
-    const WRITEBACK_STEP: u64 = 4 << 20;
-
-    const FULL_BYTES: u64 = 64 << 20;
-    /// Other commits wait while a pack is indexed, so this bounds their delay.
-    const FULL_OBJECTS: usize = 1 << 13;
-
-    pub fn create(layout: &Arc<Layout>) -> Result<Self> {
-        let path = layout.temporary();
-        let file = layout.disk.open(&path).context("create", &path)?;
-        let layout = Arc::clone(layout);
-        Ok(Self {
-            layout,
-            path,
-            file,
-            listing: Vec::new(),
-            published: false,
-            synced_len: None,
-            len: 0,
-            objects: 0,
-        })
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.len >= Self::FULL_BYTES || self.objects >= Self::FULL_OBJECTS
-    }
-
-    /// Makes it durable, though not yet visible.
-    pub fn sync(mut self) -> Result<Self> {
-        if self.synced_len != Some(self.len) {
-            self.layout.disk.sync(&self.file, &self.path).context("sync", &self.path)?;
-            self.synced_len = Some(self.len);
-        }
-        Ok(self)
-    }
-
-    pub fn append(&mut self, frame: &[u8], slots: Vec<Slot>) -> Result<()> {
-        let offset = self.len;
-        self.layout
-            .disk
-            .write(&self.file, &self.path, offset, frame)
-            .context("write", &self.path)?;
-        self.len += frame.len() as u64;
-        self.objects += slots.len();
-        self.listing.push((Location { pack: PackId::default(), offset, len: frame.len() }, slots));
-        if self.len / Self::WRITEBACK_STEP > offset / Self::WRITEBACK_STEP {
-            crate::writeback::start(&self.file);
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        if !self.published {
-            let _ = self.layout.disk.remove(&self.path);
-        }
     }
 }

@@ -4,7 +4,6 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::thread::{self, JoinHandle};
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -12,8 +11,8 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Effort, FrameBuilder, ShortId, Slot};
-use super::packs::{Draft, PackId};
-use super::{ObjectStore, Objects, delta};
+use super::packs::{Listing, PackId};
+use super::{Filler, ObjectStore, Objects, delta};
 use crate::objects::{Kind, ObjectId};
 use crate::{Error, ErrorKind, IoContext, Result, Task, parallel};
 
@@ -95,13 +94,12 @@ pub struct Writer<'a> {
     lanes: Vec<Mutex<Lane>>,
     /// Objects taken but not yet published, with the bytes of those that may be read back.
     pending: Mutex<HashMap<ObjectId, Option<Bytes>>>,
-    draft: Mutex<Option<Draft>>,
-    /// The last full pack, which a thread of its own syncs while the next is filled.
-    syncing: Mutex<Option<JoinHandle<Result<Draft>>>>,
+    filler: Filler<'a>,
     hurried: AtomicBool,
     /// Set once an object that was taken is lost, so that nothing can be built on it.
     failed: AtomicBool,
-    added: [AtomicU64; 3],
+    /// Objects, and their bytes.
+    added: [AtomicU64; 2],
 }
 
 impl<'a> Writer<'a> {
@@ -117,8 +115,7 @@ impl<'a> Writer<'a> {
             dry: false,
             lanes: (0..parallel::threads()).map(|_| Mutex::default()).collect(),
             pending: Mutex::default(),
-            draft: Mutex::default(),
-            syncing: Mutex::default(),
+            filler: Filler::new(&store.packs),
             hurried: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             added: Default::default(),
@@ -215,27 +212,27 @@ impl<'a> Writer<'a> {
                     .filter(|open| !open.is_empty())
                     .try_for_each(|open| self.seal(open))?;
             }
-            self.publish_synced(None)?;
-            let draft = self.draft.lock().take();
-            draft.map_or(Ok(()), |draft| self.publish(draft))
+            self.filler.flush().map(|published| self.forget(&published))
         };
         if self.failed.load(Relaxed) {
             let lost = std::io::Error::other("an earlier write failed");
             return Err(lost).context("write to", &self.store.packs.layout.root);
         }
         flush().inspect_err(|_| self.failed.store(true, Relaxed))?;
-        let [objects, bytes, stored_bytes] = self.added.each_ref().map(|count| count.load(Relaxed));
-        Ok(Added { objects, bytes, stored_bytes })
+        let [objects, bytes] = self.added.each_ref().map(|count| count.load(Relaxed));
+        Ok(Added { objects, bytes, stored_bytes: self.filler.bytes() })
     }
 
     fn presence(&self, lane: &mut Lane, id: ObjectId) -> Result<Presence> {
-        if lane.neighbours.iter().any(|slot| slot.id == id) {
+        if self.store.doubts().is_empty() && lane.neighbours.iter().any(|slot| slot.id == id) {
             return Ok(Presence::Stored);
         }
         let Some(placement) = self.store.packs.locate(frame::short(id))? else {
             return Ok(Presence::Absent);
         };
-        if self.store.writers.condemned.read().contains(&placement.frame.pack) {
+        if self.store.is_condemned(placement)
+            || self.store.is_doubted(frame::short(id), placement)?
+        {
             return Ok(Presence::Unreliable);
         }
         lane.neighbours = match self.store.packs.read_table(placement.frame) {
@@ -293,34 +290,14 @@ impl<'a> Writer<'a> {
             self.hurried.load(Relaxed) && self.added[1].load(Relaxed) > UNHURRIED_BYTES;
         let effort = if is_hurried { Effort::Hurried } else { Effort::Normal };
         let (frame, slots) = builder.seal_with(effort).context("compress for", &layout.root)?;
-        self.added[2].fetch_add(frame.len() as u64, Relaxed);
-        let mut current = self.draft.lock();
-        let mut draft = current.take().map_or_else(|| Draft::create(layout), Ok)?;
-        draft.append(&frame, slots)?;
-        if !draft.is_full() {
-            *current = Some(draft);
-            return Ok(());
-        }
-        drop(current);
-        let syncing = thread::Builder::new().spawn(move || draft.sync());
-        self.publish_synced(Some(syncing.context("start a thread for", &layout.root)?))
+        self.filler.append(&frame, slots).map(|published| self.forget(&published))
     }
 
-    /// Publishes the pack that was being synced, and lets `next` take its place.
-    fn publish_synced(&self, next: Option<JoinHandle<Result<Draft>>>) -> Result<()> {
-        let Some(syncing) = std::mem::replace(&mut *self.syncing.lock(), next) else {
-            return Ok(());
-        };
-        self.publish(syncing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
-    }
-
-    fn publish(&self, draft: Draft) -> Result<()> {
-        let listing = self.store.packs.publish(draft)?;
-        let mut pending = self.pending.lock();
-        for slot in listing.iter().flat_map(|(_, slots)| slots) {
-            pending.remove(&slot.id);
+    fn forget(&self, published: &Listing) {
+        for (_, slots) in published {
+            let mut pending = self.pending.lock();
+            slots.iter().for_each(|slot| drop(pending.remove(&slot.id)));
         }
-        Ok(())
     }
 }
 
@@ -351,8 +328,6 @@ impl Objects for Writer<'_> {
 
 impl Drop for Writer<'_> {
     fn drop(&mut self) {
-        // Its draft has to be gone before another process can have the store.
-        drop(self.syncing.get_mut().take().map(JoinHandle::join));
         self.store.writers.tickets.lock().1.remove(&self.ticket);
         self.store.writers.finished.notify_all();
     }

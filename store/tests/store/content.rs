@@ -44,7 +44,6 @@ fn ids_depend_on_bytes_alone_and_reads_match() {
         let (writer, holey) = (fixture.writer(), Sparse { bytes: &bytes, extents });
         let file = blob::write(&writer, &holey, None).unwrap();
         assert_eq!(blob::write(&writer, &dense(&bytes), None).unwrap(), file);
-        assert_eq!(blob::write_stream(&writer, bytes.as_slice(), "stream".as_ref()).unwrap(), file);
         assert_eq!(blob::write_bytes(&writer, &bytes).unwrap(), file);
         let pages = image::write(&writer, &holey, None).unwrap();
         assert_eq!(image::write(&writer, &dense(&bytes), None).unwrap(), pages);

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use sbx_store::history::{NOTES, REFS, RefKind, SETTINGS, split_ref_key};
+use sbx_store::parallel::fan_out;
 use sbx_store::{ErrorKind, Result, Store, Task};
 
 use super::notes::has_unpushed_notes;
 use super::push::push_branches;
 use super::registry::{self, REMOTES, is_pushed};
-use super::workers::fan_out;
 use super::{AUTO_PUSH, PushOptions};
 
 const PUSHES: usize = 8;

@@ -25,6 +25,8 @@ use tokio::runtime::Runtime;
 use super::address::{Target, check_endpoint, check_region};
 use super::{Address, Credentials, RemoteError};
 
+/// Requests in flight for one transfer.
+pub(super) const REQUESTS: usize = 16;
 const RETRIES: u32 = 10;
 const FIRST_BACKOFF: Duration = Duration::from_millis(40);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);

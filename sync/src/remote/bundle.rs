@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rayon::prelude::*;
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{Levels, Link};
 use sbx_store::history::{Context, Held, RefKind, check_ref_name, check_repo_name};
 use sbx_store::objects::codec::Malformed;
 use sbx_store::objects::{CommitId, ObjectId};
@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RemoteError;
 use super::catalog::{Catalog, Index, Listing, MAX_INDEX_BYTES};
-use super::graph::{Levels, beyond};
+use super::graph::beyond;
 use super::lazy::prefetch_objects;
 use super::names::{Name, Tip, seal, unseal};
 use super::notes::{notes_of, take_notes};
@@ -208,6 +208,7 @@ pub(crate) fn read_bundle(
             reachable,
         };
         let received = receiver.receive(&[header.tip.0])?;
+        let _room = received.check_quota(store, task, repo)?;
         let at =
             store.records().transact(task, context.intent("import", "bundle"), |transaction| {
                 received.enrol(store, transaction, repo)?;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use sbx_store::history::{Cause, Thinning};
 use sbx_store::objects::codec::{Decoded, Decoder, Encode, Malformed, ensure};
 use sbx_store::objects::{CommitId, Kind, ObjectId};
+use sbx_store::storage::Doubt;
 use sbx_store::storage::frame::{self, ShortId, Slot};
 use sbx_store::{Error, Result};
 
@@ -32,6 +33,11 @@ pub(super) struct FrameAt {
 impl FrameAt {
     pub fn end(self) -> u64 {
         self.offset + u64::from(self.len)
+    }
+
+    /// Its pack's own doubt is the pack's name.
+    pub fn doubt(self) -> Doubt {
+        (u128::from_le_bytes(self.pack.0) ^ (u128::from(self.offset) + 1)).to_le_bytes()
     }
 }
 

@@ -9,15 +9,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{Levels, Link};
 use sbx_store::history::Thinning;
 use sbx_store::objects::{CommitId, Timestamp};
+use sbx_store::parallel::fan_out;
 use sbx_store::storage::frame::{self, ShortId};
 use sbx_store::{Result, Store, Task, parallel};
 
 use super::bucket::Listed;
 use super::catalog::{Catalog, Entry, FrameAt, Listing};
-use super::graph::{self, Levels, ancestry};
+use super::graph::ancestry;
 use super::lazy::is_borrowing;
 use super::lease::after_contact;
 use super::manifest::check_conditions;
@@ -26,7 +27,6 @@ use super::packer::{PACK_BYTES, PackTables, Packer, UPLOADS};
 use super::peer::{Peer, View};
 use super::reader::{Reader, Reading};
 use super::registry::{connect, lock_remote, remote};
-use super::workers::fan_out;
 use super::{Credentials, RemoteError, Traffic};
 
 /// How long a file is left alone: an unlisted one before it is retired, and then before it is deleted.
@@ -193,7 +193,7 @@ impl Collecting<'_> {
         Levels { prefetch: &|ids| reading.prefetch(ids), ..Levels::new(task, &reading) }.walk(
             roots,
             |link| {
-                live.add(graph::short(link), Entry { is_bare: false, ..entry(link.object().0)? });
+                live.add(link.short_id(), Entry { is_bare: false, ..entry(link.object().0)? });
                 Ok(true)
             },
         )?;

@@ -1,14 +1,15 @@
 //! The store as a bounded cache: dropping the local copies of chunks that remotes have.
 //!
 //! Commits, directories and nodes stay, so history can be browsed with no network. A chunk goes only
-//! if a leased commit on a remote has it and no unpushed commit brought it.
+//! if a leased commit on a remote has it and no unpushed commit brought it, and only once it has been
+//! read back from there.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{Levels, Link};
 use sbx_store::history::parse_size;
 use sbx_store::objects::CommitId;
 use sbx_store::storage::frame::ShortId;
@@ -16,8 +17,9 @@ use sbx_store::storage::{Local, Lookup};
 use sbx_store::{Result, Store, Task, parallel};
 
 use super::catalog::Catalog;
-use super::graph::{self, Levels, ancestry, roots_of};
+use super::graph::{ancestry, roots_of};
 use super::lease::{after_contact, commits_in, lease};
+use super::names::Name;
 use super::peer::{FOLDER, Peer};
 use super::reader::Reading;
 use super::registry::{TRACKED, connect, lock_remote, remotes, tracked_key};
@@ -59,6 +61,10 @@ pub fn evict(
     let before = stored_bytes(store);
     let mut excess = before.saturating_sub(target_bytes);
     let mut fetched = fetched_files(store);
+    // What was fetched from a pack that has since gone may be the last copy, which a repair stores.
+    let doubts = store.objects().doubts();
+    let pack = |path: &PathBuf| Name::parse(path.file_name()?.to_str()?);
+    fetched.retain(|(path, _)| pack(path).is_none_or(|pack| !doubts.has(pack.0)));
     fetched.sort_by_key(|(_, meta)| meta.atime().max(meta.mtime()));
     for (path, meta) in fetched {
         if excess > 0 && fs::remove_file(path).is_ok() {
@@ -66,11 +72,7 @@ pub fn evict(
         }
     }
     if excess > 0 {
-        let chunks = parallel::run(|| evictable(store, task, credentials))?;
-        let evict = oldest(store, chunks, excess)?;
-        if !evict.is_empty() {
-            store.drop_local_copies(task, evict)?;
-        }
+        parallel::run(|| evict_chunks(store, task, excess, credentials))?;
     }
     let stored_bytes = stored_bytes(store);
     Ok(Evicted { freed_bytes: before.saturating_sub(stored_bytes), stored_bytes })
@@ -87,12 +89,16 @@ fn fetched_files(store: &Store) -> Vec<(PathBuf, fs::Metadata)> {
         .collect()
 }
 
-fn evictable(store: &Store, task: &Task, credentials: &Credentials) -> Result<HashSet<ShortId>> {
-    let mut pushed = HashSet::new();
+fn evict_chunks(store: &Store, task: &Task, bytes: u64, credentials: &Credentials) -> Result<()> {
+    let (mut seen, mut keepers) = (HashSet::new(), Vec::new());
     for repo in store.repos(task)? {
         for remote in remotes(store, task, &repo)? {
             match leased_commits(store, task, &repo, &remote, credentials) {
-                Ok(commits) => pushed.extend(commits),
+                Ok(Some((commits, peer, catalog))) => {
+                    seen.extend(commits);
+                    keepers.push((peer, catalog));
+                }
+                Ok(None) => {}
                 Err(error) => task
                     .check()
                     .map(|()| task.warn(format!("the data of {repo:?} stays: {error}")))?,
@@ -101,21 +107,53 @@ fn evictable(store: &Store, task: &Task, credentials: &Credentials) -> Result<Ha
     }
     task.begin("counting", 0);
     let mut chunks = HashSet::new();
-    local_chunks(store, task, pushed.iter().copied(), Vec::new(), |chunk| {
-        _ = chunks.insert(chunk)
-    })?;
-    // What an unpushed commit shares with a parent is settled by that parent.
-    let mut done = pushed;
+    local_chunks(store, task, seen.iter().copied(), Vec::new(), |chunk| _ = chunks.insert(chunk))?;
+    spare_unseen(store, task, &mut seen, &mut chunks)?;
+    let mut chunks = oldest(store, chunks, bytes)?;
+
+    // The last good copy must not go on an index's word alone.
+    task.begin("reading remotes", 0);
+    let mut unlisted = chunks.clone();
+    for (peer, catalog) in &keepers {
+        let listed =
+            Vec::from_iter(chunks.iter().copied().filter(|id| catalog.find(*id).is_some()));
+        if listed.is_empty() {
+            continue;
+        }
+        listed.iter().for_each(|id| _ = unlisted.remove(id));
+        let (failed, reason) = match peer.confirm(task, catalog, listed.clone()) {
+            Ok((_, failed)) => (failed, "its copy is damaged, which the next push mends".into()),
+            Err(error) => task.check().map(|()| (listed, error.to_string()))?,
+        };
+        if !failed.is_empty() {
+            task.warn(format!("some data that {} lists stays: {reason}", peer.address.url));
+        }
+        failed.iter().for_each(|id| _ = chunks.remove(id));
+    }
+    chunks.retain(|id| !unlisted.contains(id));
+    if chunks.is_empty() {
+        return Ok(());
+    }
+    store.drop_local_copies(task, chunks, |chunks| spare_unseen(store, task, &mut seen, chunks))
+}
+
+/// Takes out of `chunks` those that commits beyond the `seen` ones brought, which are then seen.
+/// What such a commit shares with a parent is settled by that parent.
+fn spare_unseen(
+    store: &Store,
+    task: &Task,
+    seen: &mut HashSet<CommitId>,
+    chunks: &mut HashSet<ShortId>,
+) -> Result<()> {
     store.for_each_member(|id, _, _| {
         if !chunks.is_empty()
-            && done.insert(id)
+            && seen.insert(id)
             && let Some(commit) = store.contents(id)?
         {
             local_chunks(store, task, [id], commit.parents, |chunk| _ = chunks.remove(&chunk))?;
         }
         Ok(())
-    })?;
-    Ok(chunks)
+    })
 }
 
 /// The store's commits that the remote has in the same form, under a lease just written.
@@ -125,17 +163,17 @@ fn leased_commits(
     repo: &str,
     remote: &Remote,
     credentials: &Credentials,
-) -> Result<Vec<CommitId>> {
+) -> Result<Option<(Vec<CommitId>, Peer, Catalog)>> {
     let seen = tracked_key(repo, &remote.name, "");
     if store.records().page(&TRACKED, &seen, &seen, 1)?.is_empty() {
-        return Ok(Vec::new());
+        return Ok(None);
     }
     let _guard = lock_remote(store, task, &remote.address)?;
     let peer = connect(store, &remote.address, credentials)?;
-    peer.with_view(task, |view| {
+    let found = peer.with_view(task, |view| {
         let mut leased = commits_in(store, &view.catalog, None)?;
         if leased.is_empty() {
-            return Ok(leased);
+            return Ok(None);
         }
         let now = lease(store, task, repo, &peer, view, &[])??;
         // A gc that read the leases before ours keeps only what the refs held after it was written.
@@ -145,28 +183,14 @@ fn leased_commits(
         let is_alike =
             |id| store.thinning(id).is_ok_and(|ours| ours.as_ref() == now.catalog.thinning(id));
         leased.retain(|id| held.contains_key(id) && is_alike(*id));
-        check_packs(task, &peer, &now.catalog)?;
+        // With a directory gone, the chunks beneath it could not be found from another host.
+        if let Some(frame) = peer.absent_frames(task, &now.catalog)?.iter().next() {
+            return Err(peer.bucket.gone(&frame.pack.pack_file()));
+        }
         after_contact(store, task, &peer, &now, credentials);
-        Ok(leased)
-    })
-}
-
-/// The last copy must not go on an index's word alone.
-fn check_packs(task: &Task, peer: &Peer, catalog: &Catalog) -> Result<()> {
-    let listed: HashSet<_> = peer
-        .bucket
-        .list(task, "packs")?
-        .into_iter()
-        .map(|listed| (listed.file, listed.bytes))
-        .collect();
-    let expected = catalog
-        .packs()
-        .into_iter()
-        .map(|(name, frames)| (name.pack_file(), frames.last().map_or(0, |last| last.end())));
-    expected
-        .into_iter()
-        .find(|pack| !listed.contains(pack))
-        .map_or(Ok(()), |(file, _)| Err(peer.bucket.gone(&file)))
+        Ok(Some((leased, now.catalog)))
+    })?;
+    Ok(found.map(|(commits, catalog)| (commits, peer, catalog)))
 }
 
 /// Visits the chunks of `commits` that local nodes lead to, less some that `known` commits have.
@@ -181,7 +205,7 @@ fn local_chunks(
     let levels =
         Levels { known: Some((&local, roots_of(store, known)?)), ..Levels::new(task, &local) };
     levels.walk(roots_of(store, commits)?, |link| match link {
-        Link::Chunk(_) => Ok(false).inspect(|_| each(graph::short(link))),
+        Link::Chunk(_) => Ok(false).inspect(|_| each(link.short_id())),
         _ => store.objects().contains(link.object().0),
     })
 }

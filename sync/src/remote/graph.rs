@@ -1,66 +1,11 @@
-//! Walking trees a level at a time, so that each level can be fetched in bulk, and walking history.
+//! Walking history, in a store or on a remote.
 
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::{BinaryHeap, HashMap, HashSet};
 
-use foldhash::HashSet;
-use rayon::prelude::*;
-use sbx_store::content::path;
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{self, Link};
 use sbx_store::objects::{Commit, CommitId, Kind};
 use sbx_store::storage::Objects;
-use sbx_store::storage::frame::{self, ShortId};
 use sbx_store::{Result, Store, Task};
-
-pub(super) fn short(link: Link) -> ShortId {
-    frame::short(link.object().0)
-}
-
-pub(super) struct Levels<'a> {
-    pub task: &'a Task,
-    pub objects: &'a dyn Objects,
-    /// Told of the objects that are about to be read.
-    pub prefetch: &'a dyn Fn(Vec<ShortId>) -> Result<()>,
-    /// Trees whose objects need no visit, and where to read them. Only those that lie at the same
-    /// depth are noticed, so that the cost follows the difference.
-    pub known: Option<(&'a dyn Objects, Vec<Link>)>,
-}
-
-impl<'a> Levels<'a> {
-    pub fn new(task: &'a Task, objects: &'a dyn Objects) -> Self {
-        Self { task, objects, prefetch: &|_| Ok(()), known: None }
-    }
-
-    /// Offers each object under `roots` once, and goes below those for which `enter` says `true`.
-    pub fn walk(self, roots: Vec<Link>, mut enter: impl FnMut(Link) -> Result<bool>) -> Result<()> {
-        let (known_objects, known) = self.known.unwrap_or((self.objects, Vec::new()));
-        let is_inner = |link: &Link| !matches!(link, Link::Chunk(_));
-        let (mut level, mut known, mut seen) =
-            (roots, HashSet::<Link>::from_iter(known), HashSet::default());
-        for depth in 0.. {
-            // A directory may take a few levels of parts, and a file some of nodes.
-            path::check_depth(depth / 2)?;
-            let mut entered = Vec::new();
-            for link in level {
-                self.task.check()?;
-                if seen.insert(link) && !known.remove(&link) && enter(link)? && is_inner(&link) {
-                    entered.push(link);
-                }
-            }
-            if entered.is_empty() {
-                break;
-            }
-            (self.prefetch)(entered.iter().copied().map(short).collect())?;
-            let children: Result<Vec<_>> =
-                entered.par_iter().map(|link| link.children(self.objects)).collect();
-            level = children?.concat();
-            let replaced = known.into_par_iter().filter(is_inner);
-            known = replaced
-                .flat_map_iter(|link| link.children(known_objects).unwrap_or_default())
-                .collect();
-        }
-        Ok(())
-    }
-}
 
 /// The tops of what is left of these commits' trees.
 pub(super) fn roots_of(
@@ -85,15 +30,11 @@ pub(super) fn ancestry(
     tips: impl IntoIterator<Item = CommitId>,
     mut stops: impl FnMut(CommitId) -> Result<bool>,
 ) -> Result<HashMap<CommitId, Commit>> {
-    let (mut ahead, mut found) = (Vec::from_iter(tips), HashMap::new());
-    while let Some(id) = ahead.pop() {
-        task.check()?;
-        if !found.contains_key(&id) && !stops(id)? {
-            let commit = read_commit(objects, id)?;
-            ahead.extend(&commit.parents);
-            found.insert(id, commit);
-        }
-    }
+    let mut found = HashMap::new();
+    walk::ancestry(task, &mut HashSet::new(), tips, |id| match stops(id)? {
+        true => Ok(Vec::new()),
+        false => Ok(found.entry(id).or_insert(read_commit(objects, id)?).parents.clone()),
+    })?;
     Ok(found)
 }
 

@@ -6,8 +6,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use sbx_store::objects::ObjectId;
 use sbx_store::storage::frame::{self, ShortId};
-use sbx_store::storage::packs::Draft;
-use sbx_store::storage::{Added, ObjectStore};
+use sbx_store::storage::{Added, Filler, ObjectStore};
 use sbx_store::{Result, Task};
 
 use super::RemoteError;
@@ -18,7 +17,6 @@ use super::reader::{Fetched, Reader, is_whole_in};
 
 /// An interrupted transfer keeps the packs that it has finished.
 const PACK_BYTES: u64 = 16 << 20;
-const PACK_OBJECTS: usize = 1 << 15;
 
 /// What is wanted of each frame. A base is known only by the start of its id.
 type ByFrame = HashMap<FrameAt, Ids>;
@@ -54,7 +52,7 @@ pub(super) struct Installer<'a> {
     reader: &'a Reader,
     /// Whether a delta may stand on an object that the store had already.
     trusts_store: bool,
-    draft: Mutex<Option<Draft>>,
+    filler: Filler<'a>,
     added: Mutex<Added>,
     put_off: Mutex<(ByFrame, HashSet<ShortId>)>,
 }
@@ -71,7 +69,7 @@ impl<'a> Installer<'a> {
             task,
             reader,
             trusts_store,
-            draft: Mutex::default(),
+            filler: Filler::with_pack_bytes(&objects.packs, PACK_BYTES),
             added: Mutex::default(),
             put_off: Mutex::default(),
         }
@@ -96,7 +94,7 @@ impl<'a> Installer<'a> {
         }
         self.pass(Pass::Bases, &base_frames)?;
         self.pass(Pass::Deltas, &put_off)?;
-        Ok(self.added.into_inner())
+        Ok(Added { stored_bytes: self.filler.bytes(), ..self.added.into_inner() })
     }
 
     fn pass(&self, pass: Pass, frames: &ByFrame) -> Result<()> {
@@ -105,13 +103,8 @@ impl<'a> Installer<'a> {
             self.frame(pass, &fetched, &frames[&fetched.at], &crumbs)
         });
         // What was checked is kept even after a failure, so that the next attempt goes on from it.
-        let kept = self.append(crumbs.into_inner().finish()?).and_then(|()| {
-            self.draft
-                .lock()
-                .take()
-                .map_or(Ok(()), |draft| self.objects.packs.publish(draft).map(drop))
-        });
-        result.and(kept)
+        let kept = self.append(crumbs.into_inner().finish()?).and_then(|()| self.filler.flush());
+        result.and(kept.map(drop))
     }
 
     fn frame(
@@ -149,7 +142,7 @@ impl<'a> Installer<'a> {
                 // The caller has left out what a trusted store has.
                 _ => {
                     !self.trusts_store
-                        && self.objects.is_settled(slot.id)?
+                        && self.objects.settled(frame::short(slot.id))?.is_some()
                         && (slot.base.is_some()
                             || is_whole_in(self.objects, frame::short(slot.id))?)
                 }
@@ -177,19 +170,6 @@ impl<'a> Installer<'a> {
     }
 
     fn append(&self, frames: Frames) -> Result<()> {
-        for (raw, slots) in frames {
-            self.added.lock().stored_bytes += raw.len() as u64;
-            let mut current = self.draft.lock();
-            let mut draft =
-                current.take().map_or_else(|| Draft::create(&self.objects.packs.layout), Ok)?;
-            draft.append(&raw, slots)?;
-            if draft.len < PACK_BYTES && draft.objects < PACK_OBJECTS {
-                *current = Some(draft);
-            } else {
-                drop(current);
-                self.objects.packs.publish(draft)?;
-            }
-        }
-        Ok(())
+        frames.into_iter().try_for_each(|(raw, slots)| self.filler.append(&raw, slots).map(drop))
     }
 }

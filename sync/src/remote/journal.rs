@@ -1,13 +1,14 @@
 //! The packs that an unfinished push has uploaded, so that the next need not send them again.
 
+use sbx_store::parallel::fan_out;
 use sbx_store::storage::frame::{self, Prefix};
 use sbx_store::{Result, Task};
 
+use super::bucket::REQUESTS;
 use super::manifest::Manifest;
 use super::names::Name;
 use super::packer::{Frames, PackTables};
 use super::peer::Peer;
-use super::workers::{REQUESTS, fan_out};
 
 const FOLDER: &str = "sent";
 
@@ -38,7 +39,7 @@ impl Peer {
                 Some(tables)
                     if self.bucket.size(task, &name.pack_file())? == Some(tables.len()) =>
                 {
-                    Ok(Some(tables))
+                    Ok::<_, sbx_store::Error>(Some(tables))
                 }
                 _ => Ok(None).inspect(|_| self.forget_upload(name)),
             }

@@ -1,21 +1,24 @@
 //! Reading objects that were left on a remote, by a lazy pull or by eviction.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use sbx_store::history::{COMMITS, split_member_key};
 use sbx_store::objects::{CommitId, Kind, ObjectId};
 use sbx_store::storage::frame::{self, ShortId};
-use sbx_store::storage::{Fetch, Lookup, ObjectStore, Table};
-use sbx_store::{Result, Store, Task};
+use sbx_store::storage::{Fetch, Lookup, ObjectStore, Standing, Table, Unconfirmed};
+use sbx_store::{Error, ErrorKind, Result, Store, Task};
 use serde::{Deserialize, Serialize};
 
-use super::catalog::{Catalog, FrameAt};
+use super::catalog::{Catalog, Entry, FrameAt};
 use super::names::Name;
 use super::peer::{FOLDER, Folder, Peer};
-use super::reader::Reader;
+use super::reader::{PackSource, Reader};
 use super::{Address, Credentials, RemoteError};
 
 /// The remotes that data was left on, by address. They outlive the repos that named them, since
@@ -36,7 +39,7 @@ pub(super) struct Lender {
     ambient: RwLock<Credentials>,
     /// The keys that last worked, by address.
     remembered: Mutex<HashMap<String, Credentials>>,
-    /// The last to have an object is first. `None` until it is needed.
+    /// `None` until it is needed.
     sources: RwLock<Option<Arc<Vec<Arc<OpenSource>>>>>,
 }
 
@@ -44,6 +47,8 @@ struct OpenSource {
     source: Source,
     catalog: Mutex<Option<Catalog>>,
     reader: Mutex<Option<Arc<Reader>>>,
+    /// Its last read failed, so others are asked first.
+    has_failed: AtomicBool,
 }
 
 impl Lender {
@@ -83,46 +88,90 @@ impl Lender {
         }
         let mut sources = self.sources.write();
         let open = |(_, source)| {
-            Arc::new(OpenSource { source, catalog: Mutex::default(), reader: Mutex::default() })
+            let (catalog, reader, has_failed) = Default::default();
+            Arc::new(OpenSource { source, catalog, reader, has_failed })
         };
         let found =
             Lookup::list(&*objects.packs.index, &SOURCES, b"")?.into_iter().map(open).collect();
         Ok(Arc::clone(sources.insert(Arc::new(found))))
     }
 
-    /// The sources that list `id`. Those of the repos of `held` commits are asked before any other
-    /// is loaded, since a store may have thousands.
-    fn holder(
+    /// Every source, in the order to ask them. Those of the repos of `held` commits come before any
+    /// other that would have to be loaded, since a store may have thousands.
+    fn in_turn<'a>(
+        &self,
+        objects: &'a ObjectStore,
+        held: &'a dyn Fn() -> Vec<CommitId>,
+    ) -> Result<impl Iterator<Item = Arc<OpenSource>> + use<'a>> {
+        let (ready, mut rest): (Vec<_>, Vec<_>) = self
+            .sources(objects)?
+            .iter()
+            .cloned()
+            .partition(|open| !open.has_failed.load(Relaxed) && open.catalog.lock().is_some());
+        let rest = std::iter::once_with(move || {
+            let mut repos = BTreeSet::new();
+            for commit in if rest.len() > 1 { held() } else { Vec::new() } {
+                let members = Lookup::list(&*objects.packs.index, &COMMITS, commit.as_bytes());
+                let members = members.into_iter().flatten();
+                repos.extend(members.filter_map(|(key, _)| Some(split_member_key(&key)?.1)));
+            }
+            rest.sort_by_cached_key(|open| {
+                (open.has_failed.load(Relaxed), open.source.repos.is_disjoint(&repos))
+            });
+            rest
+        });
+        Ok(ready.into_iter().chain(rest.flatten()))
+    }
+
+    fn find(&self, objects: &ObjectStore, open: &OpenSource, id: ShortId) -> Result<Option<Entry>> {
+        let loaded = open.catalog.lock().as_ref().map(|catalog| catalog.find(id));
+        loaded.map_or_else(|| Ok(self.load(objects, open)?.find(id)), Ok)
+    }
+
+    /// Runs `read` on each source that lists some of `ids`, with those, until every one has been
+    /// read from one. Fails only if all that list an object do.
+    fn read_any(
         &self,
         objects: &ObjectStore,
-        id: ShortId,
+        task: &Task,
         held: &dyn Fn() -> Vec<CommitId>,
-    ) -> Result<Option<Arc<OpenSource>>> {
-        let sources = self.sources(objects)?;
-        let lists = |open: &OpenSource| {
-            open.catalog.lock().as_ref().is_some_and(|catalog| catalog.find(id).is_some())
-        };
-        if let Some(open) = sources.iter().find(|open| lists(open)) {
-            return Ok(Some(Arc::clone(open)));
-        }
-        let mut unloaded: Vec<_> =
-            sources.iter().filter(|open| open.catalog.lock().is_none()).collect();
-        if unloaded.len() > 1 {
-            let mut repos = BTreeSet::new();
-            for commit in held() {
-                let members = Lookup::list(&*objects.packs.index, &COMMITS, commit.as_bytes())?;
-                repos.extend(members.iter().filter_map(|(key, _)| Some(split_member_key(key)?.1)));
+        mut ids: Vec<ShortId>,
+        mut read: impl FnMut(&Reader, &[ShortId]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut sources, mut failure) = (self.in_turn(objects, held)?, None::<Error>);
+        while !ids.is_empty()
+            && let Some(open) = sources.next()
+        {
+            let mut attempt = || {
+                let (listed, others) = self.split(objects, &open, &ids)?;
+                if !listed.is_empty() {
+                    self.read(objects, task, &open, |reader| read(reader, &listed))?;
+                    open.has_failed.store(false, Relaxed);
+                }
+                Ok(others)
+            };
+            match attempt() {
+                Ok(others) => ids = others,
+                Err(error) => {
+                    task.check()?;
+                    open.has_failed.store(true, Relaxed);
+                    // A remote that gave no answer may yet have it, which says more than a loss.
+                    failure = failure.filter(|it| it.kind() != ErrorKind::Damaged).or(Some(error));
+                }
             }
-            unloaded.sort_by_key(|open| open.source.repos.is_disjoint(&repos));
         }
-        let mut failure = None;
-        for open in unloaded {
-            match self.load(objects, open) {
-                Ok(_) if lists(open) => return Ok(Some(Arc::clone(open))),
-                loaded => failure = failure.or(loaded.err()),
-            }
-        }
-        failure.map_or(Ok(None), Err)
+        failure.filter(|_| !ids.is_empty()).map_or(Ok(()), Err)
+    }
+
+    /// Those of `ids` that the source lists, and the others.
+    fn split(
+        &self,
+        objects: &ObjectStore,
+        open: &OpenSource,
+        ids: &[ShortId],
+    ) -> Result<(Vec<ShortId>, Vec<ShortId>)> {
+        let catalog = self.load(objects, open)?;
+        Ok(ids.iter().partition(|id| catalog.find(**id).is_some()))
     }
 
     /// Uses the network only if the store's copy of the remote's indexes is lost.
@@ -148,7 +197,7 @@ impl Lender {
         objects: &ObjectStore,
         task: &Task,
         open: &OpenSource,
-        read: impl Fn(&Reader) -> Result<T>,
+        mut read: impl FnMut(&Reader) -> Result<T>,
     ) -> Result<T> {
         let known = open.reader.lock().clone();
         let reader = match known {
@@ -158,19 +207,27 @@ impl Lender {
                 Arc::clone(open.reader.lock().get_or_insert(reader))
             }
         };
-        match read(&reader) {
-            Err(error) if RemoteError::is_stale(&error) => {
-                let peer = self.peer(objects, open)?;
-                peer.with_view(task, |view| {
-                    if view.manifest.number == 0 {
-                        return Err(peer.bucket.gone("manifest"));
-                    }
-                    self.refresh(&peer.address, &view.catalog);
-                    read(&peer.reader(&view.catalog))
-                })
-            }
-            result => result,
+        let error = match read(&reader) {
+            Err(error) if error.kind() == ErrorKind::Damaged => error,
+            result => return result,
+        };
+        let (peer, mut catalog) = (self.peer(objects, open)?, reader.catalog.clone());
+        let result = match RemoteError::is_stale(&error) {
+            true => peer.with_view(task, |view| {
+                if view.manifest.number == 0 {
+                    return Err(peer.bucket.gone("manifest"));
+                }
+                catalog = view.catalog.clone();
+                self.refresh(&peer.address, &catalog);
+                read(&peer.reader(&catalog))
+            }),
+            false => Err(error),
+        };
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Damaged) {
+            // What else has gone is put on record now, before a commit relies on it.
+            let _ = peer.absent_frames(task, &catalog);
         }
+        result
     }
 }
 
@@ -182,26 +239,86 @@ pub(super) struct Fallback {
 
 impl Fetch for Fallback {
     fn fetch(&self, objects: &ObjectStore, id: ObjectId, kind: Kind) -> Result<Option<Bytes>> {
-        let Some(open) = self.lender.holder(objects, frame::short(id), &self.held)? else {
-            return Ok(None);
-        };
-        let task = Task::new("");
-        self.lender
-            .read(objects, &task, &open, |reader| reader.get(&task, id, kind, Some(objects)))
-            .map(Some)
+        let (task, mut found) = (Task::new(""), None);
+        self.lender.read_any(objects, &task, &self.held, vec![frame::short(id)], |reader, _| {
+            reader.get(&task, id, kind, Some(objects)).map(|bytes| found = Some(bytes))
+        })?;
+        Ok(found)
     }
 
-    fn has(&self, objects: &ObjectStore, id: ObjectId) -> Result<bool> {
+    fn standing(&self, objects: &ObjectStore, id: ObjectId) -> Result<Standing> {
+        let (doubts, mut standing) = (objects.doubts(), Standing::Absent);
         for open in self.lender.sources(objects)?.iter() {
-            let loaded = open.catalog.lock().as_ref().map(|catalog| catalog.has(id));
-            if loaded.map_or_else(
-                || self.lender.load(objects, open).map(|catalog| catalog.has(id)),
-                Ok,
-            )? {
-                return Ok(true);
+            match self.lender.find(objects, open, frame::short(id))? {
+                None | Some(Entry { is_bare: true, .. }) => {}
+                Some(Entry { frame, .. })
+                    if doubts.has(frame.pack.0) || doubts.has(frame.doubt()) =>
+                {
+                    standing = Standing::Doubted;
+                }
+                Some(_) => return Ok(Standing::Listed),
             }
         }
-        Ok(false)
+        Ok(standing)
+    }
+
+    fn confirm(
+        &self,
+        objects: &ObjectStore,
+        task: &Task,
+        mut ids: Vec<ShortId>,
+    ) -> Result<Unconfirmed> {
+        let (lender, mut unreached) = (&self.lender, HashSet::new());
+        let mut sources = lender.in_turn(objects, &self.held)?;
+        while !ids.is_empty()
+            && let Some(open) = sources.next()
+        {
+            let mut asked = ids.clone();
+            let mut attempt = || {
+                let mut left;
+                (asked, left) = lender.split(objects, &open, &ids)?;
+                if !asked.is_empty() {
+                    let (peer, known) =
+                        (lender.peer(objects, &open)?, lender.load(objects, &open)?);
+                    let (view, failed) = peer.confirm(task, &known, asked.clone())?;
+                    if view.manifest.number > 0 {
+                        lender.refresh(&peer.address, &view.catalog);
+                    }
+                    left.extend(failed);
+                }
+                Ok::<_, Error>(left)
+            };
+            match attempt() {
+                Ok(left) => ids = left,
+                Err(error) => {
+                    task.check()?;
+                    task.warn(error.to_string());
+                    if error.kind() != ErrorKind::Damaged {
+                        unreached.extend(asked);
+                    }
+                }
+            }
+        }
+        let (unreached, lost) = ids.into_iter().partition(|id| unreached.contains(id));
+        Ok(Unconfirmed { lost, unreached })
+    }
+
+    fn cached(&self, objects: &ObjectStore, id: ObjectId, kind: Kind) -> Option<Bytes> {
+        self.lender.sources(objects).ok()?.iter().find_map(|open| {
+            let catalog = self.lender.load(objects, open).ok().filter(|it| it.has(id))?;
+            let folder = Folder::of(&objects.packs.layout, &open.source.address);
+            let reader = Reader::new("", Arc::new(Offline), catalog, Some(folder));
+            reader.get(&Task::new(""), id, kind, Some(objects)).ok()
+        })
+    }
+}
+
+/// Leaves a reader with the frames that were fetched before.
+struct Offline;
+
+impl PackSource for Offline {
+    fn read(&self, _: &Task, pack: Name, _: Range<u64>) -> Result<Bytes> {
+        Err(Error::not_found("pack", pack.to_string()))
     }
 }
 
@@ -219,32 +336,22 @@ pub(super) fn is_borrowing(store: &Store, address: &Address) -> Result<bool> {
     Ok(store.records().get(&SOURCES, address.key().as_bytes())?.is_some())
 }
 
-pub(super) fn prefetch_objects(store: &Store, task: &Task, ids: Vec<ShortId>) -> Result<()> {
+pub(super) fn prefetch_objects(store: &Store, task: &Task, mut ids: Vec<ShortId>) -> Result<()> {
     let (lender, objects) = (store.extension::<Lender>(), store.objects().as_ref());
     if lender.sources(objects)?.is_empty() {
         return Ok(());
     }
-    let mut groups = HashMap::<_, (_, Vec<_>)>::new();
-    for id in ids {
-        if objects.packs.locate(id)?.is_none()
-            && let Some(open) = lender.holder(objects, id, &|| held_commits(store))?
-        {
-            groups.entry(open.source.lease).or_insert((open, Vec::new())).1.push(id);
-        }
-    }
-    groups.values().try_for_each(|(open, ids)| {
-        lender.read(objects, task, open, |reader| {
-            reader.prefetch(task, ids.iter().copied(), Some(objects))
-        })
+    ids.retain(|id| matches!(objects.packs.locate(*id), Ok(None)));
+    lender.read_any(objects, task, &|| held_commits(store), ids, |reader, ids| {
+        reader.prefetch(task, ids.iter().copied(), Some(objects))
     })
 }
 
 /// Where a remote has the object, so that neighbours there can stay neighbours.
 pub(super) fn remote_position(store: &Store, id: ObjectId) -> Option<FrameAt> {
-    let open =
-        store.extension::<Lender>().holder(store.objects(), frame::short(id), &Vec::new).ok()??;
-    let entry = open.catalog.lock().as_ref()?.find(frame::short(id));
-    entry.map(|entry| entry.frame)
+    let (lender, objects) = (store.extension::<Lender>(), store.objects());
+    let mut sources = lender.in_turn(objects, &Vec::new).ok()?;
+    sources.find_map(|open| Some(lender.find(objects, &open, frame::short(id)).ok()??.frame))
 }
 
 fn held_commits(store: &Store) -> Vec<CommitId> {

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use sbx_store::history::{COMMITS, Cause, split_member_key};
 use sbx_store::objects::{CommitId, Timestamp};
+use sbx_store::parallel::fan_out;
 use sbx_store::storage::{Intent, Lookup};
 use sbx_store::{Result, Store, Task};
 use serde::{Deserialize, Serialize};
 
 use super::Credentials;
+use super::bucket::REQUESTS;
 use super::catalog::Catalog;
 use super::graph::{ancestry, contains};
 use super::lazy::{Lender, SOURCES, Source};
@@ -18,7 +20,6 @@ use super::names::{Name, Tip, seal, unseal};
 use super::peer::{Folder, Peer, View};
 use super::reader::Reading;
 use super::registry::{connect, lock_remote};
-use super::workers::{REQUESTS, fan_out};
 
 const TERM: Duration = Duration::from_secs(30 * 86_400);
 const RENEWAL: Duration = Duration::from_secs(86_400);

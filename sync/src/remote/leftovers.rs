@@ -5,13 +5,13 @@
 
 use std::collections::HashSet;
 
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{Levels, Link};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::Writer;
 use sbx_store::{Result, Store, Task, parallel};
 
 use super::catalog::Catalog;
-use super::graph::{Levels, roots_of};
+use super::graph::roots_of;
 use super::install::{Installer, Wanted};
 use super::peer::Peer;
 use super::reader::Reading;

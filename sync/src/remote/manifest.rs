@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use sbx_store::history::check_ref_name;
 use sbx_store::objects::CommitId;
+use sbx_store::parallel::fan_out;
 use sbx_store::{Error, Result, Task};
 use serde::{Deserialize, Serialize};
 
 use super::RemoteError;
 use super::bucket::Bucket;
 use super::names::{Name, Tip, seal, unseal};
-use super::workers::fan_out;
 
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_INDEXES: usize = 256;

@@ -11,6 +11,7 @@ pub(crate) mod bundle;
 mod catalog;
 mod check;
 mod collect;
+mod confirm;
 mod error;
 mod evict;
 mod graph;
@@ -31,7 +32,6 @@ mod reader;
 mod receive;
 mod registry;
 mod send;
-mod workers;
 mod working_set;
 
 use std::sync::Arc;

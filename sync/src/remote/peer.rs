@@ -15,15 +15,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sbx_store::objects::codec::Malformed;
+use sbx_store::parallel::fan_out;
+use sbx_store::storage::Doubts;
 use sbx_store::storage::layout::Layout;
 use sbx_store::{IoContext, Result, Task};
 
-use super::bucket::Bucket;
+use super::bucket::{Bucket, REQUESTS};
 use super::catalog::{Catalog, Index, MAX_INDEX_BYTES};
 use super::manifest::{ATTEMPTS, Manifest};
 use super::names::Name;
 use super::reader::{PackSource, Reader};
-use super::workers::{REQUESTS, fan_out};
 use super::{Address, Credentials, RemoteError};
 
 pub(super) const FOLDER: &str = "remotes";
@@ -44,6 +45,10 @@ pub(super) struct Folder {
 impl Folder {
     pub fn of(layout: &Arc<Layout>, address: &Address) -> Self {
         Self { layout: Arc::clone(layout), root: layout.root.join(FOLDER).join(address.key()) }
+    }
+
+    pub fn doubts(&self) -> &Doubts {
+        &self.layout.doubts
     }
 
     pub fn join(&self, file: &str) -> PathBuf {
@@ -160,7 +165,7 @@ impl Peer {
 
     pub fn reader(&self, catalog: &Catalog) -> Reader {
         let source = Arc::clone(&self.bucket) as Arc<dyn PackSource>;
-        Reader::new(&self.address.url, source, catalog.clone(), Some(self.folder.join("frames")))
+        Reader::new(&self.address.url, source, catalog.clone(), Some(self.folder.clone()))
     }
 
     fn index(&self, task: &Task, name: Name, known: &Catalog) -> Result<Arc<Index>> {

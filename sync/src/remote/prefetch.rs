@@ -6,12 +6,11 @@ use std::ops::Range;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use sbx_store::content::read;
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{Levels, Link};
 use sbx_store::objects::{Content, Kind, ObjectId, Tree};
 use sbx_store::storage::{Local, ObjectStore, Objects, frame};
 use sbx_store::{Result, Store, Task, parallel};
 
-use super::graph::{self, Levels};
 use super::lazy::{has_borrowed, prefetch_objects};
 
 /// Fetches in bulk the parts of `content` that are on a remote, for reads that follow.
@@ -57,7 +56,7 @@ pub fn prefetch_tree(store: &Store, task: &Task, tree: &Tree, known: Option<&Tre
         let levels =
             Levels { task, objects, prefetch: &|ids| prefetch_objects(store, task, ids), known };
         levels.walk(Link::roots(tree).collect(), |link| {
-            chunks.extend(matches!(link, Link::Chunk(_)).then(|| graph::short(link)));
+            chunks.extend(link.is_chunk().then(|| link.short_id()));
             Ok(true)
         })?;
         prefetch_objects(store, task, chunks)

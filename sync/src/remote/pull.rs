@@ -81,7 +81,7 @@ fn pull_from(
         borrow(store, task, repo, peer, view, &tips)?;
     }
     pull_notes(store, task, repo, remote, &view.catalog, &received.ids().collect())?;
-    let mut diverged = None;
+    let (room, mut diverged) = (received.check_quota(store, task, repo)?, None);
     let refs = store.records().transact(task, context.intent("pull", remote), |transaction| {
         store.repo(task, repo)?;
         received.enrol(store, transaction, repo)?;
@@ -108,6 +108,7 @@ fn pull_from(
         }
         Ok(refs)
     })?;
+    drop(room);
     if depth == Depth::Everything {
         stop_borrowing(store, task, peer, view, &received.complete)?;
     } else if depth == Depth::Contents {

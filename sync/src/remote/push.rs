@@ -5,21 +5,21 @@ use std::sync::Arc;
 
 use sbx_store::history::{Held, RefKind};
 use sbx_store::objects::CommitId;
+use sbx_store::parallel::fan_out;
 use sbx_store::storage::{Intent, Lookup, frame};
 use sbx_store::{Error, Result, Store, Task, parallel};
 
 use super::bucket::Bucket;
-use super::catalog::{Catalog, Entry, Index, Listing};
+use super::catalog::{Catalog, Entry, FrameAt, Index, Listing};
 use super::graph::{ancestry, contains};
 use super::lease::after_contact;
 use super::manifest::{ATTEMPTS, Manifest, check_conditions};
-use super::names::Tip;
+use super::names::{Name, Tip};
 use super::notes::{Outgoing, outgoing_notes};
 use super::packer::UPLOADS;
 use super::peer::{Peer, View};
 use super::registry::{TRACKED, connect, lock_remote, remote, tracked_key};
 use super::send::{Sender, Shipment};
-use super::workers::fan_out;
 use super::working_set::send_working_set;
 use super::{Credentials, Moved, RemoteError, Transferred};
 
@@ -55,6 +55,8 @@ struct Pushing<'a> {
 struct Staged {
     index: Option<Arc<Index>>,
     commits: u64,
+    /// Its entries take the place of others, whose copies are lost.
+    mends: bool,
 }
 
 pub fn push(store: &Store, task: &Task, repo: &str, options: &PushOptions) -> Result<Transferred> {
@@ -128,12 +130,16 @@ impl Pushing<'_> {
             let is_unchanged = |next: &Manifest| {
                 (&next.branches, &next.tags) == (&view.manifest.branches, &view.manifest.tags)
             };
-            next.catalog.0.extend(
-                ready.index.clone().filter(|index| !view.manifest.indexes.contains(&index.name)),
-            );
+            match &ready.index {
+                Some(index) if ready.mends => self.supersede(&mut next, index)?,
+                Some(index) if !view.manifest.indexes.contains(&index.name) => {
+                    next.catalog.0.push(Arc::clone(index));
+                }
+                _ => {}
+            }
             self.add_tags(&mut next)?;
             let notes = self.add_notes(&mut next)?;
-            if !is_unchanged(&next.manifest) || !notes.changed.is_empty() {
+            if ready.mends || !is_unchanged(&next.manifest) || !notes.changed.is_empty() {
                 self.check_server()?;
                 self.merge_indexes(&mut next)?;
                 if !next.manifest.publish(&peer.bucket, task)? {
@@ -227,20 +233,40 @@ impl Pushing<'_> {
 
     fn stage(&self, view: &View) -> Result<Staged> {
         let Self { store, task, peer, .. } = *self;
-        let has = |id| view.catalog.has(id);
+        let (objects, catalog, lost) = (store.objects().as_ref(), &view.catalog, self.lost(view)?);
+        // With anything lost, an entry no longer vouches for what it names, nor a delta for its base.
+        let mends = !lost.is_empty();
+        let vouches = |id| !mends && catalog.has(id);
+        let sound = |id| {
+            let entry = catalog.find(id).filter(|entry| !lost.contains(&entry.frame));
+            entry.filter(|entry| !(mends && entry.is_delta))
+        };
         let tips = self.tips.iter().filter_map(|(_, tip)| Some(tip.as_ref()?.id));
-        let commits = Vec::from_iter(
-            ancestry(task, store.objects().as_ref(), tips, |id| Ok(has(id.0)))?.into_keys(),
-        );
-        if commits.is_empty() {
+        let commits =
+            Vec::from_iter(ancestry(task, objects, tips, |id| Ok(vouches(id.0)))?.into_keys());
+        let mut shipment = Shipment::gather(store, task, &commits, vouches)?;
+        shipment.objects.retain(|id, _| sound(*id).is_none_or(|entry| entry.is_bare));
+        // A commit that the remote has keeps the form that it has there.
+        shipment.thinned.retain(|id, _| !catalog.has(id.0));
+        if mends {
+            let mut entries = catalog.listing().entries;
+            entries.retain(|id, it| lost.contains(&it.frame) && !shipment.objects.contains_key(id));
+            let outcome = match entries.len() {
+                0 => "which this push sends again".into(),
+                left => {
+                    format!("and still lacks {left} object(s) that these branches do not hold here")
+                }
+            };
+            task.warn(format!("{} has lost data, {outcome}", peer.address.url));
+        }
+        if shipment.objects.is_empty() {
             return Ok(Staged::default());
         }
-        let shipment = Shipment::gather(store, task, &commits, has)?;
-        let mut listing = self.resume(view, &shipment)?;
+        let mut listing = if mends { Listing::default() } else { self.resume(view, &shipment)? };
         let unsent = shipment.objects.iter().filter(|(id, _)| !listing.entries.contains_key(*id));
         let sender = Sender::new(store, task, unsent.map(|(_, object)| *object))?;
         let has_whole = |id| {
-            [view.catalog.find(id), listing.entries.get(&id).copied()]
+            [sound(id), listing.entries.get(&id).copied()]
                 .iter()
                 .flatten()
                 .any(|entry| !entry.is_delta)
@@ -253,7 +279,37 @@ impl Pushing<'_> {
         packs.iter().for_each(|pack| pack.list(&mut listing));
         listing.thinned.clone_from(&shipment.thinned);
         let index = self.upload_index(&listing)?;
-        Ok(Staged { index: Some(index), commits: commits.len() as u64 })
+        let commits = commits.iter().filter(|id| !catalog.has(id.0)).count() as u64;
+        Ok(Staged { index: Some(index), commits, mends })
+    }
+
+    /// The frames that the remote lists, and that are gone or still as damaged as they were found.
+    fn lost(&self, view: &View) -> Result<foldhash::HashSet<FrameAt>> {
+        let Self { store, task, peer, .. } = *self;
+        let (mut lost, doubts) =
+            (peer.absent_frames(task, &view.catalog)?, store.objects().doubts());
+        if !doubts.is_empty() {
+            let entries = view.catalog.listing().entries;
+            let doubted = entries.iter().filter(|(_, entry)| doubts.has(entry.frame.doubt()));
+            let doubted = Vec::from_iter(doubted.map(|(id, _)| *id));
+            if !doubted.is_empty() {
+                let (_, failed) = peer.confirm(task, &view.catalog, doubted)?;
+                lost.extend(failed.iter().map(|id| entries[id].frame));
+            }
+        }
+        Ok(lost)
+    }
+
+    /// Makes one index of all, in which the entries of `newer` win. Lost ones that it does not
+    /// replace stay, so that a host which has their objects notices too.
+    fn supersede(&self, next: &mut View, newer: &Arc<Index>) -> Result<()> {
+        let (mut all, newer) = (next.catalog.listing(), Catalog(vec![Arc::clone(newer)]).listing());
+        all.packs.extend(newer.packs);
+        all.entries.extend(newer.entries);
+        all.thinned.extend(newer.thinned);
+        next.catalog = Catalog(vec![self.upload_index(&all)?]);
+        next.manifest.epoch = Name::random()?;
+        Ok(())
     }
 
     /// The part of `shipment` that an earlier attempt has uploaded.

@@ -12,14 +12,16 @@ use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use sbx_store::objects::codec::Malformed;
 use sbx_store::objects::{Kind, ObjectId};
+use sbx_store::parallel::fan_out;
 use sbx_store::storage::frame::{self, Frame, ShortId, Slot};
 use sbx_store::storage::{ObjectStore, Objects, delta};
-use sbx_store::{Error, Result, Task};
+use sbx_store::{Error, Result, Task, unless_damaged};
 
 use super::RemoteError;
+use super::bucket::REQUESTS;
 use super::catalog::{Catalog, FrameAt};
 use super::names::Name;
-use super::workers::{REQUESTS, fan_out};
+use super::peer::Folder;
 
 /// The most that one request asks for, unless a single frame is larger.
 const RUN_BYTES: u64 = 4 << 20;
@@ -58,8 +60,9 @@ pub(super) struct Reader {
     pub origin: String,
     pub catalog: Catalog,
     source: Arc<dyn PackSource>,
-    /// Where fetched frames are kept.
-    mirror: Option<PathBuf>,
+    /// A remote's, which keeps fetched frames and takes note of damaged ones.
+    folder: Option<Folder>,
+    reads_kept: bool,
     cache: Cache<FrameAt, Arc<Frame>, ByPayload>,
     /// The ranges that the last misses fetched, to notice a read that goes through a pack in order.
     streams: Mutex<VecDeque<(Name, Range<u64>)>>,
@@ -70,17 +73,32 @@ impl Reader {
         origin: &str,
         source: Arc<dyn PackSource>,
         catalog: Catalog,
-        mirror: Option<PathBuf>,
+        folder: Option<Folder>,
     ) -> Self {
         let cache = Cache::with_weighter(1024, CACHE_BYTES, ByPayload);
         Self {
             origin: origin.to_owned(),
             catalog,
             source,
-            mirror,
+            folder,
+            reads_kept: true,
             cache,
             streams: Mutex::default(),
         }
+    }
+
+    /// Takes every frame from the source, though it was fetched before.
+    pub fn afresh(self) -> Self {
+        Self { reads_kept: false, ..self }
+    }
+
+    /// The sparse copy of a pack that holds its fetched frames.
+    fn mirror(&self, pack: Name) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join("frames").join(pack.to_string()))
+    }
+
+    pub fn doubt(&self, at: FrameAt) {
+        self.folder.iter().for_each(|folder| folder.doubts().note(at.doubt()));
     }
 
     pub fn lacks(&self, id: ObjectId) -> Error {
@@ -102,23 +120,22 @@ impl Reader {
         frames: impl IntoIterator<Item = FrameAt>,
         each: impl Fn(Fetched) -> Result<()> + Sync,
     ) -> Result<()> {
-        let mut frames: Vec<_> = frames.into_iter().collect();
-        frames.sort();
-        frames.dedup();
-        let mut runs: Vec<Vec<FrameAt>> = Vec::new();
-        for frame in frames {
-            let continues = |run: &&mut Vec<FrameAt>| {
-                let (first, last) = (run[0], run[run.len() - 1]);
-                frame.pack == first.pack
-                    && (last.end()..=last.end() + GAP_BYTES).contains(&frame.offset)
-                    && frame.end() - first.offset <= RUN_BYTES
-            };
-            match runs.last_mut().filter(continues) {
-                Some(run) => run.push(frame),
-                None => runs.push(vec![frame]),
-            }
-        }
-        fan_out(&runs, REQUESTS, |run| self.run(task, run, &each)).map(drop)
+        fan_out(&runs(frames), REQUESTS, |run| self.run(task, run, &each)).map(drop)
+    }
+
+    /// The same, but steps over those that are damaged or gone. `each` may see a frame twice.
+    pub fn whole_frames(
+        &self,
+        task: &Task,
+        frames: impl IntoIterator<Item = FrameAt>,
+        each: impl Fn(Fetched) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let attempt = |run: &[FrameAt]| unless_damaged(self.run(task, run, &each));
+        let read = |run: &Vec<FrameAt>| match attempt(run)? {
+            Some(()) => Ok(()),
+            None => run.chunks(1).try_for_each(|one| attempt(one).map(drop)),
+        };
+        fan_out(&runs(frames), REQUESTS, read).map(drop)
     }
 
     fn run(
@@ -142,6 +159,7 @@ impl Reader {
             let raw = bytes
                 .slice((at.offset - first.offset) as usize..(at.end() - first.offset) as usize);
             let frame = decode(&raw).map_err(|Malformed(reason)| {
+                self.doubt(at);
                 RemoteError::damaged(
                     &self.origin,
                     format!("{} at byte {}: {reason}", at.pack.pack_file(), at.offset),
@@ -152,7 +170,7 @@ impl Reader {
     }
 
     fn kept(&self, at: FrameAt) -> Option<Fetched> {
-        let file = File::open(self.mirror.as_ref()?.join(at.pack.to_string())).ok()?;
+        let file = File::open(self.mirror(at.pack).filter(|_| self.reads_kept)?).ok()?;
         let mut raw = vec![0; at.len as usize];
         file.read_exact_at(&mut raw, at.offset).ok()?;
         Some(Fetched { at, frame: decode(&raw).ok()?, raw: raw.into(), is_kept: true })
@@ -160,15 +178,14 @@ impl Reader {
 
     /// Spares fetching the frame again, if there is room for it.
     pub fn keep(&self, fetched: &Fetched) {
-        let Some(mirror) = self.mirror.as_ref().filter(|_| !fetched.is_kept) else { return };
+        let Some(path) = self.mirror(fetched.at.pack).filter(|_| !fetched.is_kept) else { return };
         let write = || {
-            fs::create_dir_all(mirror)?;
-            let path = mirror.join(fetched.at.pack.to_string());
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
             File::options()
                 .write(true)
                 .create(true)
                 .truncate(false)
-                .open(path)?
+                .open(&path)?
                 .write_all_at(&fetched.raw, fetched.at.offset)
         };
         if let Err(error) = write() {
@@ -242,8 +259,8 @@ impl Reader {
     /// Forgets a frame that holds a false object, so that a mended remote is read afresh.
     pub fn reject(&self, at: FrameAt, slot: &Slot) -> Error {
         self.cache.remove(&at);
-        let _ =
-            self.mirror.as_ref().map(|mirror| fs::remove_file(mirror.join(at.pack.to_string())));
+        self.doubt(at);
+        let _ = self.mirror(at.pack).map(fs::remove_file);
         RemoteError::damaged(&self.origin, format!("object {} fails its hash", slot.id))
     }
 
@@ -269,7 +286,7 @@ impl Reader {
 
     /// The frames to fetch with `first`: more each time that a read goes on where one ended.
     fn window(&self, first: FrameAt) -> Vec<FrameAt> {
-        let Some(_) = self.mirror else { return vec![first] };
+        let Some(_) = self.folder else { return vec![first] };
         let mut streams = self.streams.lock();
         let continued = streams.iter().position(|(pack, range)| {
             *pack == first.pack && (range.end..=range.end + STRIDE_BYTES).contains(&first.offset)
@@ -286,6 +303,27 @@ impl Reader {
     }
 }
 
+/// Groups frames that one request can bring.
+fn runs(frames: impl IntoIterator<Item = FrameAt>) -> Vec<Vec<FrameAt>> {
+    let mut frames: Vec<_> = frames.into_iter().collect();
+    frames.sort();
+    frames.dedup();
+    let mut runs: Vec<Vec<FrameAt>> = Vec::new();
+    for frame in frames {
+        let continues = |run: &&mut Vec<FrameAt>| {
+            let (first, last) = (run[0], run[run.len() - 1]);
+            frame.pack == first.pack
+                && (last.end()..=last.end() + GAP_BYTES).contains(&frame.offset)
+                && frame.end() - first.offset <= RUN_BYTES
+        };
+        match runs.last_mut().filter(continues) {
+            Some(run) => run.push(frame),
+            None => runs.push(vec![frame]),
+        }
+    }
+    runs
+}
+
 fn decode(raw: &[u8]) -> Result<Arc<Frame>, Malformed> {
     if frame::Prefix::parse(raw)?.frame_len() != raw.len() {
         return Err(Malformed("a frame has the wrong length"));
@@ -295,10 +333,7 @@ fn decode(raw: &[u8]) -> Result<Arc<Frame>, Malformed> {
 
 /// Whether a delta may stand on the store's own copy.
 pub(super) fn is_whole_in(objects: &ObjectStore, id: ShortId) -> Result<bool> {
-    let placement = objects.packs.locate(id)?;
-    Ok(placement.is_some_and(|at| {
-        !at.is_delta && !objects.writers.condemned.read().contains(&at.frame.pack)
-    }))
+    Ok(objects.settled(id)?.is_some_and(|at| !at.is_delta))
 }
 
 /// A reader's objects, taken from `local` where that has them.

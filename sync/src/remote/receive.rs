@@ -6,15 +6,16 @@
 use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{Levels, Link};
 use sbx_store::history::{Cause, Held, Role, Thinning};
+use sbx_store::maintenance::Room;
 use sbx_store::objects::{Commit, CommitId, ObjectId};
-use sbx_store::storage::{Added, Local, Transaction, Writer};
+use sbx_store::storage::{Added, Local, Transaction, Writer, frame};
 use sbx_store::{Result, Store, Task};
 use sbx_work::capture::Description;
 
 use super::RemoteError;
-use super::graph::{Levels, ancestry};
+use super::graph::ancestry;
 use super::install::{Installer, Wanted};
 use super::reader::{Reader, Reading};
 
@@ -102,6 +103,8 @@ impl<'a> Receiver<'a, '_> {
         let wanted = self.locate(needed)?;
         let added = Installer::new(objects, task, reader, self.trusts_store).install(wanted)?;
         let complete = commits.into_keys().filter(|_| self.depth != Depth::Commits).collect();
+        // Contents that stay on the remote have not been looked into.
+        let epoch = if self.depth == Depth::Commits { 0 } else { epoch };
         Ok(Received { new, complete, added, epoch, _holds_off_gc: (writer, held) })
     }
 
@@ -110,7 +113,7 @@ impl<'a> Receiver<'a, '_> {
         let add = |mut wanted: Wanted, id| {
             self.task.check()?;
             let at = self.reader.catalog.frame_of(id).ok_or_else(|| self.reader.lacks(id))?;
-            if !(self.trusts_store && self.store.objects().is_settled(id)?) {
+            if !(self.trusts_store && self.store.objects().settled(frame::short(id))?.is_some()) {
                 wanted.add(id, at);
             }
             Ok(wanted)
@@ -200,6 +203,15 @@ impl Received<'_> {
 
     pub fn ids(&self) -> impl Iterator<Item = CommitId> {
         self.new.iter().map(|(id, _)| *id)
+    }
+
+    /// See [`Store::check_quota`].
+    pub fn check_quota<'s>(&self, store: &'s Store, task: &Task, repo: &str) -> Result<Room<'s>> {
+        // What is left of a thinned commit is known only to the operation, which then measures.
+        let remains =
+            |(_, thinning): &(_, Option<Thinning>)| thinning.iter().any(|it| it.remains.is_some());
+        let is_plain = !self.new.iter().any(remains);
+        store.check_quota(task, repo, self.ids().filter(|_| is_plain))
     }
 
     /// Gives the commits to `repo`.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
-use sbx_store::content::walk::Link;
+use sbx_store::content::walk::{Levels, Link};
 use sbx_store::history::{Held, Thinning};
 use sbx_store::objects::{CommitId, Kind, ObjectId};
 use sbx_store::storage::frame::{self, Frame, ShortId};
@@ -12,7 +12,6 @@ use sbx_store::storage::{ObjectStore, Objects};
 use sbx_store::{Result, Store, Task};
 
 use super::check::checked_sizes;
-use super::graph::Levels;
 use super::lazy::{prefetch_objects, remote_position};
 use super::packer::{Class, Frames, PACK_BYTES, Packer};
 

@@ -14,7 +14,9 @@ const MAX_BYTES: u64 = 4 << 20;
 
 /// A push uploads this file, and a pull brings it.
 pub fn working_set_file(store: &Store, repo: &str) -> PathBuf {
-    store.path().join(format!("cache/{}.{FILE}", Name::of_contents(repo.as_bytes())))
+    // That of a deleted namesake is not this repo's.
+    let born = store.repo(&Task::new(""), repo).map_or(0, |repo| repo.born);
+    store.path().join(format!("cache/{}-{born}.{FILE}", Name::of_contents(repo.as_bytes())))
 }
 
 pub(super) fn send_working_set(store: &Store, task: &Task, repo: &str, peer: &Peer) {

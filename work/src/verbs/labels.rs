@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use sbx_store::history::{
-    Context, NOTES, REFS, REPOS, RefKind, SAVED, SETTINGS, WorkspaceError, ref_key,
-};
+use sbx_store::history::{Context, NOTES, REFS, RefKind, SAVED, SETTINGS, WorkspaceError, ref_key};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::{Intent, Lookup, key};
 use sbx_store::{Error, Result, Store, Task};
@@ -25,6 +23,7 @@ pub fn create_ref(
 ) -> Result<CommitId> {
     let repo = context.repo()?;
     let commit = store.hold(store.resolve(task, context, revision)?.id)?;
+    let _room = store.check_quota(task, repo, [commit.id])?;
     store.records().transact(
         task,
         context.intent(kind.noun(), format!("{name} at {}", commit.id.short())),
@@ -122,7 +121,7 @@ pub fn remove_repo(store: &Store, task: &Task, repo: &str, force: bool) -> Resul
                 transaction.set_raw(table, &key, None);
             }
         }
-        transaction.remove(&REPOS, repo.as_bytes());
+        store.drop_repo(task, transaction, repo)?;
         push_undo_always(transaction)
     })
 }

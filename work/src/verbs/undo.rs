@@ -78,7 +78,7 @@ fn removes_repo(operation: &Operation) -> bool {
 fn reversible_changes(operation: &Operation) -> Vec<&RecordChange> {
     let everything = removes_repo(operation);
     let is_reversible = |change: &&RecordChange| match change.table.as_str() {
-        table if table == LAST.name => false,
+        table if table == LAST.name || table == Store::LIVES.name => false,
         table if table == TIES.name => change.old.is_none() || change.new.is_none(),
         table => everything || [REFS.name, HEADS.name, NOTES.name, SETTINGS.name].contains(&table),
     };
@@ -93,9 +93,12 @@ pub fn undo(request: &Request, context: &Context, operation: Option<&str>) -> Re
     let logged = match operation {
         Some(name) => store.find_operation(task, name)?,
         None => {
-            context.repo()?;
+            let repo = context.repo()?;
             let last = store.records().get(&LAST, &stack_key(&context.intent("undo", "")))?;
-            store.find_operation(task, &last.ok_or(UndoError::Nothing)?.to_string())?
+            match last.map(|number| store.records().operation(number)).transpose()?.flatten() {
+                Some(logged) if store.shows(task, Some(repo), &logged.operation)? => logged,
+                _ => return Err(UndoError::Nothing.into()),
+            }
         }
     };
     let undone = &logged.operation;
@@ -172,9 +175,13 @@ fn reverse(store: &Store, transaction: &mut Transaction, operation: &Operation) 
         return Err(Error::not_found("repo", repo));
     }
     let mut changes = reversible_changes(operation);
-    for change in operation.changes.iter().filter(|change| change.table == LAST.name) {
-        if transaction.get_raw(LAST.name, &change.key)?.map(BString::from) == change.new {
+    let is_marker =
+        |change: &&RecordChange| [LAST.name, Store::LIVES.name].contains(&&*change.table);
+    for change in operation.changes.iter().filter(is_marker) {
+        if transaction.get_raw(&change.table, &change.key)?.map(BString::from) == change.new {
             changes.push(change);
+        } else if change.table == Store::LIVES.name && removes_repo(operation) {
+            Store::restart_life(transaction, &change.key)?;
         }
     }
     for change in changes {
