@@ -45,7 +45,7 @@ impl Call {
 
     pub fn with_token(grant: Grant, store_dir: &Path) -> Self {
         let grant = Arc::new(grant);
-        let mut task = Task::new(&grant.name);
+        let mut task = Task::new(&grant.name).since(grant.created);
         if !grant.covers_every_repo() {
             let grant = Arc::clone(&grant);
             task = task.seeing_only(move |repo| grant.covers(repo));
