@@ -216,6 +216,7 @@ impl Committing<'_> {
         let summary: String =
             options.message.lines().next().unwrap_or_default().chars().take(100).collect();
         let intent = self.context.intent(options.command.unwrap_or("commit"), summary);
+        let room = store.check_quota(task, repo, [committed.id])?;
         let committed = store.records().transact(task, intent, |transaction| {
             if let Some(answer) = self.earlier_answer(transaction)? {
                 return Ok(answer);
@@ -231,7 +232,7 @@ impl Committing<'_> {
             self.log(transaction, &to, &committed)?;
             source.record(transaction, repo, committed.id).map(|()| committed)
         })?;
-        drop(guard);
+        drop((room, guard));
         if !committed.replayed {
             source.stored(committed.id);
             audit::summarize_history(store, task, committed.id);
