@@ -1,12 +1,12 @@
 //! Arguments with a syntax of their own.
 
+use std::env;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
-use jiff::Timestamp;
-use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
 use sbx_proto::IdRange;
+use sbx_server::Client;
 
 /// An unset shell variable must not quietly select the default.
 pub fn non_empty(text: &str) -> Result<String, &'static str> {
@@ -39,10 +39,13 @@ fn pin_times(revision: &str) -> String {
 }
 
 fn pin_time(text: &str) -> String {
-    let has_zone = text.trim().parse::<Timestamp>().is_ok();
-    let local = text.trim().parse::<DateTime>().ok().filter(|_| !has_zone);
-    let pinned = local.and_then(|local| TimeZone::system().to_timestamp(local).ok());
-    pinned.map_or_else(|| text.to_owned(), |time| time.to_string())
+    Client::pin_time(text).unwrap_or_else(|| text.to_owned())
+}
+
+/// The directory in which `docker login` keeps this user's logins.
+pub fn docker_config() -> Option<PathBuf> {
+    let named = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty());
+    named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker")))
 }
 
 /// `KEY=VALUE`.
@@ -83,8 +86,9 @@ mod tests {
     #[test]
     fn a_colon_in_a_time_does_not_start_the_path() {
         let split = |text| rev_and_path(OsStr::new(text));
-        assert_eq!(split("main@{14:00}"), ("main@{14:00}".into(), None));
-        assert_eq!(split("main@{14:00}:a:b"), ("main@{14:00}".into(), Some(b"a:b".into())));
+        let rev = "main@{2026-12-25T14:00:00Z}";
+        assert_eq!(split(rev), (rev.into(), None));
+        assert_eq!(split("main@{2026-12-25T14:00:00Z}:a:b"), (rev.into(), Some(b"a:b".into())));
         assert_eq!(split(":{a"), (String::new(), Some(b"{a".into())));
     }
 }

@@ -7,8 +7,7 @@ use crate::failure::{Failure, Result};
 use crate::parse;
 use crate::text::size;
 
-/// How much one call reads. It bounds what has to be put aside for a slow reader.
-const WINDOW: u64 = 128 << 20;
+const MAX_JSON_BYTES: u64 = 128 << 20;
 
 /// Print a file of a commit without checking it out
 ///
@@ -31,41 +30,24 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let (mut rev, Some(path)) = parse::rev_and_path(&args.target) else {
+    let (rev, Some(path)) = parse::rev_and_path(&args.target) else {
         return Err(Failure::usage("cat needs a commit and a path", "try `sbx cat HEAD:PATH`"));
     };
-    let mut whole = ReadFileReply { offset: args.offset, ..ReadFileReply::default() };
-    let mut offset = args.offset;
-    let mut end = args.length.map_or(u64::MAX, |length| offset.saturating_add(length));
-    loop {
-        let length = WINDOW.min(end - offset);
-        let request = ReadFileRequest {
-            scope: cx.scope(),
-            rev,
-            path: path.clone(),
-            offset,
-            length: Some(length),
-            sparse: false,
-        };
-        cx.stream(request, |mut part| {
-            end = end.min(part.size);
-            (whole.commit, whole.size) = (part.commit.clone(), part.size);
-            if !cx.json {
-                return cx.print_with(&part, |out| out.content(&part.data));
-            }
-            if end.saturating_sub(args.offset) > WINDOW {
-                let message = format!("--json prints at most {} of a file", size(WINDOW));
-                return Err(Failure::usage(message, "leave out --json, or give --length"));
-            }
-            whole.data.append(&mut part.data);
-            whole.warnings.append(&mut part.warnings);
-            Ok(())
-        })?;
-        offset += length;
-        if offset >= end {
-            return cx.print_with(&whole, |_| Ok(()));
+    let Args { offset, length, .. } = args;
+    let mut whole = ReadFileReply { offset, ..ReadFileReply::default() };
+    let request = ReadFileRequest { scope: cx.scope(), rev, path, offset, length, sparse: false };
+    cx.stream(request, |mut part| {
+        if !cx.json {
+            return cx.print_with(&part, |out| out.content(&part.data));
         }
-        // The branch may move between two windows.
-        rev = whole.commit.clone();
-    }
+        if part.size.saturating_sub(offset).min(length.unwrap_or(u64::MAX)) > MAX_JSON_BYTES {
+            let message = format!("--json prints at most {} of a file", size(MAX_JSON_BYTES));
+            return Err(Failure::usage(message, "leave out --json, or give --length"));
+        }
+        (whole.commit, whole.size) = (part.commit, part.size);
+        whole.data.append(&mut part.data);
+        whole.warnings.append(&mut part.warnings);
+        Ok(())
+    })?;
+    cx.print_with(&whole, |_| Ok(()))
 }

@@ -77,7 +77,7 @@ pub struct Args {
     /// The commit that the upper was mounted on
     #[arg(long, value_name = "REV", help_heading = "Overlays", requires = "upper", value_parser = parse::revision)]
     base: Option<String>,
-    /// How the upper marks deletions [default: kernel]
+    /// How the upper marks deletions [default: as it was mounted]
     #[arg(long, help_heading = "Overlays", requires = "upper")]
     dialect: Option<DialectArg>,
     /// Store owners as a container with this mapping sees them
@@ -162,7 +162,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
 fn source(cx: &Context, args: &Args) -> Result<Option<Source>> {
     Ok(Some(if let Some(upper) = &args.upper {
         let dialect = match args.dialect {
-            None | Some(DialectArg::Kernel) => Dialect::Kernel,
+            None => Dialect::Unspecified,
+            Some(DialectArg::Kernel) => Dialect::Kernel,
             Some(DialectArg::Userxattr) => Dialect::Userxattr,
             Some(DialectArg::FuseOverlayfs) => Dialect::FuseOverlayfs,
             Some(DialectArg::Oci) => Dialect::Oci,

@@ -15,16 +15,18 @@ use crate::text::{Text, count, short};
 /// Commit a tar, an OCI layer or a container image, or take in a bundle
 ///
 /// The format is told from the contents; a tar may be plain, gzip or zstd. An image, as an OCI
-/// layout or from `docker save`, becomes a commit for each layer. The repo is made if it is new.
+/// layout, from `docker save` or from a registry, becomes a commit for each layer. The repo is made
+/// if it is new.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   sbx import rootfs.tar.gz --repo box
+  sbx import python:3.12 --repo python
   docker save python:3 | sbx import - --repo python
   sbx import layer.tar --base golden
   sbx import history.bundle --repo box")]
 pub struct Args {
-    /// The file, an image's directory, or - for stdin
+    /// The file, an image's directory, - for stdin, or NAME:TAG or NAME@DIGEST in a registry
     file: PathBuf,
     /// Take the file as this, whatever it holds
     #[arg(long, value_enum)]
@@ -32,7 +34,7 @@ pub struct Args {
     /// Lay the file over this commit, as an OCI layer
     #[arg(long, value_name = "REV", value_parser = parse::revision)]
     base: Option<String>,
-    /// Which image, if the archive has several
+    /// Which image of several: a name, a digest, or a platform such as linux/arm64
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
     /// Describe the commit
@@ -68,9 +70,14 @@ pub fn run(cx: &Context, args: Args) -> Result {
         Some(Format::Bundle) => ArchiveFormat::Bundle,
     };
     let copy = Spooled::if_a_stream(cx, &args.file)?;
+    let path = cx.absolute(copy.as_ref().map_or(&args.file, |copy| &copy.0))?;
+    // A bare name stays a file's, so that a slip in one is not sent to a registry.
+    let reference = args.file.to_str().filter(|name| name.contains(':') && !path.exists());
     let reply = cx.call(ImportRequest {
         scope: cx.scope(),
-        file: cx.host_path(copy.as_ref().map_or(&args.file, |copy| &copy.0))?,
+        file: cx.optional_host_path(reference.is_none().then_some(&path))?,
+        reference: reference.unwrap_or_default().to_owned(),
+        docker_config: cx.optional_host_path(reference.and_then(|_| parse::docker_config()))?,
         format: format.into(),
         base: args.base.unwrap_or_default(),
         image: args.image.unwrap_or_default(),

@@ -17,16 +17,17 @@ Examples:
   sbx log -n 5
   sbx log --all --graph
   sbx log --where verdict=pass --since '2h ago'
-  sbx log -- src/main.py")]
+  sbx log --where 'exit!=0' main..try/1
+  sbx log -- src/main.py '*.toml'")]
 pub struct Args {
-    /// Where to start [default: HEAD, or the branch]
+    /// Where to start, or A..B for what B has and A lacks [default: HEAD, or the branch]
     #[arg(conflicts_with_all = ["all", "saved"], value_parser = parse::revision)]
     rev: Option<String>,
     /// List at most N commits
     #[arg(short = 'n', long, value_name = "N")]
     max_count: Option<u32>,
     /// Draw how the commits descend from one another
-    #[arg(long, conflicts_with_all = ["filter", "author", "paths", "saved"])]
+    #[arg(long, conflicts_with_all = ["filter", "author", "grep", "paths", "saved"])]
     graph: bool,
     /// Changes nothing; it is here for those who are used to git
     #[arg(long = "oneline", hide = true)]
@@ -37,16 +38,22 @@ pub struct Args {
     /// List safety commits, which hold work that was unsaved at a rollback
     #[arg(long, conflicts_with = "all")]
     saved: bool,
-    /// Only commits with this metadata or annotation
-    #[arg(long = "where", value_name = "K=V", value_parser = parse::pair)]
-    filter: Vec<(String, String)>,
-    /// Only commits from TIME on, such as "2h ago" or "2026-12-25 14:00"
+    /// Only commits with such metadata or annotations: K=V, K!=V, K~=TEXT, K<N, K<=N, K>N or K>=N
+    #[arg(long = "where", value_name = "CONDITION")]
+    filter: Vec<String>,
+    /// Only commits from TIME on, such as "2h ago", "14:00" or "2026-12-25 14:00"
     #[arg(long, value_name = "TIME", value_parser = parse::time)]
     since: Option<String>,
+    /// Only commits up to TIME
+    #[arg(long, value_name = "TIME", value_parser = parse::time)]
+    until: Option<String>,
+    /// Only commits whose message contains TEXT, in any case
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    grep: Option<String>,
     /// Only commits whose author contains TEXT
     #[arg(long, value_name = "TEXT")]
     author: Option<String>,
-    /// Only commits that changed one of these paths
+    /// Only commits that changed one of these paths, which may have wildcards
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -55,9 +62,11 @@ pub fn run(cx: &Context, args: Args) -> Result {
     let request = LogRequest {
         scope: cx.scope(),
         rev: args.rev.unwrap_or_default(),
-        r#where: args.filter.into_iter().collect(),
+        conditions: args.filter,
         paths: args.paths.into_iter().map(bytes).collect(),
         since: args.since.unwrap_or_default(),
+        until: args.until.unwrap_or_default(),
+        grep: args.grep.unwrap_or_default(),
         author: args.author.unwrap_or_default(),
         saved: args.saved,
         all: args.all,

@@ -43,6 +43,12 @@ fn filters_agree_with_a_model_whatever_the_cache_holds() {
         check("--author gent", &|step| step.author == "agent-7");
         check("--where turn=3", &|step| step.turn == 3);
         check("--where turn=99", &|_| false);
+        check("--where turn!=3 --where turn>=2 --where turn<6", &|step| {
+            [2, 4, 5].contains(&step.turn)
+        });
+        check("--where turn=3 --where turn=4", &|_| false);
+        check("-- a/*2", &|step| step.path == "a/2" || step.path == "a/b/2");
+        check("-- *b/[13]", &|step| step.path == "a/b/1" || step.path == "a/b/3");
         check("-- a", &|step| step.path.starts_with("a/"));
         check("-- wide/2 1", &|step| step.path == "wide/2" || step.path == "1");
         check("-- bulk/7", &|step| step.id == steps[89].id);
@@ -85,4 +91,56 @@ fn a_head_kept_elsewhere_is_found_again() {
     ws.sbx("tag later").ok();
     ws.sbx("verify --op").arg(log["head"].as_str().unwrap()).ok();
     ws.sbx("verify --op").arg("7".repeat(64)).fails(exit::DAMAGED);
+}
+
+#[test]
+fn a_filter_that_is_not_understood_is_an_error() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.commit("only");
+    for filter in
+        ["--where a", "--where a>b", "-- :!a", "-- *.{a,b}", "main...main", "--until never"]
+    {
+        ws.sbx(&format!("log {filter}")).fails(exit::USAGE);
+    }
+}
+
+#[test]
+fn ranges_times_and_messages_select_as_in_git() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    let base = ws.commit("Base");
+    ws.sh("sbx fork --to ../side; cd ../side; touch theirs; sbx commit -m 'Their fix'");
+    let theirs = env.dir("side").sbx("show -q").line();
+    ws.write("ours", "");
+    let ours = ws.commit("Our FIX");
+    ws.sbx(&format!("merge {theirs} -m Join")).ok();
+    let merge = ws.sbx("show -q").line();
+    let time =
+        ws.sbx(&format!("show {theirs}")).json()["commit"]["time"].as_str().unwrap().to_owned();
+    for (filter, expected) in [
+        (format!("{theirs}.."), vec![&merge, &ours]),
+        (format!("{ours}..main"), vec![&merge, &theirs]),
+        (format!("main..{theirs}"), vec![]),
+        ("--grep fix".into(), vec![&ours, &theirs]),
+        (format!("--until {time}"), vec![&theirs, &base]),
+    ] {
+        assert_eq!(
+            Vec::from_iter(ws.sbx(&format!("log -q {filter}")).ok().lines()),
+            expected,
+            "{filter}"
+        );
+    }
+    assert_eq!(ws.sbx("log -q --since").arg("yesterday 9:30").ok().lines().count(), 4);
+    assert_eq!(ws.sbx("log -q --until").arg("yesterday 9:30").ok(), "");
+}
+
+#[test]
+fn pages_that_large_commits_fill_early_leave_none_out() {
+    let env = TestEnv::new();
+    let (ws, value) = (env.workspace("ws"), "x".repeat(100_000));
+    let meta = String::from_iter((0..8).map(|key| format!(" --meta {key}={value}")));
+    let mut ids = Vec::from_iter((0..7).map(|_| ws.sbx(&format!("commit -q{meta}")).line()));
+    ids.reverse();
+    assert_eq!(Vec::from_iter(ws.sbx("log -q").ok().lines()), ids);
 }

@@ -202,6 +202,61 @@ mod root {
         assert_eq!(mount.sbx("cat HEAD:b").ok(), "new\n");
     }
 
+    #[test]
+    #[ignore = "needs root"]
+    fn an_upper_with_an_index_is_refused_once_a_hard_link_was_touched() {
+        let env = TestEnv::new();
+        env.sh("mkdir lower; echo old | tee lower/{a,other}; ln lower/a lower/b");
+        let mount = Mount::overlay(&env, "mnt", &["lower"], "upper", "index=on");
+        mount.sh("echo new >other");
+        merged(&env, "--lower lower").snapshot().assert_eq(&mount.snapshot());
+        let refused =
+            || env.sbx("commit --repo r --upper upper --lower lower").fails(exit::REFUSED);
+        mount.sh("echo new >a");
+        assert_contains(&refused(), "index=on");
+        mount.sh("rm a");
+        drop(mount);
+        assert_contains(&refused(), "index=on");
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_kernel_mount_tells_its_dialect_also_afterwards() {
+        for (options, other) in [(PLAIN, "userxattr"), ("userxattr,index=off", "kernel")] {
+            let env = TestEnv::new();
+            env.sh("mkdir -p lower/d; touch lower/{f,d/old}");
+            let mount = Mount::overlay(&env, "mnt", &["lower"], "upper", options);
+            mount.sh("echo new >f; rm -r d; mkdir d; touch .wh.f");
+            let (expected, mut mount) = (mount.snapshot(), Some(mount));
+            for _mounted in [true, false] {
+                let wrong =
+                    format!("commit --repo r --upper upper --lower lower --dialect {other}");
+                assert_contains(&env.sbx(&wrong).fails(exit::REFUSED), "--dialect");
+                merged(&env, "--lower lower").snapshot().assert_eq(&expected);
+                drop(mount.take());
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn markers_of_a_dialect_that_nobody_named_are_refused() {
+        for (dialect, markers) in [
+            ("userxattr", "setfattr -n user.overlay.opaque -v y d"),
+            ("fuse-overlayfs", "setfattr -n user.fuseoverlayfs.opaque -v y d"),
+            ("fuse-overlayfs", "setfattr -n user.containers.override_stat -v 1:2:0700 d/new"),
+            ("oci", "touch d/.wh.old"),
+            ("oci", "touch ../lower/.wh.deeper"),
+        ] {
+            let env = TestEnv::new();
+            layers(&env, markers);
+            let refusal =
+                env.sbx("commit --repo r --upper upper --lower lower").fails(exit::REFUSED);
+            assert_contains(&refusal, &format!("--dialect {dialect}"));
+            assert!(merged(&env, "--lower lower --dialect kernel").has("d/old"));
+        }
+    }
+
     /// Edits through real mounts. The first upper then serves as a second lower.
     fn match_the_mount(dialect: &str, edits: &[Edit], mount: fn(&Dir, &[&str], &str) -> Mount) {
         for seed in seeds(3) {

@@ -174,3 +174,18 @@ fn a_blob_that_fails_its_digest_imports_nothing() {
     assert_contains(&env.sbx("import plain --repo r").fails(exit::FAILED), "commit --dir");
     assert_eq!(env.sbx("repo list -q").ok(), "");
 }
+
+#[test]
+fn a_layout_is_an_image_whatever_comes_with_it() {
+    let env = TestEnv::new();
+    write_awkward_layers(&env);
+    build_image(&env, &["lower.tar"]);
+    env.sh("mkdir -p image/{ingest,many}; touch image/many/{1..300}; cd image
+            tar -cf ../few.tar ingest oci-layout blobs index.json
+            tar -czf ../many.tgz many index.json blobs oci-layout");
+    for file in ["few.tar", "many.tgz"] {
+        env.sbx(&format!("import {file} --repo {file}")).ok();
+        assert_eq!(env.sbx(&format!("cat main:one --repo {file}")).ok(), "linked");
+        assert_eq!(env.sbx(&format!("log -q --repo {file}")).ok().lines().count(), 1);
+    }
+}

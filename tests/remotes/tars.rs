@@ -1,6 +1,7 @@
 //! Tar, checked against GNU tar in both directions.
 
 use std::fs;
+use std::io::Read;
 
 use tar::{Builder, EntryType, Header};
 
@@ -205,4 +206,40 @@ mod root {
         out.sh(&format!("sbx export main --repo r -o - | tar {XATTRS} -xp"));
         out.snapshot().assert_eq(&source.snapshot());
     }
+}
+
+#[test]
+fn an_extended_header_may_have_the_type_that_solaris_gives_it() {
+    let env = TestEnv::new();
+    let mut builder = Builder::new(Vec::new());
+    let (mut header, record) = (Header::new_ustar(), "16 path=renamed\n");
+    header.set_entry_type(EntryType::new(b'X'));
+    header.set_size(record.len() as u64);
+    builder.append_data(&mut header, "extended", record.as_bytes()).unwrap();
+    env.write(
+        "x.tar",
+        [builder.get_ref(), &crafted(&[("f", EntryType::Regular, "text")])[..]].concat(),
+    );
+    assert_eq!(imported(&env, "x.tar").read("renamed"), "text");
+}
+
+#[test]
+fn an_export_waits_for_its_reader_and_keeps_nobody_else_waiting() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.write("big", crate::common::noise(0, 48 * MIB));
+    ws.commit("big");
+    ws.sbx("export -o ../whole.tar").ok();
+    let export = ws.sbx("export main -o -").env("TMPDIR", env.mkdir("tmp").path());
+    let mut export = export.into_command().spawn().unwrap();
+    let mut bytes = vec![0; 10];
+    export.stdout.as_mut().unwrap().read_exact(&mut bytes).unwrap();
+
+    ws.sh("rm big; sbx commit; sbx gc");
+    let open = fs::read_dir(format!("/proc/{}/fd", export.id())).unwrap().flatten();
+    let mut open = open.filter_map(|fd| fs::read_link(fd.path()).ok());
+    assert_eq!(open.find(|file| file.starts_with(env.path())), None);
+    let output = export.wait_with_output().unwrap();
+    bytes.extend(output.stdout);
+    assert!(output.status.success() && bytes == fs::read(env.join("whole.tar")).unwrap());
 }

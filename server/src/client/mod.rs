@@ -2,7 +2,6 @@
 
 mod forward;
 mod launch;
-mod spool;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,6 +16,7 @@ use sbx_proto::Progress;
 use self::forward::Connection;
 use self::launch::Launched;
 use crate::call::{self, Call};
+use crate::grant::Need;
 use crate::rpc::{self, Sink};
 use crate::service::{Host, NEEDS_SERVER, SHUTTING_DOWN, Service};
 use crate::{Error, ErrorKind, Result, StreamOut, Unary};
@@ -25,6 +25,11 @@ use crate::{Error, ErrorKind, Result, StreamOut, Unary};
 const QUIET_PERIOD: Duration = Duration::from_millis(300);
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+
+/// The most that a call in this process keeps for its reader. A longer answer comes from a server.
+const MAX_HELD_BYTES: usize = 16 << 20;
+/// How many replies a stream is ahead of its reader.
+const REPLIES_AHEAD: usize = 4;
 
 type Observer = dyn Fn(&Progress) + Send + Sync;
 
@@ -50,6 +55,13 @@ impl Client {
         self.observer = Some(Box::new(observer));
     }
 
+    /// The instant that `text` names in this process's zone, if the zone can matter.
+    pub fn pin_time(text: &str) -> Option<String> {
+        let is_relative = text.trim_end().to_lowercase().ends_with("ago") || text.trim() == "now";
+        let time = sbx_store::history::parse_time(text).ok().filter(|_| !is_relative)?;
+        Some(jiff::Timestamp::new(time.seconds, time.nanos as i32).ok()?.to_string())
+    }
+
     pub fn call<R: Unary>(&self, request: R) -> Result<R::Reply> {
         let mut reply = None;
         self.exchange(R::PATH, rpc::encode(&request), self.observer.as_deref(), &mut |bytes| {
@@ -59,22 +71,25 @@ impl Client {
         rpc::decode(reply.ok_or_else(|| Error::failed("the server sent no reply"))?)
     }
 
-    /// Hands each reply to `each`, which may block for as long as it likes: what it is not ready
-    /// for is put aside, so that the call ends and the store is free for others.
+    /// Hands each reply to `each`, which may block for as long as it likes: the call waits for it,
+    /// and the store stays free for others.
     pub fn stream<R: StreamOut, E: From<Error>>(
         &self,
         request: R,
         mut each: impl FnMut(R::Reply) -> Result<(), E>,
     ) -> Result<(), E> {
         let request = rpc::encode(&request);
-        let (mut writer, reader) = spool::new();
+        let (sender, replies) = mpsc::sync_channel(REPLIES_AHEAD);
         thread::scope(|scope| {
             // A bar would be drawn over the replies that are being printed.
             let call = scope.spawn(move || {
-                self.exchange(R::PATH, request, None, &mut |bytes| writer.push(bytes))
+                let unread = |_| Error::new(ErrorKind::Cancelled, "nobody reads the output");
+                self.exchange(R::PATH, request, None, &mut |bytes| {
+                    sender.send(bytes).map_err(unread)
+                })
             });
-            for bytes in reader {
-                each(rpc::decode(bytes?)?)?;
+            for bytes in replies {
+                each(rpc::decode(bytes)?)?;
             }
             Ok(call.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
         })
@@ -128,6 +143,9 @@ impl Client {
     }
 }
 
+/// No other command can use the store meanwhile, so a call that only reads never waits for `sink`:
+/// its replies are handed over once the store is closed. If they are too many to hold, none is, and
+/// the call is left to a server, which can wait for one reader while it serves others.
 fn in_process(
     service: Arc<Service>,
     path: &str,
@@ -142,7 +160,7 @@ fn in_process(
         .ok_or_else(|| Error::new(ErrorKind::Unsupported, format!("no method {path}")))?;
     let call = &Call::owner(&call::user_name(Uid::effective()));
     thread::scope(|scope| {
-        let (_running, ended) = mpsc::channel::<()>();
+        let (running, ended) = mpsc::channel::<()>();
         if let Some(observer) = observer {
             scope.spawn(move || {
                 let mut wait = QUIET_PERIOD;
@@ -152,9 +170,24 @@ fn in_process(
                 }
             });
         }
-        let result = service.run(method, call, &mut iter::once(Ok(request)), sink);
+        let (mut held, mut held_bytes, mut is_too_long) = (Vec::new(), 0, false);
+        let result = service.run(method, call, &mut iter::once(Ok(request)), &mut |bytes| {
+            if method.need != Need::Read {
+                return sink(bytes);
+            }
+            is_too_long = held_bytes > MAX_HELD_BYTES;
+            if is_too_long {
+                return service.require_server();
+            }
+            held_bytes += bytes.len();
+            held.push(bytes);
+            Ok(())
+        });
+        if is_too_long {
+            service.require_server()?;
+        }
         // The observer may be blocked on a stopped terminal, and must not keep the store.
-        drop(service);
-        result
+        drop((service, running));
+        held.into_iter().try_for_each(sink).and(result)
     })
 }

@@ -131,10 +131,11 @@ fn overlay<'a>(
         _ => return Err(Error::invalid("an overlay needs either lowers or a base")),
     };
     let dialect = match source.dialect.try_into() {
-        Ok(proto::Dialect::Unspecified | proto::Dialect::Kernel) => Dialect::Kernel,
-        Ok(proto::Dialect::Userxattr) => Dialect::Userxattr,
-        Ok(proto::Dialect::FuseOverlayfs) => Dialect::FuseOverlayfs,
-        Ok(proto::Dialect::Oci) => Dialect::Oci,
+        Ok(proto::Dialect::Unspecified) => None,
+        Ok(proto::Dialect::Kernel) => Some(Dialect::Kernel),
+        Ok(proto::Dialect::Userxattr) => Some(Dialect::Userxattr),
+        Ok(proto::Dialect::FuseOverlayfs) => Some(Dialect::FuseOverlayfs),
+        Ok(proto::Dialect::Oci) => Some(Dialect::Oci),
         Err(_) => {
             return Err(Error::invalid(format!("unknown dialect {}", source.dialect)));
         }

@@ -7,6 +7,7 @@ use sbx_proto::{
     ResolveRequest, ShowReply, ShowRequest,
 };
 use sbx_store::Store;
+use sbx_store::content::PathFilter;
 use sbx_store::history::{Context, RefKind, parse_time};
 use sbx_store::objects::{Commit, CommitId};
 use sbx_work::relocate::HOME_KEY;
@@ -22,26 +23,27 @@ use crate::service::Service;
 
 pub(super) fn log(service: &Service, call: &Call, request: LogRequest) -> Result<LogReply> {
     let context = place::context(service, call, &request.scope)?;
-    let mut query = query(&context, &request)?;
-    loop {
-        let found = verbs::log(&service.store, &call.task, &context, &query)?;
-        let describer = Describer::new(&service.store, &found.repo)?;
-        let mut page = Page::new(request.page_size, "")?;
-        for (id, commit) in &found.commits {
-            if !page.is_full() {
-                page.push(&[], describer.commit(*id, commit)?);
-            }
-        }
-        if page.items.len() == found.commits.len() {
-            return Ok(LogReply {
-                commits: page.items,
-                next_page_token: found.next.unwrap_or_default(),
-                ..LogReply::default()
-            });
-        }
-        // Long messages filled the page early, and only the store knows where the next one starts.
-        query.limit = page.items.len();
+    let query = query(&context, &request)?;
+    let mut found = verbs::log(&service.store, &call.task, &context, &query)?;
+    let repo = found.repo.clone();
+    let describer = Describer::new(&service.store, &repo)?;
+    let mut page = Page::new(request.page_size, "")?;
+    while !page.is_full()
+        && let Some((id, commit)) = found.next_commit()?
+    {
+        page.push(&[], describer.commit(id, &commit)?);
     }
+    Ok(LogReply {
+        commits: page.items,
+        next_page_token: found.next_page().unwrap_or_default(),
+        ..LogReply::default()
+    })
+}
+
+/// The paths after `--`.
+pub(super) fn path_filter(context: &Context, typed: &[Vec<u8>]) -> Result<PathFilter> {
+    let paths = typed.iter().map(|path| context.tree_path(path)).collect::<Result<_, _>>()?;
+    Ok(PathFilter::new(&context.subdir, paths)?)
 }
 
 fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
@@ -50,14 +52,12 @@ fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
         all: request.all,
         saved: request.saved,
         labels: request.r#where.clone(),
-        paths: request
-            .paths
-            .iter()
-            .map(|path| context.tree_path(path))
-            .collect::<Result<_, _>>()?,
+        conditions: request.conditions.clone(),
+        paths: path_filter(context, &request.paths)?,
         since: given(&request.since).map(parse_time).transpose()?,
+        until: given(&request.until).map(parse_time).transpose()?,
         author: given(&request.author).map(str::to_owned),
-        limit: crate::paging::size(request.page_size),
+        text: given(&request.grep).map(str::to_owned),
         page: given(&request.page_token).map(str::to_owned),
     })
 }

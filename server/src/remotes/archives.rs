@@ -11,19 +11,21 @@ use sbx_proto::{
     ImportStreamRequest,
 };
 use sbx_store::IoContext;
-use sbx_sync::archive;
-use sbx_sync::archive::{Compression, Export, Format, ImportOptions};
+use sbx_store::history::Context;
+use sbx_sync::archive::{Compression, Export, Format, ImportOptions, Imported};
+use sbx_sync::{archive, registry};
 use sbx_work::verbs::CommitOptions;
 
 use super::is_behind;
 use crate::call::Call;
 use crate::error::Relay;
+use crate::grant::Need;
 use crate::handlers::place::{self, given};
+use crate::paging::PIECE_BYTES;
 use crate::rpc::{Sink, Source};
 use crate::service::Service;
 use crate::{Error, Result};
 
-const PIECE_BYTES: usize = 1 << 20;
 const MAX_STREAMED_BYTES: u64 = 1 << 40;
 
 const FORMATS: [(ArchiveFormat, Format); 4] = [
@@ -68,7 +70,7 @@ pub(super) fn export(
     };
     let exported = match output {
         Some(output) => {
-            call.require(crate::grant::Need::Write)?;
+            call.require(Need::Write)?;
             archive::export_to_file(&service.store, &call.task, &context, export, &output)?
         }
         None => {
@@ -108,8 +110,20 @@ pub(super) fn import(
     call: &Call,
     request: ImportRequest,
 ) -> Result<ImportReply> {
+    if let Some(reference) = given(&request.reference) {
+        // It reaches any host that it is told to, and runs the login helpers that a file names.
+        call.require(Need::Owner)?;
+        if !request.file.is_empty() {
+            return Err(Error::invalid("give either a file or a reference"));
+        }
+        let source =
+            registry::Source::new(reference, call.optional_host_path(&request.docker_config)?)?;
+        return import_with(service, call, request, |context, options| {
+            Ok(registry::pull(&service.store, &call.task, context, &source, options)?)
+        });
+    }
     let path = call.host_path(&request.file)?;
-    import_from(service, call, request, || open(&path))
+    import_file(service, call, request, || open(&path))
 }
 
 /// Never waits for a pipe's writer.
@@ -133,7 +147,7 @@ pub(super) fn import_stream(
     let Some(Part::Header(request)) = next()? else {
         return Err(Error::invalid("the stream must start with a header"));
     };
-    import_from(service, call, request, || {
+    import_file(service, call, request, || {
         let (mut file, mut bytes) = (service.store.spool()?, 0);
         loop {
             match next()? {
@@ -158,11 +172,22 @@ pub(super) fn import_stream(
     })
 }
 
-fn import_from(
+fn import_file(
     service: &Service,
     call: &Call,
     request: ImportRequest,
     file: impl FnOnce() -> Result<File>,
+) -> Result<ImportReply> {
+    import_with(service, call, request, |context, options| {
+        Ok(archive::import(&service.store, &call.task, context, file()?, options)?)
+    })
+}
+
+fn import_with(
+    service: &Service,
+    call: &Call,
+    request: ImportRequest,
+    import: impl FnOnce(&Context, ImportOptions) -> Result<Imported>,
 ) -> Result<ImportReply> {
     let context = place::context(service, call, &request.scope)?;
     let repo = context.repo()?.to_owned();
@@ -180,8 +205,9 @@ fn import_from(
             parent: parent.as_ref().map(|parent| parent.id),
             ..CommitOptions::default()
         },
+        ..ImportOptions::default()
     };
-    let imported = archive::import(&service.store, &call.task, &context, file()?, options)?;
+    let imported = import(&context, options)?;
     let format = FORMATS.iter().find(|(_, format)| *format == imported.format);
     Ok(ImportReply {
         id: imported.id.to_string(),

@@ -77,6 +77,41 @@ impl<'a> TreeEditor<'a> {
         })
     }
 
+    /// Where the directory `path` is or would be, following up to `symlinks` inside the tree. If
+    /// something else is in the way: its path, and what it is.
+    pub fn resolve_dir(
+        &mut self,
+        path: &[u8],
+        mut symlinks: usize,
+    ) -> Result<Result<BString, (BString, Body)>> {
+        let mut ahead = Vec::from_iter(path::names(path).rev().map(BString::from));
+        // The names behind, each with its directory if that exists.
+        let (mut names, mut dirs) = (Vec::new(), Vec::new());
+        while let Some(name) = ahead.pop() {
+            let parent = dirs.last().copied().unwrap_or(Some(0));
+            match parent.and_then(|parent: usize| self.open[parent].children.get(&name)) {
+                _ if name == "." => {}
+                _ if name == ".." => drop((names.pop(), dirs.pop())),
+                None | Some(Child::Open(_) | Child::Stored(_, Body::Dir(_))) => {
+                    dirs.push(parent.map_or(Ok(None), |parent| self.step(parent, &name, false))?);
+                    names.push(name);
+                }
+                Some(Child::Stored(_, Body::Symlink(target))) if symlinks > 0 => {
+                    symlinks -= 1;
+                    if target.starts_with(b"/") {
+                        (names, dirs) = Default::default();
+                    }
+                    ahead.extend(path::names(target).rev().map(BString::from));
+                }
+                Some(Child::Stored(_, body)) => {
+                    names.push(name);
+                    return Ok(Err((bstr::join("/", names).into(), body.clone())));
+                }
+            }
+        }
+        Ok(Ok(bstr::join("/", names).into()))
+    }
+
     /// Makes these paths share an inode, and leave the groups that they were in. A path that ends
     /// up missing, or unlike the others, drops out.
     pub fn link(&mut self, group: Group) {

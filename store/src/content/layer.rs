@@ -1,5 +1,7 @@
 //! An overlay's merged tree: a layer, stored as it lies on disk, applied to the tree below it.
 
+use std::fmt;
+
 use bstr::{BString, ByteSlice};
 use parking_lot::Mutex;
 use rayon::prelude::*;
@@ -30,8 +32,20 @@ pub enum Dialect {
     Oci,
 }
 
+impl fmt::Display for Dialect {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Kernel => "kernel",
+            Self::Userxattr => "userxattr",
+            Self::FuseOverlayfs => "fuse-overlayfs",
+            Self::Oci => "oci",
+        })
+    }
+}
+
 impl Dialect {
-    fn prefixes(self) -> &'static [&'static [u8]] {
+    /// What the names of its own xattrs start with.
+    pub fn prefixes(self) -> &'static [&'static [u8]] {
         match self {
             Self::Kernel => &[b"trusted.overlay."],
             Self::Userxattr => &[b"user.overlay."],
@@ -43,6 +57,12 @@ impl Dialect {
             ],
             Self::Oci => &[],
         }
+    }
+
+    /// Whether the entry's name or one of its xattrs means something in this dialect.
+    pub fn marks(self, entry: &Entry) -> bool {
+        (self.has_marker_files() && entry.name.starts_with(WHITEOUT_PREFIX))
+            || self.visible(&entry.meta) != entry.meta
     }
 
     fn has_marker_files(self) -> bool {

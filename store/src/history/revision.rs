@@ -23,21 +23,25 @@ pub struct Resolved {
     pub branch: Option<String>,
 }
 
-/// `2h ago`, `yesterday`, RFC 3339, or a date and time in this host's zone.
+/// `2h ago`, `yesterday`, `14:00`, `yesterday 14:00`, RFC 3339, or a date and time in this host's zone.
 pub fn parse_time(text: &str) -> Result<Timestamp> {
-    let trimmed = text.trim();
-    let ago = |span: Span| Some(ZonedDateTime::now().checked_sub(span.abs()).ok()?.timestamp());
-    let local = || {
-        Some(
-            trimmed
-                .parse::<civil::DateTime>()
-                .ok()?
-                .to_zoned_datetime(TimeZone::system())
-                .ok()?
-                .timestamp(),
-        )
+    let (trimmed, lower) = (text.trim(), text.trim().to_lowercase());
+    let before = |span: Span| ZonedDateTime::now().checked_sub(span.abs()).ok();
+    let on_day = |days_ago: i64, clock: &str| {
+        let clock = Some(clock.trim()).filter(|clock| clock.contains(':'))?;
+        let clock = format!("{}{clock}", if clock.find(':') == Some(1) { "0" } else { "" });
+        Some(before(Span::new().days(days_ago))?.date().to_datetime(clock.parse().ok()?))
     };
-    let time = match trimmed.to_lowercase().as_str() {
+    let local = || {
+        let time = match lower.split_once(' ').unwrap_or((&lower, "0:00")) {
+            ("today", clock) => on_day(0, clock),
+            ("yesterday", clock) => on_day(1, clock),
+            _ => trimmed.parse::<civil::DateTime>().ok().or_else(|| on_day(0, trimmed)),
+        };
+        Some(time?.to_zoned_datetime(TimeZone::system()).ok()?.timestamp())
+    };
+    let ago = |span| Some(before(span)?.timestamp());
+    let time = match lower.as_str() {
         "now" => Some(jiff::Timestamp::now()),
         "yesterday" => ago(Span::new().days(1)),
         lower => trimmed
@@ -47,7 +51,7 @@ pub fn parse_time(text: &str) -> Result<Timestamp> {
             .or_else(|| ago(lower.replace(".ago", " ago").parse().ok()?)),
     };
     time.map(Timestamp::from).ok_or_else(|| {
-        Error::invalid("time", text, "give one such as `2h ago` or `2026-12-25 14:00`")
+        Error::invalid("time", text, "give one such as `2h ago`, `14:00` or `2026-12-25 14:00`")
     })
 }
 

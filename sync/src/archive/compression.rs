@@ -1,8 +1,9 @@
 //! Streams that may be compressed.
 
-use std::io::{self, BufReader, BufWriter, Cursor, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Cursor, Read, Write};
 use std::path::Path;
 
+use flate2::bufread::GzDecoder;
 use sbx_store::Result;
 
 use super::ArchiveError;
@@ -70,14 +71,78 @@ pub(super) fn decompressed<'a>(
         _ => Compression::None,
     };
     let input = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(start).chain(input));
-    let open = || -> io::Result<Box<dyn Read + Send + 'a>> {
-        Ok(match compression {
-            Compression::None => Box::new(input),
-            Compression::Gzip => {
-                Box::new(BufReader::new(flate2::bufread::MultiGzDecoder::new(input)))
+    Ok(match compression {
+        Compression::None => Box::new(input),
+        Compression::Gzip => {
+            Frames::reader(input, |it| Ok(GzDecoder::new(it)), GzDecoder::into_inner)?
+        }
+        Compression::Zstd => Frames::reader(
+            input,
+            |input| Ok(zstd::Decoder::with_buffer(input)?.single_frame()),
+            zstd::Decoder::into_inner,
+        )?,
+    })
+}
+
+/// Compressed frames in a row, and after them the zeros with which a tar program fills its last block.
+struct Frames<R, D> {
+    /// `None` at the end.
+    decoder: Option<D>,
+    start: fn(R) -> io::Result<D>,
+    finish: fn(D) -> R,
+}
+
+impl<'a, R: BufRead + 'a, D: Read + Send + 'a> Frames<R, D> {
+    fn reader(
+        input: R,
+        start: fn(R) -> io::Result<D>,
+        finish: fn(D) -> R,
+    ) -> Result<Box<dyn Read + Send + 'a>> {
+        let decoder = Some(start(input).map_err(ArchiveError::reading)?);
+        Ok(Box::new(BufReader::new(Self { decoder, start, finish })))
+    }
+}
+
+impl<R: BufRead, D: Read> Read for Frames<R, D> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(decoder) = self.decoder.as_mut().filter(|_| !buffer.is_empty()) {
+            if let len @ 1.. = decoder.read(buffer)? {
+                return Ok(len);
             }
-            Compression::Zstd => Box::new(BufReader::new(zstd::Decoder::with_buffer(input)?)),
-        })
-    };
-    open().map_err(ArchiveError::reading)
+            let Some(mut input) = self.decoder.take().map(self.finish) else { break };
+            while let ahead @ [0, ..] = input.fill_buf()? {
+                let zeros = ahead.iter().take_while(|byte| **byte == 0).count();
+                input.consume(zeros);
+            }
+            if !input.fill_buf()?.is_empty() {
+                self.decoder = Some((self.start)(input)?);
+            }
+        }
+        Ok(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_may_be_followed_by_zeros_and_by_nothing_else() {
+        for compression in [Compression::Gzip, Compression::Zstd] {
+            let mut frames = Vec::new();
+            for text in ["one ", "", "two"] {
+                let fill = |out: &mut dyn Write| {
+                    out.write_all(text.as_bytes()).map_err(ArchiveError::writing)
+                };
+                compression.write(&mut frames, fill).unwrap();
+            }
+            let read = |bytes: &[u8]| io::read_to_string(decompressed(bytes).unwrap()).ok();
+            for zeros in [0, 1, 2 * BUFFER_BYTES] {
+                let padded = [&frames[..], &vec![0; zeros]].concat();
+                assert_eq!(read(&padded).as_deref(), Some("one two"));
+                assert_eq!(read(&[&padded[..], b"garbage"].concat()), None);
+            }
+            assert_eq!(read(&frames[..frames.len() - 1]), None);
+        }
+    }
 }

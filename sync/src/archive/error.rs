@@ -4,7 +4,7 @@ use bstr::BString;
 use sbx_store::{Error, ErrorKind, Fault};
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum ArchiveError {
+pub(crate) enum ArchiveError {
     #[error("the archive is cut short")]
     Truncated,
     #[error("cannot read the archive: {0}")]
@@ -21,9 +21,13 @@ pub(super) enum ArchiveError {
     Entry { path: BString, reason: String },
     #[error("the image is malformed: {0}")]
     Image(String),
+    #[error("the archive is an OCI image layout")]
+    IsImage,
+    #[error("the image is for {0:?}, which this host does not run")]
+    OtherPlatform(String),
     #[error("the image's blob {0} does not match its digest")]
     Digest(String),
-    #[error("{}; it has: {}", if wanted.is_some() { "the archive has no such image" } else { "the archive has several images" }, names.join(", "))]
+    #[error("{}; the choices are: {}", if wanted.is_some() { "there is no such image" } else { "there are several images" }, names.join(", "))]
     WhichImage { wanted: Option<String>, names: Vec<String> },
 }
 
@@ -32,7 +36,7 @@ impl ArchiveError {
         Self::Entry { path: path.into(), reason: reason.to_string() }.into()
     }
 
-    pub(super) fn reading(error: io::Error) -> Error {
+    pub(crate) fn reading(error: io::Error) -> Error {
         match error.downcast::<Error>() {
             Ok(own) => own,
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Self::Truncated.into(),

@@ -15,10 +15,14 @@ use sbx_store::{Error, Result, Store, Task};
 
 use super::ArchiveError;
 use super::compression::decompressed;
+use super::image::{Blobs, Digest, Document, Layer, MAX_DOCUMENT_BYTES};
 use super::tar_reader::{BLOCK, TarReader, What, is_header};
 
 const MAX_FILES: usize = 100_000;
-const MAX_JSON_BYTES: usize = 16 << 20;
+/// How far an archive is searched for a first blob. A layout that starts with more than this is
+/// noticed only when it has been read as a tree.
+const GLANCE_MEMBERS: usize = 200;
+const GLANCE_BYTES: u64 = 8 << 20;
 const MAX_LINKS: usize = 8;
 
 /// Part of a file, read without moving the file's own position.
@@ -48,7 +52,11 @@ enum Member {
     Link(BString),
 }
 
-/// Whether an image's archive may have this at its top.
+/// What makes a tree an OCI layout, whatever else it holds.
+pub(super) const LAYOUT_PARTS: [&str; 3] = ["oci-layout", "index.json", BLOBS];
+const BLOBS: &str = "blobs/sha256";
+
+/// Whether a `docker save` archive may have this at its top.
 fn belongs(name: &[u8]) -> bool {
     let stem = name
         .strip_prefix(b"sha256:")
@@ -61,7 +69,7 @@ fn belongs(name: &[u8]) -> bool {
 }
 
 impl ImageFiles {
-    /// `None` for a tar that is no image. Unless it `must_be` one, the first stranger in it decides.
+    /// `None` for a tar that is no image. Unless it `must_be` one, only its start may be looked at.
     pub fn open(store: &Store, task: &Task, file: &File, must_be: bool) -> Result<Option<Self>> {
         let whole = || Section { file, range: 0..u64::MAX };
         let mut file = file.try_clone().map_err(ArchiveError::Read)?;
@@ -70,9 +78,13 @@ impl ImageFiles {
         }
         let (mut reader, mut members) =
             (TarReader::new(decompressed(whole())?, task, false), HashMap::new());
+        let (mut has_strangers, mut has_layout_blob) = (false, false);
         while let Some(member) = reader.next()? {
             let name = path::normalize(&member.path).unwrap_or(member.path);
-            if !must_be && !path::names(&name).next().is_none_or(belongs) {
+            has_strangers |= !path::names(&name).next().is_none_or(belongs);
+            has_layout_blob |= path::below(BLOBS.as_bytes(), &name).is_some();
+            let is_far = members.len() > GLANCE_MEMBERS || reader.data_range().end > GLANCE_BYTES;
+            if !must_be && has_strangers && !has_layout_blob && is_far {
                 return Ok(None);
             }
             let target = |target: &[u8]| path::normalize(target).unwrap_or_default();
@@ -95,9 +107,8 @@ impl ImageFiles {
         }
         let has = |name: &str| members.contains_key(name.as_bytes());
         let has_blob = members.keys().any(|name| name.len() > 64);
-        if !(must_be
-            || (has_blob && (has("manifest.json") || (has("oci-layout") && has("index.json")))))
-        {
+        let is_layout = has_layout_blob && has("oci-layout") && has("index.json");
+        if !(must_be || is_layout || (has_blob && has("manifest.json") && !has_strangers)) {
             return Ok(None);
         }
         let mut first = [0; BLOCK];
@@ -152,9 +163,24 @@ impl ImageFiles {
 
     pub fn small(&self, name: &str) -> Result<Vec<u8>> {
         let (mut section, mut bytes) = (self.require(name)?, Vec::new());
-        if section.range.end - section.range.start > MAX_JSON_BYTES as u64 {
-            return Err(Error::limit(format!("the size in bytes of {name:?}"), MAX_JSON_BYTES));
+        if section.range.end - section.range.start > MAX_DOCUMENT_BYTES as u64 {
+            return Err(Error::limit(format!("the size in bytes of {name:?}"), MAX_DOCUMENT_BYTES));
         }
         section.read_to_end(&mut bytes).map(|_| bytes).map_err(ArchiveError::reading)
+    }
+}
+
+fn blob_name(digest: &Digest) -> String {
+    format!("{BLOBS}/{}", digest.hex())
+}
+
+impl Blobs for ImageFiles {
+    fn document(&self, digest: &Digest, _: Document) -> Result<Vec<u8>> {
+        self.small(&blob_name(digest))
+    }
+
+    fn layer(&self, layer: &Layer) -> Result<Box<dyn Read + Send + '_>> {
+        let name = layer.saved_as.clone().unwrap_or_else(|| blob_name(&layer.digest));
+        Ok(Box::new(self.require(&name)?))
     }
 }

@@ -3,8 +3,10 @@
 mod compression;
 mod error;
 mod export;
-mod image;
+pub(crate) mod image;
+pub(crate) mod image_commits;
 mod image_files;
+pub(crate) mod image_index;
 mod import;
 mod pax;
 mod tar_reader;
@@ -12,8 +14,10 @@ mod tar_source;
 mod tar_writer;
 
 pub use compression::Compression;
-use error::ArchiveError;
+pub(crate) use error::ArchiveError;
 pub use export::{Export, Exported, export, export_to_file};
+use import::STAMP_KEY;
+pub(crate) use import::stamped_tip;
 pub use import::{ImportOptions, Imported, import};
 pub use tar_source::TarSource;
 pub use tar_writer::{write_layer, write_tar};

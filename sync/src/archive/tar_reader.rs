@@ -105,6 +105,8 @@ impl<'a> TarReader<'a> {
                 EntryType::GNULongName => Some("path"),
                 EntryType::GNULongLink => Some("linkpath"),
                 EntryType::XHeader | EntryType::XGlobalHeader => None,
+                // Solaris's name for an extended header.
+                _ if kind.as_byte() == b'X' => None,
                 _ if kind.as_byte() == b'V' => {
                     self.expect_data(size)?;
                     continue;

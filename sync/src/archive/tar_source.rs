@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 
-use bstr::{BString, ByteSlice};
+use bstr::BString;
 use sbx_store::content::{TreeEditor, blob, dir, links, path};
 use sbx_store::history::Held;
 use sbx_store::objects::{Body, Content, Meta, Tree};
@@ -13,6 +13,7 @@ use sbx_work::capture::{Capture, Captured, Goal};
 
 use super::ArchiveError;
 use super::compression::decompressed;
+use super::image_files::LAYOUT_PARTS;
 use super::tar_reader::{TarReader, What};
 
 pub(super) const WHITEOUT_PREFIX: &[u8] = b".wh.";
@@ -27,21 +28,22 @@ pub struct TarSource<R> {
     form: Form,
 }
 
-enum Form {
+pub(super) enum Form {
     Tree,
-    /// Over this commit, or else over the new commit's parent.
+    /// Fails with [`ArchiveError::IsImage`] on an OCI layout.
+    TreeUnlessImage,
+    /// An OCI layer, with whiteouts, over this commit or else over the new commit's parent.
     Layer(Option<Held>),
 }
 
 impl<R: Read + Send> TarSource<R> {
     /// The archive is the whole tree.
     pub fn new(input: R) -> Self {
-        Self { input, form: Form::Tree }
+        Self::of(input, Form::Tree)
     }
 
-    /// The archive is an OCI layer, with whiteouts, over `base` or else over the commit's parent.
-    pub(super) fn layer(input: R, base: Option<Held>) -> Self {
-        Self { input, form: Form::Layer(base) }
+    pub(super) fn of(input: R, form: Form) -> Self {
+        Self { input, form }
     }
 }
 
@@ -52,17 +54,26 @@ impl<R: Read + Send> Capture for TarSource<R> {
         writer.task().begin("reading", 0);
         let reader = TarReader::new(decompressed(&mut self.input)?, writer.task(), false);
         let tree = match (&self.form, &goal.parent) {
-            (Form::Tree, _) => Assembly::new(writer, None, false)?
+            (Form::Tree | Form::TreeUnlessImage, _) => Assembly::new(writer, None, false)?
                 .build(store_files(writer, reader, previous, false)?),
             (Form::Layer(Some(base)), _) => read_layer(writer, reader, Some(&base.tree)),
             (Form::Layer(None), Some(parent)) if !goal.reusable => Err(lacks_data(parent)),
             (Form::Layer(None), _) => read_layer(writer, reader, parent),
-        };
-        tree.map(Captured::from)
+        }?;
+        if matches!(self.form, Form::TreeUnlessImage) && is_layout(writer, &tree)? {
+            return Err(ArchiveError::IsImage.into());
+        }
+        Ok(tree.into())
     }
 }
 
-pub(super) fn lacks_data(base: &Held) -> Error {
+fn is_layout(writer: &Writer, tree: &Tree) -> Result<bool> {
+    LAYOUT_PARTS.iter().try_fold(true, |so_far, part| {
+        Ok(so_far && dir::lookup(writer, tree, part.as_bytes())?.is_some())
+    })
+}
+
+fn lacks_data(base: &Held) -> Error {
     Error::DamagedObject { id: base.id.0, reason: "it lacks data, so nothing can be laid over it" }
 }
 
@@ -222,32 +233,12 @@ impl<'a> Assembly<'a> {
     /// container runtimes do; a plain archive may not.
     fn place(&mut self, wanted: &[u8]) -> Result<BString> {
         let (parent, name) = path::split(wanted);
-        let mut ahead: Vec<BString> = path::names(parent).rev().map(BString::from).collect();
-        let (mut at, mut followed) = (BString::default(), 0);
-        while let Some(step) = ahead.pop() {
-            let next = match step.as_bytes() {
-                b"." => continue,
-                b".." => path::split(&at).0.into(),
-                _ => path::join(&at, &step),
-            };
-            let reason = match self.editor.file(&next)? {
-                None => {
-                    at = next;
-                    continue;
-                }
-                Some((_, Body::Symlink(target))) if self.is_layer && followed < MAX_SYMLINKS => {
-                    followed += 1;
-                    if target.starts_with(b"/") {
-                        at.clear();
-                    }
-                    ahead.extend(path::names(&target).rev().map(BString::from));
-                    continue;
-                }
-                Some((_, Body::Symlink(_))) => format!("it leads through the symlink {next:?}"),
-                Some(_) => format!("{next:?} is not a directory"),
-            };
-            return Err(ArchiveError::entry(wanted, reason));
-        }
-        Ok(path::join(&at, name))
+        let symlinks = if self.is_layer { MAX_SYMLINKS } else { 0 };
+        let reason = match self.editor.resolve_dir(parent, symlinks)? {
+            Ok(dir) => return Ok(path::join(&dir, name)),
+            Err((at, Body::Symlink(_))) => format!("it leads through the symlink {at:?}"),
+            Err((at, _)) => format!("{at:?} is not a directory"),
+        };
+        Err(ArchiveError::entry(wanted, reason))
     }
 }

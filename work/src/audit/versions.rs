@@ -1,13 +1,17 @@
 //! Following one path through a history in which some commits have lost their contents.
 
-use sbx_store::content::{dir, path};
+use std::slice;
+
+use bstr::BString;
+use sbx_store::content::diff::Change;
+use sbx_store::content::{PathFilter, dir, path};
 use sbx_store::history::Held;
-use sbx_store::objects::CommitId;
+use sbx_store::objects::{CommitId, Content, Tree};
 use sbx_store::{Result, Store, Task};
 
 use super::{Summaries, Summary};
 use crate::ext4;
-use crate::ext4::Descent;
+use crate::ext4::{Descent, View};
 
 const GAP_WARNING: &str =
     "some commits were thinned: what they changed is put down to the next one that is whole";
@@ -55,13 +59,28 @@ pub(super) fn surely_kept(store: &Store, summary: &Summary, path: &[u8]) -> Resu
     }
 }
 
-/// Whether the commit changed anything at or under `path`.
+/// Whether the commit changed anything that `filter` selects. With no paths, every commit did.
 pub(crate) fn changed_path(
     store: &Store,
     task: &Task,
     id: CommitId,
     summary: &Summary,
-    path: &[u8],
+    filter: &PathFilter,
+) -> Result<bool> {
+    for root in filter.roots() {
+        if changed_under(store, task, (id, summary), root, filter)? {
+            return Ok(true);
+        }
+    }
+    Ok(filter.roots().is_empty())
+}
+
+fn changed_under(
+    store: &Store,
+    task: &Task,
+    (id, summary): (CommitId, &Summary),
+    path: &BString,
+    filter: &PathFilter,
 ) -> Result<bool> {
     if surely_kept(store, summary, path)? {
         return Ok(false);
@@ -75,7 +94,40 @@ pub(crate) fn changed_path(
         task.warn(GAP_WARNING);
     }
     let trees = (old.commit.as_ref().map(|old| &old.tree), &new.tree);
-    let changes =
-        ext4::view(store, task).changes(trees, &[path.into()], false, Descent::WhenAsked)?;
-    Ok(!changes.is_empty())
+    let view = ext4::view(store, task);
+    Ok(!view
+        .selected_changes(trees, slice::from_ref(path), filter, false, Descent::WhenAsked)?
+        .is_empty())
+}
+
+impl View<'_> {
+    /// As [`Self::changes`], for what `filter` selects under some or all of its `roots`.
+    pub(crate) fn selected_changes(
+        &self,
+        trees: (Option<&Tree>, &Tree),
+        roots: &[BString],
+        filter: &PathFilter,
+        mtimes: bool,
+        descent: Descent,
+    ) -> Result<Vec<Change>> {
+        if !filter.has_wildcards() {
+            return self.changes(trees, roots, mtimes, descent);
+        }
+        // A wildcard may match in any disk.
+        let descent = if descent == Descent::Never { descent } else { Descent::Always };
+        let stands_in = |change: &Change| {
+            let is_above = |root: &BString| {
+                path::below(&change.path, root)
+                    .is_some_and(|rest| !rest.is_empty() || descent == Descent::Never)
+            };
+            change
+                .new
+                .as_ref()
+                .is_some_and(|entry| matches!(entry.content(), Some(Content::Image(_))))
+                && roots.iter().any(is_above)
+        };
+        let mut changes = self.changes(trees, roots, mtimes, descent)?;
+        changes.retain(|change| filter.selects(&change.path) || stands_in(change));
+        Ok(changes)
+    }
 }

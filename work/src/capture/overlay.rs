@@ -1,5 +1,7 @@
 //! An overlay's merged tree, from its upper and what that was mounted on.
 
+mod guard;
+
 use std::path::{Path, PathBuf};
 
 use sbx_store::content::Dialect;
@@ -9,6 +11,7 @@ use sbx_store::storage::{Lookup, Table, Transaction, Writer, key};
 use sbx_store::{Error, ErrorKind, Fault, Result, Store};
 use serde::{Deserialize, Serialize};
 
+use self::guard::Guard;
 use super::{Capture, Captured, DirectorySource, Goal};
 
 /// The kernel's own limit.
@@ -47,13 +50,20 @@ pub struct OverlaySource<'a> {
     store: &'a Store,
     upper: PathBuf,
     below: Below,
-    dialect: Dialect,
+    dialect: Option<Dialect>,
     layers: Vec<DirectorySource<'a>>,
     base: Option<KnownBase>,
 }
 
 impl<'a> OverlaySource<'a> {
-    pub fn new(store: &'a Store, upper: &Path, below: Below, dialect: Dialect) -> Self {
+    /// With no `dialect`, it is that of the upper's mount.
+    pub fn new(
+        store: &'a Store,
+        upper: &Path,
+        below: Below,
+        dialect: impl Into<Option<Dialect>>,
+    ) -> Self {
+        let dialect = dialect.into();
         Self { store, upper: upper.into(), below, dialect, layers: Vec::new(), base: None }
     }
 }
@@ -83,18 +93,29 @@ pub(crate) fn merge_lowers<'a>(
 
 impl Capture for OverlaySource<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        let guard = Guard::new(&self.upper, self.dialect)?;
         let (base, lowers) = match &self.below {
             Below::Commit(base) => {
                 check_base(self.store, base).map(|()| (base.tree.clone(), Vec::new()))?
             }
-            Below::Lowers(lowers) => (
-                merge_lowers(self.store, writer, goal, lowers, self.dialect, &mut self.layers)?,
-                lowers.iter().map(|lower| Identity::of(lower)).collect::<Result<_>>()?,
-            ),
+            Below::Lowers(lowers) => {
+                let base = merge_lowers(
+                    self.store,
+                    writer,
+                    goal,
+                    lowers,
+                    guard.dialect,
+                    &mut self.layers,
+                )?;
+                guard.check_markers(writer, None, &base)?;
+                (base, lowers.iter().map(|lower| Identity::of(lower)).collect::<Result<_>>()?)
+            }
         };
         self.base = Some(KnownBase { root: base.root, lowers });
         let mut upper = DirectorySource::new(self.store, &self.upper);
-        let captured = upper.layer(writer, goal, Some(&base), self.dialect)?;
+        let captured = upper.layer(writer, goal, Some(&base), guard.dialect)?;
+        guard.check_markers(writer, Some(&base), &captured.tree)?;
+        guard.check_links(writer, &base, &captured.tree)?;
         self.layers.push(upper);
         Ok(captured)
     }

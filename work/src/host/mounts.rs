@@ -182,7 +182,8 @@ fn uncovered<'a>(table: &'a [Mount], dir: &Path) -> impl Iterator<Item = &'a Mou
     let by_id: HashMap<_, _> = table.iter().map(|mount| (mount.id, mount)).collect();
     let on: HashMap<_, _> = table.iter().map(|it| ((it.parent, &*it.point), it.id)).collect();
     let is_uncovered = move |mount: &&Mount| {
-        let parent = |child: &&Mount| by_id.get(&child.parent).copied().filter(|it| it.id != child.id);
+        let parent =
+            |child: &&Mount| by_id.get(&child.parent).copied().filter(|it| it.id != child.id);
         // On each mount down to the root, the way to it must meet no other mount first.
         let mut inner = None::<&Mount>;
         std::iter::successors(Some(*mount), parent).take(table.len()).all(|outer| {
@@ -204,6 +205,13 @@ pub fn points_beneath(dir: &Path) -> Result<Vec<PathBuf>> {
     let mut points = Vec::from_iter(points.filter(|point| point != dir));
     points.sort();
     Ok(points)
+}
+
+/// The dialect of the kernel overlay that is mounted with the canonical `upper`, if there is one.
+pub(crate) fn dialect_of_upper(upper: &Path) -> Option<Dialect> {
+    let has_it =
+        |mount: &Mount| mount.upper_spellings().into_iter().flatten().any(|it| it == upper);
+    table().ok()?.into_iter().rfind(has_it).map(|mount| mount.dialect())
 }
 
 /// The kernel overlay whose root is at the canonical path `dir`, if there is one.

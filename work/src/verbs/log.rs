@@ -1,18 +1,23 @@
 //! Walking history, newest first.
 
-use std::collections::{BTreeMap, HashSet};
+mod condition;
 
-use bstr::BString;
+use std::collections::{BTreeMap, HashSet};
+use std::vec;
+
+use sbx_store::content::PathFilter;
 use sbx_store::history::{Context, RefKind, SAVED};
 use sbx_store::objects::{Commit, CommitId, Timestamp};
 use sbx_store::storage::{Lookup, key};
 use sbx_store::{Error, Result, Store, Task};
 
+use self::condition::Condition;
 use crate::audit;
 use crate::audit::{Summaries, Summary};
 
 #[derive(Clone, Debug, Default)]
 pub struct LogQuery {
+    /// Or `A..B`: the history of B, less that of A.
     pub revision: String,
     /// Start from every branch and tag.
     pub all: bool,
@@ -20,145 +25,250 @@ pub struct LogQuery {
     pub saved: bool,
     /// Metadata or annotations that a commit must have.
     pub labels: BTreeMap<String, String>,
+    /// Others that it must meet, such as `exit!=0`.
+    pub conditions: Vec<String>,
     /// Paths of which it must have changed one, against its first parent. They may lead into disks.
-    pub paths: Vec<BString>,
+    pub paths: PathFilter,
     pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
     /// Text that its author must contain.
     pub author: Option<String>,
-    pub limit: usize,
-    /// The [`LogPage::next`] of the page before.
+    /// Text that its message must contain, in any case.
+    pub text: Option<String>,
+    /// The [`LogPage::next_page`] of the page before.
     pub page: Option<String>,
 }
 
-#[derive(Debug, Default)]
-pub struct LogPage {
+/// Reads commits only as they are asked for, so that its caller decides where it ends.
+pub struct LogPage<'a> {
     pub repo: String,
-    pub commits: Vec<(CommitId, Commit)>,
-    pub next: Option<String>,
+    store: &'a Store,
+    task: &'a Task,
+    query: &'a LogQuery,
+    conditions: Vec<Condition>,
+    order: Order<'a>,
 }
 
-pub fn log(store: &Store, task: &Task, context: &Context, query: &LogQuery) -> Result<LogPage> {
-    if query.saved {
-        return saved_log(store, task, context.repo()?, query);
-    }
-    let (repo, mut starts) = log_starts(store, task, context, query)?;
-    if let Some(page) = &query.page {
-        let member = |id: &str| {
-            id.parse().ok().filter(|id| {
-                Store::member(store.records(), &repo, *id).is_ok_and(|found| found.is_some())
-            })
-        };
-        starts =
-            page.split(',').map(member).collect::<Option<_>>().ok_or_else(|| bad_page(page))?;
-    }
-    let mut summaries = Summaries::new(store, task, query.has_filters());
-    let mut seen = HashSet::new();
-    let mut frontier = BTreeMap::new();
-    let mut page = LogPage { repo, ..LogPage::default() };
-    loop {
-        for id in starts.drain(..).filter(|id| seen.insert(*id)) {
-            let summary = summaries.take(id)?;
-            if query.since.is_none_or(|since| summary.time >= since) {
-                frontier.insert((summary.time, summary.generation, id), summary);
+enum Order<'a> {
+    History(Box<Walk<'a>>),
+    /// Each with its key in the repo's list.
+    Saved(vec::IntoIter<(Vec<u8>, CommitId)>),
+}
+
+struct Walk<'a> {
+    summaries: Summaries<'a>,
+    seen: HashSet<CommitId>,
+    frontier: BTreeMap<(Timestamp, u64, CommitId), Summary>,
+    since: Option<Timestamp>,
+    left_out: Ancestry<'a>,
+}
+
+/// A commit and its ancestors, read only as far back as they are asked about.
+struct Ancestry<'a> {
+    summaries: Summaries<'a>,
+    found: HashSet<CommitId>,
+    /// The parents of those that were found last, by their child's generation.
+    frontier: BTreeMap<(u64, CommitId), Vec<CommitId>>,
+}
+
+pub fn log<'a>(
+    store: &'a Store,
+    task: &'a Task,
+    context: &Context,
+    query: &'a LogQuery,
+) -> Result<LogPage<'a>> {
+    let labels = query.labels.iter().map(|(key, value)| Ok(Condition::equal(key, value)));
+    let conditions: Vec<_> =
+        labels.chain(query.conditions.iter().map(|text| text.parse())).collect::<Result<_>>()?;
+    let (repo, order) = if query.saved {
+        let repo = context.repo()?;
+        (repo.to_owned(), Order::Saved(saved(store, task, repo, query)?.into_iter()))
+    } else {
+        let skips = !conditions.is_empty()
+            || !query.paths.roots().is_empty()
+            || query.author.is_some()
+            || query.until.is_some();
+        let (repo, walk) = Walk::start(store, task, context, query, skips)?;
+        (repo, Order::History(Box::new(walk)))
+    };
+    Ok(LogPage { repo, store, task, query, conditions, order })
+}
+
+impl LogPage<'_> {
+    pub fn next_commit(&mut self) -> Result<Option<(CommitId, Commit)>> {
+        loop {
+            self.task.check()?;
+            let next = match &mut self.order {
+                Order::History(walk) => walk.next()?,
+                Order::Saved(saved) => match saved.next() {
+                    Some((_, id)) => Some((id, Summary::of(self.store.read_commit(id)?))),
+                    None => None,
+                },
+            };
+            let Some((id, summary)) = next else { return Ok(None) };
+            if let Some(commit) = self.select(id, &summary)? {
+                return Ok(Some((id, commit)));
             }
         }
-        if page.commits.len() >= query.limit && !frontier.is_empty() {
-            page.next = Some(
-                frontier.keys().map(|(_, _, id)| id.to_string()).collect::<Vec<_>>().join(","),
-            );
-            return Ok(page);
+    }
+
+    /// Where a page that ends here is followed by another.
+    pub fn next_page(&self) -> Option<String> {
+        match &self.order {
+            Order::History(walk) => {
+                let ids = Vec::from_iter(walk.frontier.keys().map(|(_, _, id)| id.to_string()));
+                (!ids.is_empty()).then(|| ids.join(","))
+            }
+            Order::Saved(saved) => saved.as_slice().first().map(|(key, _)| hex::encode(key)),
         }
-        let Some(((_, _, id), summary)) = frontier.pop_last() else { return Ok(page) };
-        task.check()?;
-        starts.extend(&summary.parents);
-        page.commits.extend(log_select(store, task, &page.repo, id, &summary, query)?);
+    }
+
+    /// The commit, if it passes the filters. It is read only once its summary cannot rule it out.
+    fn select(&self, id: CommitId, summary: &Summary) -> Result<Option<Commit>> {
+        let Self { store, task, query, .. } = *self;
+        if query.since.is_some_and(|since| summary.time < since)
+            || query.until.is_some_and(|until| summary.time > until)
+            || query.author.as_ref().is_some_and(|author| !summary.author.contains(author))
+        {
+            return Ok(None);
+        }
+        let notes = match self.conditions.is_empty() {
+            true => BTreeMap::new(),
+            false => store.annotations(&self.repo, id)?,
+        };
+        let may_be_met = |it: &Condition| {
+            notes.contains_key(&it.key)
+                || it.only_value().is_none_or(|value| summary.may_have_label(&it.key, value))
+        };
+        if !self.conditions.iter().all(may_be_met)
+            || !audit::changed_path(store, task, id, summary, &query.paths)?
+        {
+            return Ok(None);
+        }
+        let commit = store.read_commit(id)?;
+        let is_met = |it: &Condition| {
+            notes
+                .get(&it.key)
+                .or(commit.metadata.get(&it.key))
+                .is_some_and(|value| it.is_met_by(value))
+        };
+        let says = |text: &String| commit.message.to_lowercase().contains(&text.to_lowercase());
+        Ok((self.conditions.iter().all(is_met) && query.text.iter().all(says)).then_some(commit))
     }
 }
 
-fn log_starts(
+impl<'a> Walk<'a> {
+    /// One that `skips` commits goes by their summaries.
+    fn start(
+        store: &'a Store,
+        task: &'a Task,
+        context: &Context,
+        query: &LogQuery,
+        skips: bool,
+    ) -> Result<(String, Self)> {
+        let mut left_out = Ancestry {
+            summaries: Summaries::new(store, task, true),
+            found: HashSet::new(),
+            frontier: BTreeMap::new(),
+        };
+        let revision = match query.revision.split_once("..") {
+            Some((_, to)) if to.starts_with('.') => {
+                return Err(Error::invalid("range", &query.revision, "only A..B is supported"));
+            }
+            Some((from, to)) => {
+                left_out.add(store.resolve(task, context, from)?.id)?;
+                to
+            }
+            None => &query.revision,
+        };
+        let (repo, mut ids) = starts(store, task, context, revision, query.all)?;
+        if let Some(page) = &query.page {
+            let member = |id: &str| {
+                id.parse().ok().filter(|id| {
+                    Store::member(store.records(), &repo, *id).is_ok_and(|found| found.is_some())
+                })
+            };
+            ids =
+                page.split(',').map(member).collect::<Option<_>>().ok_or_else(|| bad_page(page))?;
+        }
+        let summaries = Summaries::new(store, task, skips);
+        let (seen, frontier) = Default::default();
+        let mut walk = Self { summaries, seen, frontier, since: query.since, left_out };
+        walk.reach(&ids).map(|()| (repo, walk))
+    }
+
+    fn reach(&mut self, ids: &[CommitId]) -> Result<()> {
+        for &id in ids.iter().filter(|id| self.seen.insert(**id)) {
+            let summary = self.summaries.take(id)?;
+            if self.since.is_none_or(|since| summary.time >= since)
+                && !self.left_out.has(id, summary.generation)?
+            {
+                self.frontier.insert((summary.time, summary.generation, id), summary);
+            }
+        }
+        Ok(())
+    }
+
+    fn next(&mut self) -> Result<Option<(CommitId, Summary)>> {
+        let Some(((_, _, id), summary)) = self.frontier.pop_last() else { return Ok(None) };
+        self.reach(&summary.parents).map(|()| Some((id, summary)))
+    }
+}
+
+impl Ancestry<'_> {
+    fn add(&mut self, id: CommitId) -> Result<()> {
+        if self.found.insert(id) {
+            let summary = self.summaries.take(id)?;
+            self.frontier.insert((summary.generation, id), summary.parents);
+        }
+        Ok(())
+    }
+
+    fn has(&mut self, id: CommitId, generation: u64) -> Result<bool> {
+        while let Some(newest) = self.frontier.last_entry().filter(|it| it.key().0 > generation) {
+            newest.remove().into_iter().try_for_each(|parent| self.add(parent))?;
+        }
+        Ok(self.found.contains(&id))
+    }
+}
+
+fn starts(
     store: &Store,
     task: &Task,
     context: &Context,
-    query: &LogQuery,
+    revision: &str,
+    all: bool,
 ) -> Result<(String, Vec<CommitId>)> {
     let is_unborn =
         context.workspace.as_ref().is_some_and(|workspace| workspace.head.commit.is_none());
-    if !(query.all || (is_unborn && query.revision.is_empty())) {
-        return store
-            .resolve(task, context, &query.revision)
-            .map(|resolved| (resolved.repo, vec![resolved.id]));
+    if !(all || (is_unborn && revision.is_empty())) {
+        return store.resolve(task, context, revision).map(|found| (found.repo, vec![found.id]));
     }
     let repo = context.repo()?;
     store.repo(task, repo)?;
     let mut starts: Vec<_> =
         context.workspace.iter().filter_map(|workspace| workspace.head.commit).collect();
-    for kind in [RefKind::Branch, RefKind::Tag].into_iter().filter(|_| query.all) {
+    for kind in [RefKind::Branch, RefKind::Tag].into_iter().filter(|_| all) {
         starts.extend(store.refs(repo, kind, "", "", usize::MAX)?.into_iter().map(|(_, id)| id));
     }
     Ok((repo.to_owned(), starts))
 }
 
-fn saved_log(store: &Store, task: &Task, repo: &str, query: &LogQuery) -> Result<LogPage> {
+fn saved(
+    store: &Store,
+    task: &Task,
+    repo: &str,
+    query: &LogQuery,
+) -> Result<Vec<(Vec<u8>, CommitId)>> {
     store.repo(task, repo)?;
     let prefix = key(&[repo.as_bytes(), b""]);
     let start = query
         .page
         .as_ref()
         .map_or(Ok(Vec::new()), |page| hex::decode(page).map_err(|_| bad_page(page)))?;
-    let mut page = LogPage { repo: repo.to_owned(), ..LogPage::default() };
-    for (key, id) in
-        store.records().page(&SAVED, &prefix, &[&prefix[..], &start].concat(), usize::MAX)?
-    {
-        if page.commits.len() >= query.limit {
-            page.next = Some(hex::encode(&key[prefix.len()..]));
-            break;
-        }
-        let summary = Summary::of(store.read_commit(id)?);
-        if query.since.is_none_or(|since| summary.time >= since) {
-            page.commits.extend(log_select(store, task, repo, id, &summary, query)?);
-        }
-    }
-    Ok(page)
-}
-
-/// The commit, if it passes the filters. It is read only once its summary cannot rule it out.
-fn log_select(
-    store: &Store,
-    task: &Task,
-    repo: &str,
-    id: CommitId,
-    summary: &Summary,
-    query: &LogQuery,
-) -> Result<Option<(CommitId, Commit)>> {
-    if query.author.as_ref().is_some_and(|author| !summary.author.contains(author)) {
-        return Ok(None);
-    }
-    if !query.labels.is_empty() {
-        let notes = store.annotations(repo, id)?;
-        for (key, value) in &query.labels {
-            let has_label = match notes.get(key) {
-                Some(note) => note == value,
-                None => {
-                    summary.may_have_label(key, value)
-                        && store.read_commit(id)?.metadata.get(key) == Some(value)
-                }
-            };
-            if !has_label {
-                return Ok(None);
-            }
-        }
-    }
-    let mut is_selected = query.paths.is_empty();
-    for path in &query.paths {
-        is_selected = is_selected || audit::changed_path(store, task, id, summary, path)?;
-    }
-    is_selected.then(|| Ok((id, store.read_commit(id)?))).transpose()
-}
-
-impl LogQuery {
-    fn has_filters(&self) -> bool {
-        self.author.is_some() || !self.labels.is_empty() || !self.paths.is_empty()
-    }
+    let rest =
+        store.records().page(&SAVED, &prefix, &[&prefix[..], &start].concat(), usize::MAX)?;
+    Ok(rest.into_iter().map(|(key, id)| (key[prefix.len()..].to_vec(), id)).collect())
 }
 
 fn bad_page(token: &str) -> Error {
