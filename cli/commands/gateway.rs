@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use sbx_net::{Link, gateway, link};
+use sbx_net::{gateway, link};
 use sbx_server::Error;
 
 use crate::context::Context;
@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn run(_: &Context, args: Args) -> Result {
     let result = match args.enter {
-        Some(pid) => link::make_and_send(pid, if args.tap { Link::Tap } else { Link::Interface }),
+        Some(pid) => link::make_and_send(pid, args.tap),
         None => gateway::run(&args.dir.unwrap_or_default()),
     };
     Ok(result.map_err(Error::failed)?)

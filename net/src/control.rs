@@ -31,10 +31,8 @@ pub(crate) enum Request {
         wake: Vec<OsString>,
     },
     Status,
-    /// After the reply, the connection leads to this port in the sandbox.
-    Dial {
-        port: u16,
-    },
+    /// After the reply, the connection leads to the sandbox's agent.
+    Agent,
     Close,
 }
 
@@ -71,9 +69,11 @@ impl Network {
         Self { program: Some(sbx.into()), ..self }
     }
 
-    /// Links the network namespace of `pid` to the gateway, for as long as that process lives.
+    /// Links the sandbox of `pid` to the gateway, for as long as that process lives.
     pub fn connect(&self, spec: &Spec, pid: u32, link: Link) -> Result<Vec<Publish>> {
-        crate::check_host()?;
+        if link != Link::Pipes {
+            crate::check_host()?;
+        }
         let request = Request::Connect { spec: spec.clone(), pid, link };
         let mut answer = self.ask(&request)?;
         if answer.is_none() {
@@ -95,12 +95,16 @@ impl Network {
         Ok(self.ask(&Request::Status)?.map(|(status, _)| status))
     }
 
-    /// Connects to a TCP port in the sandbox, which need not be published.
-    pub fn dial(&self, port: u16) -> Result<UnixStream> {
-        let gone = || Error::Gateway("the sandbox's network gateway has ended".into());
-        let (_, stream) = self.ask(&Request::Dial { port })?.ok_or_else(gone)?;
-        stream.set_read_timeout(None).map_err(cannot("reach the sandbox"))?;
-        Ok(stream)
+    /// A stream to the agent of a sandbox that is linked by pipes. `NotFound` once that has ended.
+    pub fn dial_agent(&self) -> io::Result<UnixStream> {
+        let answer = self.ask(&Request::Agent).map_err(io::Error::other)?;
+        let (_, stream) = answer.ok_or(NotFound)?;
+        stream.set_read_timeout(None).map(|()| stream)
+    }
+
+    /// Makes the pipes for [`Link::Pipes`] anew, and returns the sandbox's stdin and stdout.
+    pub fn make_pipes(&self) -> Result<[File; 2]> {
+        crate::link::make_pipes(&self.dir).map_err(cannot("make the sandbox's pipes"))
     }
 
     /// Ends the gateway, if there is one. Its ports are free on return.

@@ -3,12 +3,16 @@
 //! Each sandbox has a network namespace whose one link leads to a gateway: a process with no
 //! privileges that speaks TCP/IP to the sandbox, and opens ordinary sockets on the host for the
 //! connections that the policy lets pass. The host gets no interface, route or firewall rule.
+//! A sandbox with a kernel of its own but no network card is linked by pipes instead.
 
 mod control;
 mod error;
 pub mod gateway;
 pub mod inside;
 pub mod link;
+pub mod mux;
+#[cfg(test)]
+mod mux_tests;
 mod policy;
 mod spec;
 

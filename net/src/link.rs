@@ -8,8 +8,10 @@ use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
 
+use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketType, netdevice, recvmsg, sendmsg, socket, sockopt,
@@ -24,6 +26,9 @@ use crate::{Error, Result};
 /// The device for a VMM to open.
 pub const TAP: &str = "tap0";
 
+/// Into the sandbox, and out of it.
+pub(crate) const PIPES: [&str; 2] = ["in.pipe", "out.pipe"];
+
 /// Room for the bursts of many connections, if the host's limit lets a socket have it.
 const PACKET_BUFFER_BYTES: usize = 8 << 20;
 
@@ -33,6 +38,9 @@ pub enum Link {
     Interface,
     /// [`TAP`], whose guest configures its own side.
     Tap,
+    /// Streams over the pipes that [`Network::make_pipes`](crate::Network::make_pipes) made last.
+    /// One gateway connects to them once.
+    Pipes,
 }
 
 /// Whether this user can give sandboxes a network.
@@ -40,13 +48,26 @@ pub fn check_host() -> Result<()> {
     open_tun().map(drop)
 }
 
+pub(crate) fn make_pipes(dir: &Path) -> io::Result<[File; 2]> {
+    let paths = PIPES.map(|name| dir.join(name));
+    for path in &paths {
+        let _ = fs::remove_file(path);
+        mkfifoat(CWD, path, Mode::RUSR | Mode::WUSR)?;
+    }
+    // Stdin is its own writer, so that it never ends. Stdout must not be its own reader, since a
+    // checkpoint empties every pipe that it can read.
+    let both_ways = |path| File::options().read(true).write(true).open(path);
+    let _reader = both_ways(&paths[1])?;
+    Ok([both_ways(&paths[0])?, File::options().write(true).open(&paths[1])?])
+}
+
 /// Makes the link in the network namespace of `pid`.
-pub(crate) fn plug_in(pid: u32, link: Link) -> Result<OwnedFd> {
+pub(crate) fn plug_in(pid: u32, is_tap: bool) -> Result<OwnedFd> {
     let failed = cannot::<io::Error>("make the sandbox's network interface");
     let (ours, theirs) = UnixStream::pair().map_err(&failed)?;
     let mut helper = Command::new("/proc/self/exe");
     helper.args(["gateway", "--store", "/", "--enter", &pid.to_string()]);
-    helper.args((link == Link::Tap).then_some("--tap")).stdin(OwnedFd::from(theirs));
+    helper.args(is_tap.then_some("--tap")).stdin(OwnedFd::from(theirs));
     let output = helper.output().map_err(&failed)?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
@@ -64,13 +85,10 @@ pub(crate) fn plug_in(pid: u32, link: Link) -> Result<OwnedFd> {
 }
 
 /// The helper's side of [`plug_in`]. The process must have one thread, and a socket as stdin.
-pub fn make_and_send(pid: u32, link: Link) -> Result<()> {
+pub fn make_and_send(pid: u32, is_tap: bool) -> Result<()> {
     enter(pid).map_err(cannot("enter the sandbox's network namespace"))?;
     let tun = open_tun()?;
-    let made = match link {
-        Link::Interface => make_interface(tun),
-        Link::Tap => make_tap(tun),
-    };
+    let made = if is_tap { make_tap(tun) } else { make_interface(tun) };
     let frames = made.map_err(cannot("make the sandbox's network interface"))?;
     let descriptors = [frames.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

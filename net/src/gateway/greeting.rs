@@ -4,10 +4,11 @@ use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::policy::{Greeting, HostName};
+use crate::Spec;
+use crate::policy::{Greeting, HostName, Verdict};
 
-const MAX_GREETING_BYTES: usize = 64 << 10;
-const MAX_HEADERS: usize = 256;
+pub const MAX_GREETING_BYTES: usize = 64 << 10;
+pub const MAX_HEADERS: usize = 256;
 
 #[derive(Debug, PartialEq)]
 enum Named {
@@ -16,20 +17,23 @@ enum Named {
     Nothing,
 }
 
-/// Returns the name, and all that was read.
-pub async fn read(
-    kind: Greeting,
+/// Fails unless the client names an allowed site, if `verdict` asks for that. Returns what it read.
+pub async fn check(
+    spec: &Spec,
+    verdict: Verdict,
+    port: u16,
     client: &mut (impl AsyncRead + Unpin),
-) -> io::Result<(HostName, Vec<u8>)> {
+) -> io::Result<Vec<u8>> {
+    let Verdict::PassIfNamed(kind) = verdict else { return Ok(Vec::new()) };
     let mut bytes = Vec::with_capacity(4096);
     while bytes.len() < MAX_GREETING_BYTES && client.read_buf(&mut bytes).await? > 0 {
         match if kind == Greeting::Tls { in_tls(&bytes) } else { in_http(&bytes) } {
-            Named::Host(name) => return Ok((name, bytes)),
+            Named::Host(name) if spec.allows_name(&name, port) => return Ok(bytes),
             Named::NotYet => {}
-            Named::Nothing => break,
+            _ => break,
         }
     }
-    Err(io::ErrorKind::InvalidData.into())
+    Err(io::ErrorKind::PermissionDenied.into())
 }
 
 fn named(text: Option<&str>) -> Named {

@@ -1,10 +1,12 @@
-//! The gateway process. It has one thread, apart from those that wait for the host's resolver.
+//! The gateway process. It has one thread, apart from those that wait for the resolver or on pipes.
 
 mod activity;
 mod frames;
 mod greeting;
 mod names;
 mod outbound;
+mod pipes;
+mod proxy;
 mod published;
 mod route;
 mod stack;
@@ -16,12 +18,14 @@ use std::future::pending;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::Receiver;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, watch};
@@ -29,16 +33,17 @@ use tokio::task::{JoinHandle, LocalSet, spawn_blocking, spawn_local};
 use tokio::time::sleep;
 
 use self::activity::Activity;
+use self::names::Names;
 use self::published::Ports;
 use self::stack::Stack;
-use self::stream::Stream;
 use crate::control::{Reply, Request, SOCKET, Status, encode};
 use crate::error::cannot;
+use crate::mux::{Mux, OWN_PORT};
 use crate::{Error, Link, Result, Spec, link};
 
 /// How often it looks whether its directory is gone.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// For whoever started it to connect a sandbox, and for that to answer.
+/// For whoever started it to connect a sandbox.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The wait after `accept` fails, as it does while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -61,11 +66,18 @@ pub fn run(dir: &Path) -> Result<()> {
     serve().map_err(cannot("run the network gateway"))
 }
 
+/// The way into a running sandbox.
+#[derive(Clone)]
+enum Inside {
+    Packets(Rc<Stack>),
+    Pipes(Arc<Mux>),
+}
+
 #[derive(Default)]
 struct Gateway {
     dir: PathBuf,
     /// `None` while the sandbox does not run.
-    stack: watch::Sender<Option<Rc<Stack>>>,
+    inside: watch::Sender<Option<Inside>>,
     /// Locked while the link is replaced.
     carrier: Mutex<Option<JoinHandle<()>>>,
     /// Set if the sandbox's end is expected, to the command that wakes it.
@@ -117,37 +129,42 @@ impl Gateway {
     async fn answer(self: Rc<Self>, mut client: UnixStream) -> io::Result<()> {
         let mut request = vec![0; client.read_u32().await?.min(MAX_REQUEST_BYTES) as usize];
         client.read_exact(&mut request).await?;
+        let mut agent = None;
         let result = match serde_json::from_slice(&request)? {
             // The client learns of the end by losing its connection.
-            _ if *self.is_ending.borrow() => return pending().await,
+            _ if *self.is_ending.borrow() => pending().await,
             Request::Connect { spec, pid, link } => {
                 self.was_connected.set(true);
-                self.connect(spec, pid, link).await.map(|()| None)
+                self.connect(spec, pid, link).await
             }
             Request::Hold { wake } => {
                 self.wake.replace(Some(wake));
-                Ok(None)
+                Ok(())
             }
-            Request::Status => Ok(None),
-            Request::Dial { port } => self.dial(port).await.map(Some),
+            Request::Status => Ok(()),
+            Request::Agent => {
+                let Some(Inside::Pipes(mux)) = self.inside.borrow().clone() else { return Ok(()) };
+                agent = Some(mux);
+                Ok(())
+            }
             Request::Close => {
                 self.is_ending.send_replace(true);
-                return pending().await;
+                pending().await
             }
         };
-        let reply = match &result {
-            Ok(_) => {
+        let reply = match result {
+            Ok(()) => {
                 Reply::Done(Status { published: self.ports.list(), idle: self.activity.idle() })
             }
-            Err(Error::PortInUse(address)) => Reply::PortInUse(*address),
+            Err(Error::PortInUse(address)) => Reply::PortInUse(address),
             Err(error) => Reply::Failed(error.to_string()),
         };
         let sent = client.write_all(&encode(&reply)?).await;
         self.end_if_useless();
-        if let (Ok(()), Ok(Some(mut inside))) = (sent, result) {
-            copy_bidirectional(&mut client, &mut inside).await?;
+        match agent {
+            Some(mux) => pipes::carry(mux, OWN_PORT, client.into_std()?.into()).await,
+            None => sent,
         }
-        Ok(())
     }
 
     async fn connect(self: &Rc<Self>, spec: Spec, pid: u32, link: Link) -> Result<()> {
@@ -155,22 +172,44 @@ impl Gateway {
         self.unplug(&mut carrier).await;
         self.ports.open(self, &spec.publish).await?;
         let process = watch_process(pid).map_err(cannot("find the sandbox's process"))?;
-        let frames = spawn_blocking(move || link::plug_in(pid, link)).await;
-        let frames = frames.map_err(cannot("make the sandbox's network interface"))??;
-        let stack = Stack::new();
-        let (gateway, carried) = (self.clone(), stack.clone());
+        let (inside, outbound) = self.plug_in(Names::new(spec), pid, link).await?;
+        let gateway = self.clone();
         *carrier = Some(spawn_local(async move {
             tokio::select! {
                 _ = process.readable() => {}
-                _ = outbound::carry(frames, carried, spec, gateway.activity.clone()) => {}
+                () = outbound => {}
             }
-            gateway.drop_stack();
+            gateway.drop_inside();
             gateway.end_if_useless();
         }));
         self.wake.take();
         drop(self.activity.begin());
-        self.stack.send_replace(Some(stack));
+        self.inside.send_replace(Some(inside));
         Ok(())
+    }
+
+    /// The way in, and what serves the way out until the link fails.
+    async fn plug_in(
+        &self,
+        names: Names,
+        pid: u32,
+        link: Link,
+    ) -> Result<(Inside, Pin<Box<dyn Future<Output = ()>>>)> {
+        let (dir, activity) = (self.dir.clone(), self.activity.clone());
+        let failed = cannot::<io::Error>("link the sandbox to its gateway");
+        if link == Link::Pipes {
+            let opened = spawn_blocking(move || pipes::open(&dir)).await;
+            let (mux, clients) =
+                opened.unwrap_or_else(|error| Err(error.into())).map_err(failed)?;
+            return Ok((
+                Inside::Pipes(mux),
+                Box::pin(pipes::serve_proxy(clients, names, activity)),
+            ));
+        }
+        let frames = spawn_blocking(move || link::plug_in(pid, link == Link::Tap)).await;
+        let (frames, stack) = (frames.map_err(|error| failed(error.into()))??, Stack::new());
+        let carrying = outbound::carry(frames, stack.clone(), names, activity);
+        Ok((Inside::Packets(stack), Box::pin(async { drop(carrying.await) })))
     }
 
     async fn unplug(&self, carrier: &mut Option<JoinHandle<()>>) {
@@ -178,28 +217,23 @@ impl Gateway {
             carrier.abort();
             let _ = carrier.await;
         }
-        self.drop_stack();
+        self.drop_inside();
     }
 
-    fn drop_stack(&self) {
-        if let Some(stack) = self.stack.send_replace(None) {
-            stack.shut_down();
+    fn drop_inside(&self) {
+        match self.inside.send_replace(None) {
+            Some(Inside::Packets(stack)) => stack.shut_down(),
+            Some(Inside::Pipes(mux)) => mux.shut_down(),
+            None => {}
         }
     }
 
     fn end_if_useless(&self) {
         let keeps_ports = self.wake.borrow().is_some() && !self.ports.list().is_empty();
         let is_connecting = !self.was_connected.get() || self.carrier.try_lock().is_err();
-        if self.stack.borrow().is_none() && !keeps_ports && !is_connecting {
+        if self.inside.borrow().is_none() && !keeps_ports && !is_connecting {
             self.is_ending.send_replace(true);
         }
-    }
-
-    async fn dial(&self, port: u16) -> Result<Stream> {
-        let stack = self.stack.borrow().clone();
-        let stack = stack.ok_or_else(|| Error::Gateway("the sandbox is not running".into()))?;
-        let dialed = Stream::dial(&stack, crate::inside::SANDBOX_ADDRESS, port, PATIENCE);
-        dialed.await.map_err(cannot("connect to the sandbox"))
     }
 }
 

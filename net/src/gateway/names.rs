@@ -41,10 +41,7 @@ impl Names {
         let found = match name.filter(|name| self.spec.may_look_up(name)) {
             None => Err(RCODE::NameError),
             Some(_) if question.qtype != QTYPE::TYPE(TYPE::A) => Ok(Vec::new()),
-            Some(name) => {
-                let (name, found) = spawn_blocking(move || look_up(name)).await.ok()?;
-                found.inspect(|addresses| self.remember(&name, addresses))
-            }
+            Some(name) => self.resolve(name).await,
         };
         let mut reply = Packet::new_reply(query.id());
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
@@ -57,6 +54,13 @@ impl Names {
             Err(code) => *reply.rcode_mut() = code,
         }
         reply.build_bytes_vec_compressed().ok()
+    }
+
+    /// For a name that may be looked up.
+    pub async fn resolve(&self, name: HostName) -> Result<Vec<Ipv4Addr>, RCODE> {
+        let found = spawn_blocking(move || look_up(name)).await;
+        let (name, found) = found.map_err(|_| RCODE::ServerFailure)?;
+        found.inspect(|addresses| self.remember(&name, addresses))
     }
 
     /// For a TCP connection.

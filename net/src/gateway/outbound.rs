@@ -22,7 +22,6 @@ use super::names::Names;
 use super::stack::Stack;
 use super::stream::{MAX_CONNECTIONS, Stream};
 use super::{greeting, route};
-use crate::Spec;
 use crate::inside::GATEWAY_ADDRESS;
 use crate::policy::Verdict;
 
@@ -34,7 +33,7 @@ const MAX_UDP_FLOWS: usize = 256;
 /// Connections, flows and queries together.
 const MAX_TASKS: usize = 4096;
 /// For a handshake, a greeting, or the next datagram of a flow.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Outbound {
     stack: Rc<Stack>,
@@ -48,18 +47,27 @@ struct Outbound {
 pub async fn carry(
     link: OwnedFd,
     stack: Rc<Stack>,
-    spec: Spec,
+    names: Names,
     activity: Rc<Activity>,
 ) -> io::Result<()> {
     ioctl_fionbio(&link, true)?;
     let link = Receiver::from_owned_fd_unchecked(link)?;
     let (connections, udp_flows) = Default::default();
-    let names = Names::new(spec);
     let outbound = Rc::new(Outbound { stack, names, activity, connections, udp_flows });
     tokio::select! {
         failure = outbound.receive_all(&link) => failure,
         _ = outbound.send_all(&link) => Ok(()),
     }
+}
+
+/// Every TCP connection out is made here.
+pub async fn reach(to: SocketAddrV4, verdict: Verdict) -> io::Result<TcpStream> {
+    if verdict == Verdict::Refuse || !route::leaves_host(*to.ip()) {
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    let host = TcpStream::connect(to).await?;
+    set_socket_keepalive(&host, true)?;
+    Ok(host)
 }
 
 impl Outbound {
@@ -129,21 +137,11 @@ impl Outbound {
     /// The sandbox gets its answer only once the other end has given one.
     async fn connect(&self, to: SocketAddrV4, opening: &[u8]) -> io::Result<()> {
         let verdict = self.names.judge(to).await;
-        let host = match verdict != Verdict::Refuse && route::leaves_host(*to.ip()) {
-            true => TcpStream::connect(to).await,
-            false => Err(ErrorKind::PermissionDenied.into()),
-        };
-        let mut host = host.inspect_err(|_| self.stack.receive(opening))?;
+        let mut host = reach(to, verdict).await.inspect_err(|_| self.stack.receive(opening))?;
         let _in_use = self.activity.begin();
-        set_socket_keepalive(&host, true)?;
         let mut inside = timeout(PATIENCE, Stream::accept(&self.stack, to, opening)).await??;
-        if let Verdict::PassIfNamed(kind) = verdict {
-            let (name, words) = timeout(PATIENCE, greeting::read(kind, &mut inside)).await??;
-            if !self.names.spec.allows_name(&name, to.port()) {
-                return Err(ErrorKind::PermissionDenied.into());
-            }
-            host.write_all(&words).await?;
-        }
+        let checked = greeting::check(&self.names.spec, verdict, to.port(), &mut inside);
+        host.write_all(&timeout(PATIENCE, checked).await??).await?;
         inside.relay(host).await
     }
 

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::process::Stdio;
 use std::rc::Rc;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::stack::Stack;
 use super::stream::{MAX_CONNECTIONS, Stream};
-use super::{ACCEPT_PAUSE, Gateway};
+use super::{ACCEPT_PAUSE, Gateway, Inside, pipes};
 use crate::error::cannot;
 use crate::inside::SANDBOX_ADDRESS;
 use crate::{Error, Publish, Result};
@@ -98,18 +99,25 @@ impl Gateway {
     async fn lead_in(&self, client: TcpStream, port: u16) -> io::Result<()> {
         let _in_use = self.activity.begin();
         loop {
-            let stack = timeout(PATIENCE, self.awake()).await??;
-            match dial(&stack, port).await {
-                // It was being suspended or rolled back.
-                Err(_) if stack.is_down() => {}
-                inside => return inside?.relay(client).await,
+            // Either may fail because it was being suspended or rolled back.
+            match timeout(PATIENCE, self.awake()).await?? {
+                Inside::Packets(stack) => match dial(&stack, port).await {
+                    Err(_) if stack.is_down() => {}
+                    inside => return inside?.relay(client).await,
+                },
+                Inside::Pipes(mux) => {
+                    match pipes::carry(mux, port, client.as_fd().try_clone_to_owned()?).await {
+                        Err(error) if error.kind() == ErrorKind::NotConnected => {}
+                        result => return result,
+                    }
+                }
             }
         }
     }
 
-    async fn awake(&self) -> io::Result<Rc<Stack>> {
+    async fn awake(&self) -> io::Result<Inside> {
         let _first = self.waking.lock().await;
-        let wake = self.wake.borrow().clone().filter(|_| self.stack.borrow().is_none());
+        let wake = self.wake.borrow().clone().filter(|_| self.inside.borrow().is_none());
         if let Some([program, arguments @ ..]) = wake.as_deref() {
             let mut command = Command::new(program);
             let status = command.args(arguments).stdin(Stdio::null()).status().await?;
@@ -117,8 +125,8 @@ impl Gateway {
                 return Err(io::Error::other("the sandbox did not wake"));
             }
         }
-        let mut stacks = self.stack.subscribe();
-        let running = stacks.wait_for(Option::is_some).await.ok().and_then(|stack| stack.clone());
+        let mut insides = self.inside.subscribe();
+        let running = insides.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
         running.ok_or_else(|| ErrorKind::NotConnected.into())
     }
 }

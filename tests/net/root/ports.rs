@@ -1,4 +1,4 @@
-use std::io::{self, Read};
+use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
@@ -21,8 +21,6 @@ fn a_port_is_on_loopback_unless_named_and_reaches_any_listener_inside() {
     assert!(world.internet.connect("11.0.1.2:8001").is_err());
     assert_eq!(exchange(&world.internet.connect("11.0.1.2:8003").unwrap(), b"far"), b"far");
     assert_eq!(hear("127.0.0.1:8004".parse().unwrap()), "");
-    let dialed = world.network("net").dial(2).unwrap_err();
-    assert!(dialed.to_string().contains("refused"), "{dialed}");
 }
 
 #[test]
@@ -40,7 +38,7 @@ fn a_fork_gets_a_port_of_its_own_and_keeps_it() {
     assert_eq!((hear(spec.publish[0].host), hear(ports[0].host)), ("source".into(), "fork".into()));
     network.close().unwrap();
     assert_eq!(network.connect(&spec.for_fork(), fork.pid(), Link::Interface).unwrap(), ports);
-    assert_eq!(io::read_to_string(network.dial(1).unwrap()).unwrap(), "fork");
+    assert_eq!(hear(ports[0].host), "fork");
 }
 
 #[test]
