@@ -63,8 +63,8 @@ fn kill_ends_the_process_and_saves_its_last_write() {
 }
 
 #[test]
-fn a_merge_a_revert_and_a_restore_end_it_too() {
-    for args in ["merge try/1", "revert HEAD", "restore HEAD~1 ."] {
+fn the_other_verbs_end_it_too() {
+    for args in ["checkout HEAD~1", "merge try/1", "revert HEAD", "restore HEAD~1 ."] {
         let env = TestEnv::new();
         let ws = env.workspace("ws");
         ws.sh("sqlite3 app.db 'create table t(v)'; sbx commit");

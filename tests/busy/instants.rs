@@ -26,10 +26,16 @@ fn counter(dir: &Dir, put: &str) -> Running {
 
 #[track_caller]
 fn assert_commits_are_instants(ws: &Workspace) {
+    assert_instants(ws, "");
+}
+
+#[track_caller]
+fn assert_instants(ws: &Dir, source: &str) {
     let mut last = 0;
     for _ in 0..12 {
-        ws.sbx("commit").ok();
-        let number = |name| ws.sbx(&format!("cat HEAD:{name}")).ok()[..9].parse::<u64>().unwrap();
+        ws.sbx(&format!("commit {source}")).ok();
+        let number =
+            |name| ws.sbx(&format!("cat --repo ws main:{name}")).ok()[..9].parse::<u64>().unwrap();
         let (a, z) = (number("a"), number("z"));
         assert!(a == z || a == z + 1, "a is {a} and z is {z}");
         assert!(a >= last);
@@ -127,6 +133,17 @@ fn an_idle_open_file_pauses_nobody() {
 
 mod root {
     use super::*;
+    use crate::common::Mount;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn an_upper_that_is_written_through_its_mount() {
+        let env = TestEnv::new();
+        let merged = Mount::overlay(&env, "merged", &["lower"], "upper", "");
+        merged.sh("mkdir m; cd m; seq 1500 | xargs touch");
+        let _writer = counter(&merged, KEPT_OPEN);
+        assert_instants(&merged, "--repo ws --upper ../upper --lower ../lower");
+    }
 
     #[test]
     #[ignore = "needs root"]

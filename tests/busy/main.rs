@@ -6,7 +6,9 @@ mod common;
 mod builds;
 mod databases;
 mod going_back;
+mod ignored;
 mod instants;
+mod only_copy;
 
 use common::{Dir, Running, wait_until};
 

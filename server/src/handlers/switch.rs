@@ -1,5 +1,7 @@
 //! `Checkout`, `Rollback` and `Undo`.
 
+use std::cell::Cell;
+
 use sbx_proto::{
     CheckoutReply, CheckoutRequest, RestoreStats, RollbackReply, RollbackRequest, UndoReply,
     UndoRequest,
@@ -45,8 +47,11 @@ pub(super) fn checkout(
             ..CheckoutReply::default()
         });
     }
-    let options = CheckoutOptions { new_branch: new_branch.map(str::to_owned), save: request.save };
+    // What a process writes as it is ended is set aside, rather than a reason to refuse after all.
+    let save = Cell::new(request.save);
     let switched = verbs::ending_users(&call.task, request.kill, || {
+        let options =
+            CheckoutOptions { new_branch: new_branch.map(str::to_owned), save: save.replace(true) };
         verbs::checkout(&asked, &context, &request.rev, &options)
     })?;
     Ok(CheckoutReply {
@@ -76,7 +81,7 @@ pub(super) fn rollback(
         exact: request.exact,
         touch: request.touch,
         dry_run: request.dry_run,
-        is_edit: false,
+        ..Switch::default()
     };
     let options = RollbackOptions { how, expect: expect.map(|resolved| resolved.id) };
     let asked = Request { force: request.force, ..service.request(call) };

@@ -33,6 +33,11 @@ pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
     path.rsplit_once_str("/").unwrap_or((b"", path))
 }
 
+/// `path`, and each directory above it up to the root.
+pub fn ancestors(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::successors(Some(path), |path| (!path.is_empty()).then(|| split(path).0))
+}
+
 /// A path as a user typed it, with `.`, `..` and extra slashes resolved.
 pub fn normalize(path: &[u8]) -> Result<BString> {
     let mut kept = Vec::new();

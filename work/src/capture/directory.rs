@@ -14,7 +14,7 @@ use crate::host::{self, Applied, ApplyOptions, Owners, ScanOptions, StatCache};
 /// Any directory, with the stat cache that makes reading it again cheap.
 pub struct DirectorySource<'a> {
     pub(crate) store: &'a Store,
-    dir: PathBuf,
+    pub(crate) dir: PathBuf,
     /// Where programs see its files.
     pub(crate) seen_at: PathBuf,
     pub(crate) lossy: bool,
@@ -45,10 +45,16 @@ impl<'a> DirectorySource<'a> {
         below: Option<&Tree>,
     ) -> Result<Captured> {
         let mut cached = self.cached(&goal.owners, previous.filter(|_| goal.reusable))?;
+        let coming_ignore_files = &match goal.parent.as_ref().zip(goal.target.as_ref()) {
+            Some((head, target)) => host::coming_ignore_files(writer, &head.tree, &target.tree)?,
+            None => Default::default(),
+        };
         let options = ScanOptions {
             previous,
             reusable: goal.reusable,
             target: goal.target.as_ref().map(|target| &target.tree),
+            undone: goal.undone.as_ref().map(|undone| &undone.tree),
+            coming_ignore_files,
             below,
             use_ignore_files: !goal.exact,
             allow_changing: goal.allow_changing,

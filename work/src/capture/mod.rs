@@ -35,6 +35,8 @@ pub struct Goal {
     pub parent_is_named: bool,
     /// What the working copy is about to become.
     pub target: Option<Held>,
+    /// What the operation that is being undone wrote.
+    pub undone: Option<Held>,
     /// Disregard `.sbxignore`.
     pub exact: bool,
     /// The result is only compared, and then overwritten.

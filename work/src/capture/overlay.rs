@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use self::guard::Guard;
 use super::{Capture, Captured, DirectorySource, Goal};
+use crate::host::mounts;
 
 /// The kernel's own limit.
 const MAX_LOWERS: usize = 500;
@@ -93,7 +94,8 @@ pub(crate) fn merge_lowers<'a>(
 
 impl Capture for OverlaySource<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
-        let guard = Guard::new(&self.upper, self.dialect)?;
+        let (mounted, point) = mounts::overlay_over(&self.upper).unzip();
+        let guard = Guard::new(&self.upper, self.dialect, mounted)?;
         let (base, lowers) = match &self.below {
             Below::Commit(base) => {
                 check_base(self.store, base).map(|()| (base.tree.clone(), Vec::new()))?
@@ -113,6 +115,7 @@ impl Capture for OverlaySource<'_> {
         };
         self.base = Some(KnownBase { root: base.root, lowers });
         let mut upper = DirectorySource::new(self.store, &self.upper);
+        upper.seen_at = point.unwrap_or(upper.seen_at);
         let captured = upper.layer(writer, goal, Some(&base), guard.dialect)?;
         guard.check_markers(writer, Some(&base), &captured.tree)?;
         guard.check_links(writer, &base, &captured.tree)?;

@@ -95,6 +95,20 @@ impl WorkingCopy for HostCopy<'_> {
         Ok(())
     }
 
+    fn secure(&mut self, task: &Task, stored: &Tree, to: Option<&Tree>) -> Result<()> {
+        let DirectorySource { store, dir, .. } = &self.source;
+        let base = self.overlay.as_ref().map(|(base, _)| &base.tree);
+        let changes = diff::trees(store.objects().as_ref(), to.or(base), stored, &[]);
+        let doomed = unless_lost(changes, true)?.into_iter().flatten().filter_map(|change| {
+            let content = change.new?.content()?;
+            // What an overlay only shows from below is hidden, not destroyed.
+            let is_here = || dir.join(path::as_host(&change.path)).symlink_metadata().is_ok();
+            let is_kept = change.old.and_then(|old| old.content()) == Some(content);
+            (!is_kept && (base.is_none() || is_here())).then_some((change.path, content))
+        });
+        host::secure(store, task, dir, doomed.collect())
+    }
+
     fn restore(
         &mut self,
         task: &Task,

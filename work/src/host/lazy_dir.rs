@@ -49,6 +49,12 @@ impl<'a> LazyDir<'a> {
         Ok(self.entries.get_or_init(|| entries))
     }
 
+    /// Whether the tree has something other than a directory here, or above.
+    pub fn is_under_a_file(&self) -> Result<bool> {
+        let Place::Inside(parent, name) = self.place else { return Ok(false) };
+        parent.get(name)?.map_or_else(|| parent.is_under_a_file(), |it| Ok(it.dir().is_none()))
+    }
+
     pub fn get(&self, name: &[u8]) -> Result<Option<&Entry>> {
         Ok(dir::named(self.entries()?, name))
     }

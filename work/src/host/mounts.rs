@@ -207,11 +207,11 @@ pub fn points_beneath(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(points)
 }
 
-/// The dialect of the kernel overlay that is mounted with the canonical `upper`, if there is one.
-pub(crate) fn dialect_of_upper(upper: &Path) -> Option<Dialect> {
+/// The dialect and the place of the kernel overlay that is mounted with the canonical `upper`.
+pub(crate) fn overlay_over(upper: &Path) -> Option<(Dialect, PathBuf)> {
     let has_it =
         |mount: &Mount| mount.upper_spellings().into_iter().flatten().any(|it| it == upper);
-    table().ok()?.into_iter().rfind(has_it).map(|mount| mount.dialect())
+    table().ok()?.into_iter().rfind(has_it).map(|mount| (mount.dialect(), mount.point))
 }
 
 /// The kernel overlay whose root is at the canonical path `dir`, if there is one.

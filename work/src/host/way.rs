@@ -8,7 +8,7 @@ use std::path::Path;
 
 use bstr::{BString, ByteSlice};
 use sbx_store::content::diff::Change;
-use sbx_store::content::path;
+use sbx_store::content::path::{self, ancestors};
 use sbx_store::objects::{Content, Entry};
 use sbx_store::{ErrorKind, Fault, Result, Task};
 
@@ -58,10 +58,6 @@ fn is_dir(entry: &Option<Entry>) -> bool {
 
 fn content(entry: &Option<Entry>) -> Option<Content> {
     entry.as_ref()?.content()
-}
-
-fn ancestors(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::successors(Some(path), |path| (!path.is_empty()).then(|| path::split(path).0))
 }
 
 /// The rewrite of the canonical `dir` by `changes`, which are sorted by path.

@@ -32,6 +32,8 @@ pub struct Switch {
     pub touch: bool,
     /// The target mixes commits, or comes from another line of work: it is not a way back.
     pub is_edit: bool,
+    /// The commit that the operation being undone wrote. Its files go even if they are ignored.
+    pub undone: Option<CommitId>,
     /// Only report what would change.
     pub dry_run: bool,
 }
@@ -204,6 +206,7 @@ pub(crate) fn switch(
         let ingest = Ingest::new(store, task, discard || how.dry_run)?;
         let goal = Goal {
             target: Some(target.clone()),
+            undone: how.undone.and_then(|id| store.hold(id).ok()),
             exact: how.exact,
             discarding: discard && !how.dry_run,
             allow_changing: ingest.writer.is_dry(),
@@ -254,7 +257,14 @@ pub(crate) fn switch(
                 copy,
             )?);
         }
-        intent.files_before = switched.saved.or(head);
+        (intent.files_before, intent.files_after) = (switched.saved.or(head), Some(target.id));
+        // With nothing to save, the writer has at most data that heals the head.
+        if !discard {
+            ingest.writer.flush()?;
+        }
+        let stored =
+            goal.parent.as_ref().filter(|_| discard).map_or(&present.tree, |head| &head.tree);
+        copy.secure(task, stored, Some(&target.tree))?;
 
         let times = match how {
             Switch { touch: true, .. } => Times::Now,
@@ -285,7 +295,8 @@ pub(crate) fn switch(
     })
 }
 
-/// Stores the locked `workspace` as a commit off its branch, unless nothing is unsaved.
+/// Stores the locked `workspace` as a commit off its branch, unless nothing is unsaved. Files
+/// that are about to be deleted are saved even if ignored, and read back.
 pub(crate) fn save_unsaved(
     store: &Store,
     task: &Task,
@@ -293,23 +304,29 @@ pub(crate) fn save_unsaved(
     copy: &mut dyn WorkingCopy,
     intent: Intent,
     role: Role,
-    exact: bool,
+    is_doomed: bool,
 ) -> Result<Option<CommitId>> {
     parallel::run(|| {
         let ingest = Ingest::new(store, task, false)?;
-        let goal = ingest.goal(workspace.head.commit, Goal { exact, ..Goal::default() })?;
+        let goal =
+            ingest.goal(workspace.head.commit, Goal { exact: is_doomed, ..Goal::default() })?;
         let present = copy.capture(&ingest.writer, &goal)?;
-        if let Some(parent) = &goal.parent
-            && goal.unsaved(&ingest.writer, &present.tree)?.is_empty()
-        {
-            if parent.tree == present.tree {
+        let saved = match &goal.parent {
+            Some(parent) if goal.unsaved(&ingest.writer, &present.tree)?.is_empty() => {
                 ingest.writer.flush()?;
-                copy.stored(parent.id);
+                if parent.tree == present.tree {
+                    copy.stored(parent.id);
+                }
+                None
             }
-            return Ok(None);
+            _ => {
+                let (repo, head) = (&workspace.tie.repo, workspace.head.commit);
+                Some(ingest.set_aside(intent, repo, &present, head, role, copy)?)
+            }
+        };
+        if is_doomed {
+            copy.secure(task, &present.tree, None)?;
         }
-        ingest
-            .set_aside(intent, &workspace.tie.repo, &present, workspace.head.commit, role, copy)
-            .map(Some)
+        Ok(saved)
     })
 }

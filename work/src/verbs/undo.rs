@@ -65,7 +65,7 @@ pub fn push_undo(transaction: &mut Transaction) -> Result<()> {
     if transaction.has_changes()? { push_undo_always(transaction) } else { Ok(()) }
 }
 
-pub(super) fn push_undo_always(transaction: &mut Transaction) -> Result<()> {
+pub(crate) fn push_undo_always(transaction: &mut Transaction) -> Result<()> {
     let (key, number) = (stack_key(&transaction.intent), transaction.number);
     transaction.set(&LAST, &key, &number)
 }
@@ -114,7 +114,8 @@ pub fn undo(request: &Request, context: &Context, operation: Option<&str>) -> Re
             if undone.intent.workspace == Some(workspace.tie.id) =>
         {
             check_reversible(store, store.records(), undone)?;
-            let (target, how) = (store.hold(before)?, Switch::default());
+            let target = store.hold(before)?;
+            let how = Switch { undone: undone.intent.files_after, ..Switch::default() };
             let to = Move { target, how, intent, update: Some(&reverse) };
             request
                 .with_copy(workspace, Purpose::Switch, |copy| {

@@ -215,11 +215,10 @@ pub fn remove_workspace(
         .try_for_each(|branch| check_unfollowed(store, task, repo, branch, Some(&workspace)))?;
     let mut saved = None;
     if driver.has_contents(&workspace) && !options.discard {
-        // Files that are about to be deleted are saved even if ignored.
-        let exact = options.delete || driver.owns_files();
+        let is_doomed = options.delete || driver.owns_files();
         let intent = context.intent("save", "unsaved work before the workspace was removed");
         saved = request.with_copy(&workspace, Purpose::Remove, |copy| {
-            save_unsaved(store, task, &workspace, copy, intent, Role::Saved, exact)
+            save_unsaved(store, task, &workspace, copy, intent, Role::Saved, is_doomed)
         })?;
     }
     let forget = &|| {

@@ -12,8 +12,6 @@ use sbx_store::objects::Tree;
 use sbx_store::storage::Objects;
 use sbx_store::{ErrorKind, Fault, Result};
 
-use crate::host::mounts;
-
 #[derive(Debug, thiserror::Error)]
 enum Misread {
     #[error("the upper {} was mounted in the dialect {found}, not {stated}", upper.display())]
@@ -52,7 +50,7 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub fn new(upper: &Path, stated: Option<Dialect>) -> Result<Self> {
+    pub fn new(upper: &Path, stated: Option<Dialect>, mounted: Option<Dialect>) -> Result<Self> {
         // The kernel keeps notes of its own on an upper's root, and they outlast the mount.
         let has_note = |dialect: Dialect, name: &str| {
             let mut keys =
@@ -61,7 +59,7 @@ impl Guard {
         };
         let is_noted =
             |dialect: &Dialect| ["uuid", "impure"].iter().any(|it| has_note(*dialect, it));
-        let evident = match mounts::dialect_of_upper(upper) {
+        let evident = match mounted {
             Some(dialect) => vec![dialect],
             None => [Dialect::Kernel, Dialect::Userxattr].into_iter().filter(is_noted).collect(),
         };

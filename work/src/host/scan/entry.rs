@@ -15,6 +15,7 @@ use super::unfinished::{Later, Slot};
 use super::{Found, Names, Place, Scanner, Scope, Status};
 use crate::host::attributes::{Handle, SET_ID_BITS};
 
+use crate::host::ignore_rules::Rules;
 use crate::host::stat::{Stamp, Stat, file_clock};
 use crate::host::{beneath, mounts};
 
@@ -74,25 +75,31 @@ impl Scanner<'_> {
     /// `None` when `name` is to be left out.
     pub(super) fn scope(&self, place: &Place, name: &[u8], stat: &Stat) -> Result<Option<Scope>> {
         let is_dir = stat.kind == FileType::Directory;
-        let ignored = match (place.scope, place.rules) {
-            (Scope::OnlyInTheWay, _) => true,
-            (Scope::Ruled, Some(rules)) => rules.exclude(&path::join(place.path, name), is_dir),
-            _ => false,
+        let at = || path::join(place.path, name);
+        // The scan enters a directory that is about to be ignored, for what `previous` has there.
+        let will_exclude = |rules: &Rules| {
+            let mut above = path::ancestors(place.path).filter(|dir| !dir.is_empty());
+            rules.exclude(&at(), is_dir) || above.any(|dir| rules.exclude(dir, true))
         };
-        let may_hide_files = is_dir && self.options.target.is_some() && place.rules.is_some();
-        if !ignored && !may_hide_files {
+        let is_ignored = match place.scope {
+            Scope::Everything => false,
+            Scope::OnlyInTheWay => true,
+            Scope::Ruled => {
+                place.rules.is_some_and(|rules| rules.exclude(&at(), is_dir))
+                    || (place.coming_rules.is_some_and(will_exclude)
+                        && place.previous.get(name)?.is_none())
+            }
+        };
+        if !is_ignored {
             return Ok(Some(place.scope));
         }
-        Ok(match place.target.get(name)? {
-            // All of a directory is in the way of a file.
-            Some(entry) if entry.dir().is_none() => Some(Scope::Everything),
-            _ if !ignored => Some(place.scope),
-            Some(_) => Some(Scope::OnlyInTheWay),
-            None => {
-                self.gathered.has_ignored.store(true, Relaxed);
-                None
-            }
-        })
+        // All of a directory is in the way of a file.
+        if place.target.child(name).is_under_a_file()? {
+            return Ok(Some(Scope::Everything));
+        }
+        let is_wanted = place.target.get(name)?.or(place.undone.get(name)?).is_some();
+        self.gathered.has_ignored.fetch_or(!is_wanted, Relaxed);
+        Ok(is_wanted.then_some(Scope::OnlyInTheWay))
     }
 
     /// This and the next give `None` when the entry changed under them.
@@ -138,9 +145,11 @@ impl Scanner<'_> {
                     status,
                     filesystem,
                     rules: place.rules,
+                    coming_rules: place.coming_rules,
                     scope,
                     previous: &place.previous.child(name),
                     target: &place.target.child(name),
+                    undone: &place.undone.child(name),
                     below: &place.below.child(name),
                 })?
             }

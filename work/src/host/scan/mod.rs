@@ -12,16 +12,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bstr::BString;
+use bstr::{BString, ByteSlice};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
-use sbx_store::content::{dir, links, path, read};
+use sbx_store::content::{diff, dir, links, path, read};
 use sbx_store::objects::{Body, DirId, Entry, Meta, Timestamp, Tree};
 use sbx_store::storage::Writer;
-use sbx_store::{Error, IoContext, Result, parallel};
+use sbx_store::{Error, IoContext, Result, parallel, unless_lost};
 
 use self::instant::{Manner, Pass};
 use self::unfinished::{Slot, Unfinished};
@@ -45,6 +45,10 @@ pub(crate) struct ScanOptions<'a> {
     pub reusable: bool,
     /// What the directory is about to become. Whatever is in its way is read even if ignored.
     pub target: Option<&'a Tree>,
+    /// What an operation that is being undone wrote. It is read even if ignored.
+    pub undone: Option<&'a Tree>,
+    /// From [`coming_ignore_files`]. What they ignore is left out too, unless `previous` has it.
+    pub coming_ignore_files: &'a HashMap<BString, Vec<u8>>,
     /// For an overlay's upper: the tree whose `.sbxignore` files show through.
     pub below: Option<&'a Tree>,
     pub use_ignore_files: bool,
@@ -80,6 +84,26 @@ pub(crate) fn scan(
         return Err(Error::StoreInside { store: options.store.into(), dir: root.into() });
     }
     parallel::run(|| instant::scan(writer, root, cache, options))
+}
+
+/// The text of each `.sbxignore` that `target` brings back or changes, by its directory.
+pub(crate) fn coming_ignore_files(
+    writer: &Writer,
+    head: &Tree,
+    target: &Tree,
+) -> Result<HashMap<BString, Vec<u8>>> {
+    let mut files = HashMap::default();
+    for change in
+        unless_lost(diff::trees(writer, Some(head), target, &[]), true)?.unwrap_or_default()
+    {
+        let (dir, name) = path::split(&change.path);
+        let new = change.new.as_ref().filter(|_| name == ignore_rules::FILE_NAME);
+        if let Some(content) = new.and_then(Entry::content) {
+            let text = read::to_vec(writer, content, ignore_rules::MAX_BYTES)?;
+            files.extend(text.map(|text| (dir.into(), text)));
+        }
+    }
+    Ok(files)
 }
 
 /// One pass over the directory.
@@ -145,9 +169,11 @@ struct Place<'a> {
     status: Status,
     filesystem: Filesystem,
     rules: Option<&'a Rules<'a>>,
+    coming_rules: Option<&'a Rules<'a>>,
     scope: Scope,
     previous: &'a LazyDir<'a>,
     target: &'a LazyDir<'a>,
+    undone: &'a LazyDir<'a>,
     below: &'a LazyDir<'a>,
 }
 
@@ -199,9 +225,11 @@ impl Scanner<'_> {
             status: Status { stat, clock },
             filesystem: mounts::filesystem(dir.as_fd()).unwrap_or(Filesystem::UNTRUSTED),
             rules: None,
+            coming_rules: None,
             scope: if options.use_ignore_files { Scope::Ruled } else { Scope::Everything },
             previous: &side(options.previous, !options.reusable),
             target: &side(options.target, false),
+            undone: &side(options.undone, true),
             below: &side(options.below, false),
         })?;
         let meta = stat.meta(self.dir_xattrs(dir.as_fd(), b"")?);
@@ -237,7 +265,15 @@ impl Scanner<'_> {
         let listing = self.list(&place, cached.map(|seen| &seen.listing))?;
         let names = listing.names();
         let rules = self.rules(&place, &names)?;
-        let place = Place { rules: rules.as_ref().or(place.rules), ..place };
+        let coming = self.options.coming_ignore_files.get(place.path.as_bstr());
+        let parse =
+            |text: &Vec<u8>| Rules::parse(self.writer.task(), place.path, text, place.coming_rules);
+        let coming = coming.map(parse).transpose()?;
+        let place = Place {
+            rules: rules.as_ref().or(place.rules),
+            coming_rules: coming.as_ref().or(place.coming_rules),
+            ..place
+        };
         let unstored = self.unfinished.get(&key).into_iter().flat_map(|dir| &dir.slots);
         let known = Known {
             stamps: cached.map_or(&[], |seen| &seen.stamps),
