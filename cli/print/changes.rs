@@ -1,5 +1,6 @@
 //! How changed paths are printed, by every command that lists them.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use sbx_proto::{Change, ChangeKind, Entry, EntryKind, RestoreStats};
@@ -32,15 +33,34 @@ pub fn write_generated(out: &mut Output, paths: u64) -> io::Result<()> {
     }
 }
 
-/// [`write_names`], with one line for the `generated` paths unless `all` are wanted.
+/// [`write_names`], with one line for each git directory and one for the `generated` paths, unless
+/// `all` are wanted.
 pub fn write_folded<'a>(
     out: &mut Output,
     changes: impl IntoIterator<Item = &'a Change>,
     generated: u64,
     all: bool,
 ) -> io::Result<()> {
-    write_names(out, changes.into_iter().filter(|change| all || !change.generated))?;
-    write_generated(out, if all { 0 } else { generated })
+    if all {
+        return write_names(out, changes);
+    }
+    let mut in_git = BTreeMap::new();
+    for change in changes.into_iter().filter(|change| !change.generated) {
+        match git_dir(&change.path) {
+            Some(dir) => *in_git.entry(dir).or_default() += 1,
+            None => write_names(out, [change])?,
+        }
+    }
+    for (dir, paths) in in_git {
+        writeln!(out, "# {}: {} changed (--all lists them)", Text(dir), count(paths, "path"))?;
+    }
+    write_generated(out, generated)
+}
+
+/// The outermost `.git/` that `path` is inside.
+fn git_dir(path: &[u8]) -> Option<&[u8]> {
+    let mut dirs = (1..path.len()).filter(|end| path[end - 1] == b'/').map(|end| &path[..end]);
+    dirs.find(|dir| *dir == b".git/" || dir.ends_with(b"/.git/"))
 }
 
 /// The escaped path. A directory's ends in a slash.

@@ -94,4 +94,8 @@ fn lists_fold_them_into_a_count() {
     ws.commit("built");
     assert!(ws.sbx("show").ok().ends_with(&format!("A\t.env\nA\tmain.c\n{COUNT}")));
     assert_eq!(ws.sh("rm -r build; sbx status -q"), COUNT);
+    assert_eq!(
+        ws.sh("mkdir .git; touch .git/{HEAD,config}; sbx status -q"),
+        format!("A\t.git/\n# .git/: 2 paths changed (--all lists them)\n{COUNT}")
+    );
 }

@@ -1,7 +1,7 @@
 //! Git repositories inside the merged trees, judged by git.
 
+use crate::Forked;
 use crate::common::assert_contains;
-use crate::{Forked, new_env};
 
 const REPOSITORY: &str =
     "git init -q; seq 9 > a; git add .; git commit -qm base; git branch old; git tag -am v0 v0";
@@ -112,18 +112,13 @@ fn reverting_a_step_that_committed_leaves_a_sound_repository() {
 fn refs_in_tables_merge_as_those_in_files_do() {
     for hash in ["sha1", "sha256"] {
         // Enough refs for a table to have several blocks.
+        let init = format!("init --ref-format=reftable --object-format={hash}");
+        let repository = REPOSITORY.replace("init", &init);
         let base = format!(
-            "git init -q --ref-format=reftable --object-format={hash}; {REPOSITORY}
+            "{repository}
              seq 400 | sed 's|.*|create refs/tags/many-& HEAD|' | git update-ref --stdin"
         );
-        let env = new_env();
-        // Tables came with git 2.45, and the system's own may be older.
-        env.sh("for git in $(type -ap git); do
-                 $git init -q --ref-format=reftable probe && exec ln -s $git home/bin/git
-             done
-             echo 'no git has tables; run `scripts/deps test`' >&2; exit 1");
-        let forked = Forked::in_env(
-            env,
+        let forked = Forked::new(
             &base,
             "git commit -q --allow-empty -m ours",
             "git commit -q --allow-empty -m theirs; git branch new; git tag -am v1 v1; git tag -d many-400; git branch -qD old",

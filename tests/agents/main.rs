@@ -38,10 +38,7 @@ struct Forked {
 
 impl Forked {
     fn new(base: &str, ours: &str, theirs: &str) -> Self {
-        Self::in_env(new_env(), base, ours, theirs)
-    }
-
-    fn in_env(env: TestEnv, base: &str, ours: &str, theirs: &str) -> Self {
+        let env = new_env();
         let workspace = env.workspace("ws");
         workspace.sh(&format!("{base}\nsbx commit -m base; sbx fork -n 1 --to ../side"));
         workspace.sh(&format!("{ours}\nsbx commit -m ours"));

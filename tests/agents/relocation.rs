@@ -111,6 +111,46 @@ fn histories_with_two_homes_merge_into_one() {
     assert_eq!(a.sh("sbx merge b >&2; readlink from-*"), format!("{path}/x\n{path}/y\n"));
 }
 
+#[test]
+fn cargo_builds_again_what_has_another_directory_compiled_in() {
+    let env = new_env();
+    let ws = env.workspace("ws");
+    ws.write("Cargo.toml", "[package]\nname = 'my-app'\nedition = '2021'\n");
+    ws.write("src/lib.rs", "pub const WORD: &str = env!(\"WORD\");");
+    ws.write(
+        "src/main.rs",
+        r#"fn main() { print!("{} {}", my_app::WORD, env!("CARGO_MANIFEST_DIR")) }"#,
+    );
+    ws.write(
+        "build.rs",
+        r#"fn main() {
+            let file = std::env::current_dir().unwrap().join("word");
+            println!("cargo:rerun-if-changed={}", file.display());
+            println!("cargo:rustc-env=WORD={}", std::fs::read_to_string(file).unwrap());
+        }"#,
+    );
+    let assert_prints = |dir: &Dir, word: &str| {
+        let rustc = std::path::Path::new(env!("CARGO")).with_file_name("rustc");
+        let cargo = dir.call(env!("CARGO")).env("RUSTC", rustc).env("CARGO_INCREMENTAL", "0");
+        assert_eq!(
+            cargo.args(["run", "--offline"]).ok(),
+            format!("{word} {}", dir.path().display())
+        );
+    };
+    ws.sh("echo target > .gitignore; printf one > word");
+    assert_prints(&ws, "one");
+    ws.sh("sbx commit; sbx fork -n 2 --to ../try");
+    let [one, two] = ["try/1", "try/2"].map(|fork| env.dir(fork));
+    assert_eq!(one.sbx("status -q").ok(), "");
+    assert_prints(&one, "one");
+    two.write("word", "two");
+    assert_prints(&two, "two");
+
+    one.sbx("commit").ok();
+    assert_eq!(ws.sh("sbx merge try/1 >&2; sbx status -q"), "");
+    assert_prints(&ws, "one");
+}
+
 const REPOSITORY: &str = "git init -q repo; cd repo; echo 1 > f; git add f; git commit -qm first";
 
 #[test]

@@ -15,7 +15,7 @@ use super::home::{Home, differences};
 use super::memo::{Memo, Pair, pair};
 use super::rewrite::Move;
 use super::role::{self, Role};
-use super::worktree;
+use super::{cargo, worktree};
 use crate::capture::{Capture, Captured, Goal};
 use crate::driver::interruption::restore_marked;
 use crate::driver::{Purpose, Request, RestoreOptions, WorkingCopy};
@@ -139,7 +139,9 @@ impl<'a> Place<'a> {
                 (_, Some(new)) if is_away => {
                     match role::of(writer, present, self.dir(), at, new)? {
                         Some(Role::BoundCache) => old.filter(|_| goal.reusable).cloned(),
-                        None | Some(Role::Lock | Role::PidFile) => return Ok(true),
+                        None | Some(Role::Lock | Role::PidFile | Role::BuildRecord) => {
+                            return Ok(true);
+                        }
                         Some(role) => {
                             unknown.push((BString::from(at), new.clone(), role));
                             return Ok(false);
@@ -209,6 +211,10 @@ impl<'a> Place<'a> {
                 Role::PidFile if role::writer_lives(&text()?, entry.meta.mtime, &home.dir) => {
                     own_lock()?
                 }
+                Role::BuildRecord => match cargo::compiled_in(objects, &to.tree, &at)? {
+                    Some(dir) if dir != self.dir() => None,
+                    _ => continue,
+                },
                 _ if !is_away => continue,
                 Role::BoundCache => None,
                 Role::GitLink if worktree::leads_out(&home.dir, &at, &text()?) => {

@@ -9,6 +9,7 @@ use sbx_store::objects::{Commit, DirId, Entry, Tree};
 use sbx_store::storage::{Objects, Writer};
 use sbx_store::{Result, parallel, unless_lost};
 
+use super::cargo;
 use super::rewrite::Move;
 use super::role::{self, Role};
 
@@ -119,7 +120,7 @@ impl Home {
 
 /// Puts the home of a new commit into its `metadata`: that of its capture, or else of its parents.
 pub(crate) fn record_home(
-    objects: &dyn Objects,
+    writer: &Writer,
     captured: Option<&Home>,
     parents: &[Commit],
     tree: &Tree,
@@ -137,18 +138,31 @@ pub(crate) fn record_home(
         (None, None) => return Ok(()),
     };
     if let Some(sites) = &mut home.sites {
-        let walked = differences(objects, old, tree, &mut |at, old, new| {
+        let mut cargos = Vec::new();
+        let walked = differences(writer, old, tree, &mut |at, old, new| {
             if old.and_then(Entry::dir).is_some() && new.and_then(Entry::dir).is_none() {
                 sites.retain(|site| path::below(at, site).is_none());
             }
-            if let Some(new) = new
-                && role::of(objects, tree, &home.dir, at, new)?
-                    .is_some_and(|it| it != Role::Bytecode)
-            {
-                sites.insert(path::split(at).0.into());
+            match new.map_or(Ok(None), |new| role::of(writer, tree, &home.dir, at, new))? {
+                None | Some(Role::Bytecode) => {}
+                Some(role @ (Role::BuildRecord | Role::ScriptOutput)) => {
+                    cargos.push((BString::from(at), role));
+                }
+                Some(_) => drop(sites.insert(path::split(at).0.into())),
             }
             Ok(true)
         });
+        // Every crate has these, and only their text tells the few that matter.
+        if !cargos.is_empty() {
+            writer.flush()?;
+        }
+        for (at, role) in cargos {
+            let matters = match role {
+                Role::BuildRecord => cargo::compiled_in(writer, tree, &at)?.is_some(),
+                _ => cargo::names_sources(writer, tree, &home.dir, &at)?,
+            };
+            sites.extend(matters.then(|| path::split(&at).0.into()));
+        }
         if unless_lost(walked, true)?.is_none() {
             home.sites = None;
         }

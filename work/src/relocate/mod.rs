@@ -4,6 +4,7 @@
 //! always name the home. A workspace elsewhere gets its own path as files are restored, and gives it
 //! up again as they are captured, so nothing above its working copy ever sees that path.
 
+mod cargo;
 mod copy;
 mod home;
 mod memo;

@@ -10,6 +10,7 @@ use super::role::Role;
 
 /// Older kernels cut a `#!` line here.
 const MAX_SHEBANG_BYTES: usize = 127;
+const MAX_PATH_BYTES: usize = 4096;
 
 /// How a file spells paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +45,7 @@ impl Move<'_> {
                 ));
             }
             (Role::Text(syntax), _) => &move |bytes| self.text(bytes, syntax),
-            (Role::GitLink, _) => &|bytes| self.text(bytes, Syntax::Plain),
+            (Role::GitLink | Role::ScriptOutput, _) => &|bytes| self.text(bytes, Syntax::Plain),
             (Role::Bytecode, _) => &|bytes| self.bytecode(bytes),
             _ => return Ok(entry.body.clone()),
         };
@@ -65,8 +66,11 @@ impl Move<'_> {
             None => (Vec::new(), 0),
         };
         for start in text.find_iter(&from) {
-            let (before, after) = (text[..start].last(), text.get(start + from.len()));
-            if start >= done && !before.into_iter().chain(after).any(|byte| is_in_name(*byte)) {
+            let (before, rest) = (text[..start].last(), &text[start + from.len()..]);
+            let is_whole = !before.into_iter().chain(rest.first()).any(|byte| is_in_name(*byte));
+            let below =
+                rest.iter().take(MAX_PATH_BYTES).take_while(|it| **it == b'/' || is_in_name(**it));
+            if start >= done && is_whole && stays_inside(&rest[..below.count()]) {
                 out.extend(&text[done..start]);
                 out.extend(spelled(self.to, syntax, before.copied()));
                 done = start + from.len();
@@ -110,6 +114,11 @@ impl Move<'_> {
         // Every function refers to the first mention.
         code.find_iter(self.from).find_map(renamed).unwrap_or_else(|| code.into())
     }
+}
+
+/// A path such as `$PWD/../data` means what lies beside the original, and goes on meaning that.
+pub(super) fn stays_inside(below: &[u8]) -> bool {
+    path::normalize(below).is_ok()
 }
 
 fn is_in_name(byte: u8) -> bool {

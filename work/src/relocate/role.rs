@@ -9,7 +9,7 @@ use sbx_store::content::{dir, path};
 use sbx_store::objects::{Body, Entry, Timestamp, Tree};
 use sbx_store::storage::Objects;
 
-use super::rewrite::Syntax;
+use super::rewrite::{Syntax, stays_inside};
 
 /// No larger file is rewritten.
 pub(super) const MAX_BYTES: usize = 16 << 20;
@@ -33,6 +33,10 @@ pub(super) enum Role {
     /// Compiled Python that goes on naming its first directory: what pytest caches, and the finder
     /// of an editable install. Each place makes its own.
     BoundCache,
+    /// Tells cargo that a crate is built. Without it, the crate is built again.
+    BuildRecord,
+    /// What a build script told cargo.
+    ScriptOutput,
     /// Means that a process is at work, which no restored copy can mean.
     Lock,
     /// The same, if its process lives.
@@ -48,7 +52,9 @@ pub(super) fn of(
     entry: &Entry,
 ) -> Result<Option<Role>> {
     let size = match &entry.body {
-        Body::Symlink(target) => return Ok(path::below(root, target).map(|_| Role::Link)),
+        Body::Symlink(target) => {
+            return Ok(path::below(root, target).filter(|it| stays_inside(it)).map(|_| Role::Link));
+        }
         Body::File(content) if content.size() <= MAX_BYTES as u64 => content.size(),
         _ => return Ok(None),
     };
@@ -84,6 +90,12 @@ pub(super) fn of(
         }
         (b"__pycache__", _, b"pyc") if name.contains_str("-pytest-") => Some(Role::BoundCache),
         (b"__pycache__", _, b"pyc") => Some(Role::Bytecode),
+        _ if outer_name == b".fingerprint" && name.starts_with(b"dep-") => Some(Role::BuildRecord),
+        (_, b"output" | b"root-output", _)
+            if outer_name == b"build" && has(dir, b"root-output")? =>
+        {
+            Some(Role::ScriptOutput)
+        }
         _ => None,
     })
 }

@@ -19,7 +19,7 @@ fn moved(text: &str, syntax: Syntax, to: &str) -> String {
 #[test]
 fn only_the_whole_path_is_replaced() {
     assert_eq!(moved("/a/w\n/a/w/x:/a/w", Syntax::Plain, "/f"), "/f\n/f/x:/f");
-    for other in ["/a/w2/x", "/a/w.forks/1", "/mnt/a/w", "\0/a/w"] {
+    for other in ["/a/w2/x", "/a/w.forks/1", "/mnt/a/w", "/a/w/../up", "/a/w/x/../..", "\0/a/w"] {
         assert_eq!(moved(other, Syntax::Plain, "/f"), other);
     }
     assert_eq!(moved("\"file:///a/w\"", Syntax::Url, "/f é"), "\"file:///f%20%C3%A9\"");
