@@ -4,6 +4,7 @@ mod child;
 mod commands;
 mod context;
 mod failure;
+mod inside;
 mod mcp;
 mod output;
 mod parse;

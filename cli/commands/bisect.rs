@@ -15,6 +15,7 @@ use crate::trial::{Scratch, Verdict};
 /// CMD runs in a scratch workspace under $TMPDIR that holds exactly the commit under test, with
 /// its id in $SBX_COMMIT. Your own workspace and all branches are left alone. Exit code 0 means
 /// good, 125 cannot be tested, and anything else bad. CMD's output goes to stderr.
+/// For a sandbox's commits it runs inside a scratch fork of the sandbox.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:

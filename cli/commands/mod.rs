@@ -9,6 +9,7 @@ mod checkout;
 mod commit;
 mod completions;
 mod config;
+mod cp;
 mod diff;
 mod doctor;
 mod du;
@@ -38,7 +39,9 @@ mod repo;
 mod restore;
 mod revert;
 mod rollback;
+mod run;
 mod serve;
+mod shell;
 mod show;
 mod status;
 mod tag;
@@ -48,6 +51,7 @@ mod unmount;
 mod verify;
 mod vm;
 mod vm_list;
+mod vm_logs;
 mod vm_resume;
 mod vm_serve_memory;
 mod vm_start;
@@ -76,6 +80,7 @@ macro_rules! commands {
 }
 
 commands! {
+    Run(run),
     Init(init),
     Commit(commit),
     Status(status),
@@ -95,13 +100,16 @@ commands! {
     Restore(restore),
     Revert(revert),
     Exec(exec),
+    Shell(shell),
+    Cp(cp),
     Mcp(mcp),
     Blame(blame),
     Bisect(bisect),
     Mount(mount),
     #[command(alias = "umount")]
     Unmount(unmount),
-    Vm(vm),
+    #[command(visible_alias = "vm")]
+    Sandbox(vm),
     Doctor(doctor),
     Remote(remote),
     Push(push),
@@ -129,6 +137,6 @@ commands! {
 impl Command {
     /// Such a command sees to its own limits, so that the program gets the user's.
     pub fn runs_a_program(&self) -> bool {
-        matches!(self, Self::Exec(_))
+        matches!(self, Self::Exec(_) | Self::Shell(_))
     }
 }

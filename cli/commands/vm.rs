@@ -1,24 +1,24 @@
-//! Commands for Firecracker VMs that sbx runs.
+//! Commands for the sandboxes and Firecracker VMs that sbx runs.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use sbx_proto::{Scope, Vm};
 
-use super::{vm_list, vm_resume, vm_serve_memory, vm_start, vm_stop, vm_suspend};
+use super::{vm_list, vm_logs, vm_resume, vm_serve_memory, vm_start, vm_stop, vm_suspend};
 use crate::context::{Context, bytes};
 use crate::failure::Result;
 use crate::text::{Text, short};
 
-/// Run Firecracker VMs
+/// List, suspend, resume and stop sandboxes, or start a Firecracker VM of your own
 ///
-/// In a VM's workspace, commit, fork, checkout, rollback and undo act on the live VM.
+/// In a sandbox's workspace, commit, fork, checkout, rollback and undo act on the live sandbox.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  sbx vm start --config vm.json --to agent
-  sbx -C agent commit -m 'step 1'
-  sbx vm suspend agent")]
+  sbx sandbox list
+  sbx sandbox suspend box
+  sbx vm start --config vm.json --to agent")]
 pub struct Args {
     #[command(subcommand)]
     command: Option<VmCommand>,
@@ -32,6 +32,7 @@ enum VmCommand {
     Stop(vm_stop::Args),
     #[command(alias = "ls")]
     List(vm_list::Args),
+    Logs(vm_logs::Args),
     ServeMemory(vm_serve_memory::Args),
 }
 
@@ -42,13 +43,14 @@ pub fn run(cx: &Context, args: Args) -> Result {
         VmCommand::Resume(args) => vm_resume::run(cx, args),
         VmCommand::Stop(args) => vm_stop::run(cx, args),
         VmCommand::List(args) => vm_list::run(cx, args),
+        VmCommand::Logs(args) => vm_logs::run(cx, args),
         VmCommand::ServeMemory(args) => vm_serve_memory::run(cx, args),
     }
 }
 
 #[derive(clap::Args)]
 pub(super) struct Target {
-    /// The VM's workspace [default: the one that you are in]
+    /// The sandbox's workspace [default: the one that you are in]
     dir: Option<PathBuf>,
 }
 
@@ -76,6 +78,14 @@ impl Binary {
     }
 }
 
+/// The gVisor to run. Empty as for [`Binary::find`].
+pub(super) fn runsc(cx: &Context) -> Result<Vec<u8>> {
+    match std::env::var_os("SBX_RUNSC").filter(|name| !name.is_empty()) {
+        Some(name) => find_program(cx, name.as_ref()),
+        None => Ok(on_path(Path::new("runsc")).map(bytes).unwrap_or_default()),
+    }
+}
+
 /// A bare name is looked up here, since the server may have another `PATH`.
 pub(super) fn find_program(cx: &Context, name: &Path) -> Result<Vec<u8>> {
     let found = (name.components().count() == 1).then(|| on_path(name));
@@ -93,7 +103,8 @@ pub(super) fn announce(out: &mut impl Write, verb: &str, vm: &Option<Vm>) -> io:
     let Some(workspace) = vm.as_ref().and_then(|vm| vm.workspace.as_ref()) else {
         return Ok(());
     };
-    write!(out, "{verb} the VM in {} (repo {}, ", Text(&workspace.dir), Text(&workspace.repo))?;
+    let what = if workspace.kind == "vm" { "VM" } else { "sandbox" };
+    write!(out, "{verb} the {what} in {} (repo {}, ", Text(&workspace.dir), Text(&workspace.repo))?;
     match workspace.branch.as_str() {
         "" => write!(out, "no branch)")?,
         branch => write!(out, "branch {})", Text(branch))?,

@@ -6,13 +6,13 @@ use super::vm::{Target, announce, find_program};
 use crate::context::Context;
 use crate::failure::Result;
 
-/// Start the workspace's VM again from its last commit
+/// Start the workspace's sandbox again
 ///
-/// This works after a suspend, a stop, a crash or a reboot of the host.
+/// A VM starts from its last commit. This works after a suspend, a stop, a crash or a reboot of the host.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  sbx vm resume
+  sbx sandbox resume
   sbx vm resume agent --firecracker-bin /opt/firecracker-1.16")]
 pub struct Args {
     #[command(flatten)]

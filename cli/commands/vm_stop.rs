@@ -4,14 +4,14 @@ use super::vm::{Target, announce};
 use crate::context::Context;
 use crate::failure::Result;
 
-/// End the workspace's VM, keeping its present state as a safety commit
+/// End the workspace's sandbox, keeping its present state as a safety commit
 ///
-/// The branch does not move, and `vm resume` starts from HEAD.
+/// The branch does not move, and `resume` starts from HEAD. A container's files just stay as they are.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  sbx vm stop
-  sbx vm stop try/3 --discard")]
+  sbx sandbox stop
+  sbx sandbox stop try/3 --discard")]
 pub struct Args {
     #[command(flatten)]
     target: Target,

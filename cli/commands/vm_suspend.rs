@@ -4,12 +4,12 @@ use super::vm::{Target, announce};
 use crate::context::Context;
 use crate::failure::Result;
 
-/// Commit the workspace's VM and end its process, which frees all of its memory
+/// Commit the workspace's sandbox and end its processes, which frees all of its memory
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  sbx vm suspend
-  sbx vm suspend agent -m 'waiting for review'")]
+  sbx sandbox suspend
+  sbx sandbox suspend agent -m 'waiting for review'")]
 pub struct Args {
     #[command(flatten)]
     target: Target,

@@ -43,6 +43,21 @@ arguments! {
         #[serde(default)]
         pub metadata: BTreeMap<String, String>,
     }
+    Exec {
+        /// For `sh -c`, inside the sandbox.
+        pub command: String,
+        /// What it reads on stdin.
+        #[serde(default)]
+        pub input: String,
+        /// Where it runs; the sandbox's working directory by default.
+        #[serde(default)]
+        pub workdir: String,
+        /// Kill it after this long: "10m" by default.
+        pub timeout: Option<String>,
+        /// If it fails, return to the state before it.
+        #[serde(default)]
+        pub rollback_on_failure: bool,
+    }
     Log {
         /// Where to start; HEAD by default.
         pub rev: Option<String>,

@@ -7,6 +7,33 @@ pub const MAX_ITEMS: usize = 200;
 /// Ids and most paths are shorter, and are never cut.
 const MIN_TEXT_BYTES: usize = 256;
 
+/// The start and the end of a stream, so that two fit in a result.
+#[derive(Default)]
+pub struct Ends {
+    kept: Vec<u8>,
+    left_out: usize,
+}
+
+impl Ends {
+    const START_BYTES: usize = MAX_BYTES / 8;
+    const BYTES: usize = MAX_BYTES / 3;
+
+    pub fn push(&mut self, data: &[u8]) {
+        self.kept.extend(data);
+        if let Some(excess) = self.kept.len().checked_sub(Self::BYTES) {
+            self.left_out += self.kept.drain(Self::START_BYTES..Self::START_BYTES + excess).len();
+        }
+    }
+
+    pub fn into_text(mut self) -> String {
+        if self.left_out > 0 {
+            let gap = format!("\n[{} bytes left out]\n", self.left_out);
+            self.kept.splice(Self::START_BYTES..Self::START_BYTES, gap.bytes());
+        }
+        String::from_utf8_lossy(&self.kept).into()
+    }
+}
+
 /// Shortens lists and texts until `result` is within [`MAX_BYTES`], and marks it if any was.
 pub fn fit(mut result: Value) -> Value {
     let (mut items, mut text_bytes) = (MAX_ITEMS, MAX_BYTES);

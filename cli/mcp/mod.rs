@@ -7,11 +7,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rmcp::handler::server::router::tool::ToolRouter;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::CallToolResult;
 use rmcp::{ServerHandler, ServiceExt, tool, tool_handler, tool_router};
 use sbx_proto::StatusRequest;
-use sbx_server::{Client, Error};
+use sbx_server::{Client, Error, is_sandbox};
 use serde_json::{Value, json};
 
 use self::session::Session;
@@ -20,8 +21,8 @@ use crate::failure::{self, Failure};
 
 /// Offer one repo to an agent, as an MCP server on stdio
 ///
-/// The tools are status, commit, log, diff, fork, merge, rollback and undo. They reach this
-/// workspace and the forks in the forks directory, and every result is bounded.
+/// The tools are status, commit, log, diff, fork, merge, rollback and undo, and in a sandbox exec.
+/// They reach this workspace and the forks in the forks directory, and every result is bounded.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -36,9 +37,11 @@ pub struct Args {
 pub fn run(cx: &Context, args: Args) -> failure::Result {
     let mut scope = cx.scope().unwrap_or_default();
     let mut forks = cx.optional_host_path(args.forks)?;
+    let mut has_sandbox = false;
     match cx.call(StatusRequest { scope: cx.scope(), max_changes: 1 }) {
         Ok(status) => {
             let workspace = status.workspace.unwrap_or_default();
+            has_sandbox = is_sandbox(&workspace.kind);
             if forks.is_empty() {
                 forks = [&workspace.dir[..], b".forks"].concat();
             }
@@ -52,8 +55,11 @@ pub fn run(cx: &Context, args: Args) -> failure::Result {
         Err(_) => {}
     }
     let forks = (!forks.is_empty()).then(|| OsString::from_vec(forks).into());
-    let server =
-        Server(Arc::new(Session::new(Client::new(cx.client.store_dir().into()), scope, forks)));
+    let session = Arc::new(Session::new(Client::new(cx.client.store_dir().into()), scope, forks));
+    let mut server = Server { session, tools: Server::tool_router() };
+    if !has_sandbox {
+        server.tools.remove_route("exec");
+    }
     let failed =
         |error: &dyn std::fmt::Display| Error::failed(format!("the MCP session failed: {error}"));
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -72,7 +78,10 @@ pub fn run(cx: &Context, args: Args) -> failure::Result {
     Ok(outcome?)
 }
 
-struct Server(Arc<Session>);
+struct Server {
+    session: Arc<Session>,
+    tools: ToolRouter<Self>,
+}
 
 impl Server {
     async fn call<A: Send + 'static>(
@@ -80,7 +89,7 @@ impl Server {
         tool: fn(&Session, A) -> failure::Result<Value>,
         arguments: A,
     ) -> CallToolResult {
-        let session = Arc::clone(&self.0);
+        let session = Arc::clone(&self.session);
         let error = match tokio::task::spawn_blocking(move || tool(&session, arguments)).await {
             Ok(Ok(value)) => return CallToolResult::structured(bounded::fit(value)),
             Ok(Err(Failure::Error(error))) => error,
@@ -104,6 +113,12 @@ impl Server {
     #[tool(annotations(destructive_hint = false))]
     async fn commit(&self, Parameters(arguments): Parameters<arguments::Commit>) -> CallToolResult {
         self.call(Session::commit, arguments).await
+    }
+
+    /// Run a shell command inside the sandbox, and commit what it did.
+    #[tool]
+    async fn exec(&self, Parameters(arguments): Parameters<arguments::Exec>) -> CallToolResult {
+        self.call(Session::exec, arguments).await
     }
 
     /// List commits, newest first.
@@ -148,6 +163,7 @@ impl Server {
 }
 
 #[tool_handler(
+    router = self.tools,
     name = "sbx",
     instructions = "Version control for a whole sandbox. Commit before and after risky steps; fork to try \
     several things, commit in each fork, and merge the best. A revision is a branch, a tag, HEAD or a commit id, \

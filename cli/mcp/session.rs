@@ -7,7 +7,7 @@ use sbx_server::{Client, Error};
 use serde_json::{Value, json};
 
 use super::arguments::{self, Ending, Side};
-use super::bounded::{MAX_BYTES, MAX_ITEMS};
+use super::bounded::{Ends, MAX_BYTES, MAX_ITEMS};
 use crate::context::bytes;
 use crate::failure::{Failure, Result};
 
@@ -126,6 +126,46 @@ impl Session {
         Ok(
             json!({ "id": reply.id, "branch": reply.branch, "created": reply.created, "warnings": reply.warnings }),
         )
+    }
+
+    pub fn exec(&self, arguments: arguments::Exec) -> Result<Value> {
+        let arguments::Exec { fork, command, input, workdir, timeout, rollback_on_failure } =
+            arguments;
+        let program = proto::Program {
+            command: ["/bin/sh", "-c", &command].map(Vec::from).into(),
+            workdir: workdir.into(),
+            timeout: timeout.unwrap_or("10m".into()),
+            ..Default::default()
+        };
+        let request = proto::ExecRequest {
+            scope: self.scope(fork)?,
+            program: Some(program),
+            input: input.into(),
+            no_commit: false,
+            step: Some(proto::Step { message: command, rollback_on_failure, ..Default::default() }),
+        };
+        let (mut streams, mut warnings) = (<[Ends; 2]>::default(), Vec::new());
+        let mut last = proto::ExecReply::default();
+        self.client.stream(request, |mut reply| {
+            reply
+                .output
+                .iter()
+                .for_each(|piece| streams[piece.is_stderr as usize].push(&piece.data));
+            warnings.append(&mut reply.warnings);
+            last = reply;
+            Ok::<_, Error>(())
+        })?;
+        let (exit, [stdout, stderr]) =
+            (last.exit.unwrap_or_default(), streams.map(Ends::into_text));
+        Ok(json!({
+            "exit_code": exit.code,
+            "timed_out": exit.timed_out,
+            "stdout": stdout,
+            "stderr": stderr,
+            "id": last.commit,
+            "rolled_back_to": last.rolled_back_to,
+            "warnings": warnings,
+        }))
     }
 
     pub fn log(&self, arguments: arguments::Log) -> Result<Value> {

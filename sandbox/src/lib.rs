@@ -1,5 +1,6 @@
 //! Sandboxes made from images: what all kinds share, and the kinds that need no KVM.
 
+mod container;
 mod error;
 mod extract;
 mod files;
@@ -10,12 +11,13 @@ mod run;
 mod runtime;
 mod spec;
 
+pub use container::Containers;
 pub use error::{SandboxError, from_agent};
 pub use extract::extract;
 pub use files::apply;
 pub use folder::{agent_program, create_folder, folder, network_of, wake_command};
 pub use idle::Uses;
-pub use paths::{locate, root_in};
+pub use paths::locate;
 pub use run::{Run, check_run, run};
 pub use runtime::{Boot, Check, Runtime, Runtimes};
 pub use spec::{Settings, Spec};

@@ -13,7 +13,7 @@ use crate::Spec;
 const MAX_LINKS: usize = 40;
 
 /// Where the sandbox's `/` is in the tree. `None` for a commit that is not a sandbox's.
-pub fn root_in(commit: &Commit) -> Option<&'static str> {
+fn root_in(commit: &Commit) -> Option<&'static str> {
     Some(match Spec::of(commit)?.kind {
         Kind::Vm => "disks/rootfs",
         Kind::Gvisor => "files",
@@ -53,5 +53,6 @@ pub fn locate(view: &View, commit: &Commit, typed: &[u8], follow: bool) -> Resul
             _ => at = next,
         }
     }
-    Ok(Some(at))
+    // A disk's path stands for the directory in it only with a slash.
+    Ok(Some(if at == root && !root.is_empty() { format!("{root}/").into() } else { at }))
 }

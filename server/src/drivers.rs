@@ -1,5 +1,6 @@
 //! Which driver each kind of workspace has.
 
+use sbx_sandbox::{Runtime, Runtimes};
 use sbx_store::history::Kind;
 use sbx_work::driver::{Driver, Drivers, HostDriver};
 
@@ -11,7 +12,16 @@ impl Drivers for Service {
             Kind::Directory | Kind::Overlay => &HostDriver,
             Kind::Lazy => &*self.mounts.mounts,
             Kind::Vm => &self.vms.driver,
-            Kind::Container | Kind::Gvisor => return None,
+            Kind::Container | Kind::Gvisor => self.runtime(kind)?,
         })
+    }
+}
+
+impl Runtimes for Service {
+    fn runtime(&self, kind: Kind) -> Option<&dyn Runtime> {
+        match kind {
+            Kind::Container => Some(&self.sandboxes.containers),
+            Kind::Directory | Kind::Overlay | Kind::Lazy | Kind::Vm | Kind::Gvisor => None,
+        }
     }
 }

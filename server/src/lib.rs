@@ -31,6 +31,10 @@ pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
 pub use grpc::*;
 pub use rpc::{Rpc, StreamOut, Unary};
+pub use sandboxes::{Calls, Ended, Step, is_sandbox};
+pub use sbx_guest::agent::pack;
+pub use sbx_guest::printable;
+pub use sbx_sandbox::extract;
 
 /// A client and a server work together only if this is the same in both.
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -7,6 +7,7 @@
 mod call;
 mod data;
 mod env;
+mod image;
 mod mount;
 mod server;
 mod snapshot;

@@ -1,4 +1,5 @@
 use sbx_proto::{BisectReply, BisectRequest};
+use sbx_sandbox::Spec;
 use sbx_work::audit;
 
 use crate::call::Call;
@@ -26,6 +27,9 @@ pub(super) fn bisect(
     let mut reply = BisectReply {
         next: step.next.map(convert::id).unwrap_or_default(),
         remaining: step.suspects.len() as u32,
+        sandbox_kind: Spec::of(&store.read_commit(bad.id)?)
+            .map(|it| it.kind.to_string())
+            .unwrap_or_default(),
         subdir: context.tree_path(b".")?.into(),
         ..BisectReply::default()
     };

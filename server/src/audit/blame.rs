@@ -7,7 +7,7 @@ use sbx_proto::{BlameLine, BlameReply, BlameRequest};
 use sbx_store::Store;
 use sbx_store::content::patch;
 use sbx_store::objects::CommitId;
-use sbx_work::audit;
+use sbx_work::{audit, ext4};
 
 use crate::Result;
 use crate::call::Call;
@@ -27,7 +27,9 @@ pub(super) fn blame(
 ) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
-    let path = context.tree_path(&request.path)?;
+    let view = &ext4::view(&service.store, &call.task);
+    let inside = sbx_sandbox::locate(view, &commit, &request.path, true)?;
+    let path = inside.map_or_else(|| context.tree_path(&request.path), Ok)?;
     let blame = audit::blame(&service.store, &call.task, &commit, &path)?;
     let (mut described, mut reply, mut bytes) = (HashMap::new(), BlameReply::default(), 0);
     let lines = patch::lines(&blame.text).into_iter().zip(&blame.lines);

@@ -20,10 +20,11 @@ use crate::service::Service;
 pub(super) fn diff(
     service: &Service,
     call: &Call,
-    request: DiffRequest,
+    mut request: DiffRequest,
     sink: Sink<DiffReply>,
 ) -> Result<()> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
+    place::look_inside(service, call, &context, &request.new, &mut request.paths)?;
     let options = options(&context, &request)?;
     let hold = |rev| place::hold(service, call, &context, rev);
     let (mut batches, mut relay) = (Batches::new(&request, sink), Relay::default());

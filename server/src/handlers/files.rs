@@ -35,10 +35,10 @@ pub(super) fn list(
         None => return Err(bad_token()),
     };
     let commit = place::hold(service, call, &context, &rev)?;
-    let mut key = Vec::new();
-    for (path, entry) in ext4::view(&service.store, &call.task).list(
+    let (view, mut key) = (&ext4::view(&service.store, &call.task), Vec::new());
+    for (path, entry) in view.list(
         &commit.tree,
-        &place::path(&context, request.path)?,
+        &place::path(view, &context, &commit, request.path)?,
         request.recursive,
         after,
         page.wanted(),
@@ -65,7 +65,8 @@ pub(super) fn read(
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
     let objects = &ext4::view(&service.store, &call.task);
-    let content = objects.content(&commit.tree, &place::path(&context, request.path)?)?;
+    let content =
+        objects.content(&commit.tree, &place::path(objects, &context, &commit, request.path)?)?;
     let size = content.size();
     let end = size.min(request.offset.saturating_add(request.length.unwrap_or(u64::MAX)));
     let mut offset = request.offset.min(end);
@@ -116,8 +117,8 @@ pub(super) fn read_tar(
 ) -> Result<()> {
     let context = place::context(service, call, &request.scope)?;
     let commit = place::hold(service, call, &context, &request.rev)?;
-    let (view, path) =
-        (ext4::view(&service.store, &call.task), place::path(&context, request.path)?);
+    let view = ext4::view(&service.store, &call.task);
+    let path = place::path(&view, &context, &commit, request.path)?;
     let (tree, path) = match view.is_inside_disk(&commit.tree, &path)? {
         true => (view.extract(&commit.tree, &path)?, &[][..]),
         false => (commit.tree.clone(), &path[..]),

@@ -21,8 +21,9 @@ use crate::call::Call;
 use crate::paging::Page;
 use crate::service::Service;
 
-pub(super) fn log(service: &Service, call: &Call, request: LogRequest) -> Result<LogReply> {
+pub(super) fn log(service: &Service, call: &Call, mut request: LogRequest) -> Result<LogReply> {
     let context = place::context(service, call, &request.scope)?;
+    place::look_inside(service, call, &context, &request.rev, &mut request.paths)?;
     let query = query(&context, &request)?;
     let mut found = verbs::log(&service.store, &call.task, &context, &query)?;
     let repo = found.repo.clone();

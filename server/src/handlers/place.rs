@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use sbx_proto as proto;
 use sbx_store::history::{Context, Held, Scope};
+use sbx_work::ext4::{self, View};
 
 use crate::call::Call;
 use crate::service::Service;
@@ -53,9 +54,41 @@ pub(crate) fn hold(service: &Service, call: &Call, context: &Context, rev: &str)
 
 /// The path of a `REV:PATH`. As in git, only one that starts with `.` or `..` is from where the
 /// caller stands.
-pub(crate) fn path(context: &Context, typed: Vec<u8>) -> Result<Vec<u8>> {
+pub(crate) fn path(
+    view: &View,
+    context: &Context,
+    commit: &Held,
+    typed: Vec<u8>,
+) -> Result<Vec<u8>> {
     match typed.split(|&byte| byte == b'/').next() {
         Some(b"." | b"..") if !context.subdir.is_empty() => Ok(context.tree_path(&typed)?.into()),
-        _ => Ok(typed),
+        _ => Ok(sbx_sandbox::locate(view, commit, &typed, true)?.map_or(typed, Into::into)),
     }
+}
+
+/// Makes the absolute ones of `paths` name what a sandbox sees there, if `rev` is a sandbox's. A
+/// link at the end is followed only with a slash after it.
+pub(crate) fn look_inside(
+    service: &Service,
+    call: &Call,
+    context: &Context,
+    rev: &str,
+    paths: &mut [Vec<u8>],
+) -> Result<()> {
+    if !paths.iter().any(|path| path.starts_with(b"/")) {
+        return Ok(());
+    }
+    // A range names no one commit, and a wrong revision is reported where it is used.
+    let Some(commit) = [rev, ""].iter().find_map(|rev| hold(service, call, context, rev).ok())
+    else {
+        return Ok(());
+    };
+    let view = &ext4::view(&service.store, &call.task);
+    for path in paths {
+        if let Some(found) = sbx_sandbox::locate(view, &commit, path, path.ends_with(b"/"))? {
+            // So spelled, it cannot be taken for a host path into the workspace.
+            *path = [b"/./", found.as_slice()].concat();
+        }
+    }
+    Ok(())
 }

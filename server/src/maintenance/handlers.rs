@@ -57,10 +57,21 @@ pub(super) fn gc(service: &Service, call: &Call, request: GcRequest) -> Result<G
     })
 }
 
-pub(super) fn purge(service: &Service, call: &Call, request: PurgeRequest) -> Result<PurgeReply> {
+pub(super) fn purge(
+    service: &Service,
+    call: &Call,
+    mut request: PurgeRequest,
+) -> Result<PurgeReply> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let resolved =
         given(&request.rev).map(|rev| store.resolve(&call.task, &context, rev)).transpose()?;
+    place::look_inside(
+        service,
+        call,
+        &context,
+        &request.rev,
+        std::slice::from_mut(&mut request.path),
+    )?;
     let (repo, path) = match &resolved {
         Some(resolved) => (resolved.repo.as_str(), request.path.as_slice().into()),
         None => (context.repo()?, context.tree_path(&request.path)?),

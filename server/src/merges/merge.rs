@@ -130,7 +130,8 @@ fn options(
     given: Option<proto::MergeOptions>,
     paths: &[Vec<u8>],
 ) -> Result<MergeOptions> {
-    let given = given.unwrap_or_default();
+    let (given, paths) = (given.unwrap_or_default(), &mut paths.to_vec());
+    place::look_inside(service, call, context, "", paths)?;
     let globs = |side, globs: Vec<String>| globs.into_iter().map(move |glob| (side, glob));
     let preferences =
         globs(Side::Ours, given.ours).chain(globs(Side::Theirs, given.theirs)).collect();

@@ -32,7 +32,7 @@ pub(super) fn tree_paths(context: &Context, typed: &[Vec<u8>]) -> Result<Vec<BSt
 pub(super) fn restore(
     service: &Service,
     call: &Call,
-    request: RestoreRequest,
+    mut request: RestoreRequest,
 ) -> Result<RestoreReply> {
     if request.paths.is_empty() {
         return Err(Error::invalid("no path is named").with_hint("say `.` for everything"));
@@ -40,6 +40,7 @@ pub(super) fn restore(
     let (store, task) = (&service.store, &call.task);
     let context = place::context(service, call, &request.scope)?;
     let source = place::hold(service, call, &context, &request.rev)?;
+    place::look_inside(service, call, &context, &request.rev, &mut request.paths)?;
     let restored = match call.optional_host_path(&request.to)? {
         Some(dir) => {
             check_count(&request.paths)?;

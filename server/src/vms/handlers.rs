@@ -1,18 +1,15 @@
 //! The handlers of the `Vms` service.
 
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use sbx_proto as proto;
-use sbx_store::history::Workspace;
 use sbx_vmm::{Boot, Jailer, Restore, Settings, Vm};
 
 use crate::call::Call;
-use crate::grant::Need;
 use crate::handlers::convert;
 use crate::handlers::place::{self, given};
-use crate::paging::Page;
 use crate::service::Service;
 use crate::{Error, Result};
 
@@ -56,60 +53,6 @@ pub(super) fn start(
     Ok(proto::StartVmReply { vm: Some(describe(call, vm)), ..Default::default() })
 }
 
-pub(super) fn suspend(
-    service: &Service,
-    call: &Call,
-    request: proto::SuspendVmRequest,
-) -> Result<proto::SuspendVmReply> {
-    let workspace = workspace(service, call, &request.scope)?;
-    let vm = service.vms.vms.suspend(&call.task, &workspace, &request.message)?;
-    let id = convert::id(vm.workspace.head.commit);
-    Ok(proto::SuspendVmReply { id, vm: Some(describe(call, vm)), ..Default::default() })
-}
-
-pub(super) fn resume(
-    service: &Service,
-    call: &Call,
-    request: proto::ResumeVmRequest,
-) -> Result<proto::ResumeVmReply> {
-    if !request.firecracker.is_empty() {
-        call.require(Need::Owner)?;
-    }
-    let firecracker = call.optional_host_path(&request.firecracker)?;
-    let workspace = workspace(service, call, &request.scope)?;
-    service.require_server()?;
-    let vm = service.vms.vms.resume(&call.task, &workspace, firecracker, request.force)?;
-    Ok(proto::ResumeVmReply { vm: Some(describe(call, vm)), ..Default::default() })
-}
-
-pub(super) fn stop(
-    service: &Service,
-    call: &Call,
-    request: proto::StopVmRequest,
-) -> Result<proto::StopVmReply> {
-    let workspace = workspace(service, call, &request.scope)?;
-    let (vm, saved) = service.vms.vms.stop(&call.task, &workspace, request.discard)?;
-    Ok(proto::StopVmReply {
-        vm: Some(describe(call, vm)),
-        saved: convert::id(saved),
-        ..Default::default()
-    })
-}
-
-pub(super) fn list(
-    service: &Service,
-    call: &Call,
-    request: proto::ListVmsRequest,
-) -> Result<proto::ListVmsReply> {
-    let repo = place::optional_repo(call, &request.repo)?;
-    repo.map(|repo| service.store.repo(&call.task, repo)).transpose()?;
-    let vms = service.vms.vms.list(&call.task, repo)?.into_iter();
-    let keyed =
-        vms.map(|vm| (vm.workspace.dir.as_os_str().as_bytes().to_vec(), describe(call, vm)));
-    let page = Page::new(request.page_size, &request.page_token)?.fill(keyed);
-    Ok(proto::ListVmsReply { vms: page.items, next_page_token: page.next_token })
-}
-
 pub(super) fn serve_memory(
     service: &Service,
     call: &Call,
@@ -135,7 +78,7 @@ pub(super) fn stop_serving_memory(
     Ok(proto::StopServingMemoryReply { released_vms: released as u32 })
 }
 
-pub(super) fn doctor(
+pub(crate) fn doctor(
     service: &Service,
     call: &Call,
     request: proto::DoctorRequest,
@@ -148,10 +91,6 @@ pub(super) fn doctor(
         fix: check.fix.unwrap_or_default().into(),
     });
     Ok(proto::DoctorReply { checks: service.mounts.checks().into_iter().chain(checks).collect() })
-}
-
-fn workspace(service: &Service, call: &Call, scope: &Option<proto::Scope>) -> Result<Workspace> {
-    Ok(place::context(service, call, scope)?.workspace()?.clone())
 }
 
 fn firecracker(call: &Call, named: &[u8]) -> Result<PathBuf> {
@@ -183,7 +122,7 @@ fn settings(call: &Call, given_settings: proto::VmSettings) -> Result<Settings> 
     })
 }
 
-fn describe(call: &Call, vm: Vm) -> proto::Vm {
+pub(crate) fn describe(call: &Call, vm: Vm) -> proto::Vm {
     let mut message = proto::Vm {
         workspace: Some(convert::workspace(&vm.workspace)),
         state: vm.state.to_string(),

@@ -9,18 +9,20 @@ use std::sync::{Arc, OnceLock, Weak};
 use sbx_store::Store;
 use sbx_vmm::{VmDriver, Vms};
 
+pub(crate) use self::handlers::{describe, doctor};
 use crate::Result;
+use crate::sandboxes::lifecycle;
 use crate::service::Service;
 
 rpcs! { "Vms";
     unary StartVm(StartVmRequest) -> StartVmReply, Owner, handlers::start;
-    unary SuspendVm(SuspendVmRequest) -> SuspendVmReply, Write, handlers::suspend;
-    unary ResumeVm(ResumeVmRequest) -> ResumeVmReply, Write, handlers::resume;
-    unary StopVm(StopVmRequest) -> StopVmReply, Write, handlers::stop;
-    unary ListVms(ListVmsRequest) -> ListVmsReply, Read, handlers::list;
+    unary SuspendVm(SuspendVmRequest) -> SuspendVmReply, Write, lifecycle::suspend;
+    unary ResumeVm(ResumeVmRequest) -> ResumeVmReply, Write, lifecycle::resume;
+    unary StopVm(StopVmRequest) -> StopVmReply, Write, lifecycle::stop;
+    unary ListVms(ListVmsRequest) -> ListVmsReply, Read, lifecycle::list;
     unary ServeMemory(ServeMemoryRequest) -> ServeMemoryReply, Owner, handlers::serve_memory;
     unary StopServingMemory(StopServingMemoryRequest) -> StopServingMemoryReply, Owner, handlers::stop_serving_memory;
-    unary Doctor(DoctorRequest) -> DoctorReply, Owner, handlers::doctor;
+    unary Doctor(DoctorRequest) -> DoctorReply, Owner, lifecycle::doctor;
 }
 
 pub(crate) struct State {
