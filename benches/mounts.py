@@ -41,7 +41,7 @@ def run(bench: Bench) -> None:
         raise Skip("needs root and /dev/fuse")
     if bench.wants("forks", "forks-space", "warm-view", "warm-lazy"):
         root_filesystem(bench)
-    if bench.wants("checkout", "commit"):
+    if bench.wants("checkout", "commit", "rollback"):
         many_files(bench)
     if bench.wants("cold-image"):
         cold_read(bench, "cold-image", "a memory image", bench.corpus.steps[-1].memory)
@@ -136,7 +136,7 @@ def many_files(bench: Bench) -> None:
         few, many = (median(times) for times in zip(*rounds, strict=True))
         title = "Lazy checkout of 150,000 files"
         bench.report(Row("checkout", title, many, {"100 files": few}, [at_most(1.5)]))
-        if bench.wants("commit"):
+        if bench.wants("commit", "rollback"):
             ten_file_commits(bench, on_large, large, files)
 
 
@@ -162,6 +162,9 @@ def ten_file_commits(bench: Bench, sbx: Sbx, tree: Path, files: list[Path]) -> N
     seconds = commits(lazy, lambda: sbx.timed("commit", cwd=lazy).seconds)
     sbx("checkout", "main", *REPO, "--to", copy)
     check_same_tree(copy, lazy)
+    back = commits(lazy, lambda: sbx.timed("rollback", cwd=lazy).seconds)
+    check_same_tree(copy, lazy)
+    bench.report(Row("rollback", "Rollback of ten edits in that lazy workspace", back))
     git = column({"git": bench.peer("git", with_git)}, "commit")
     title = "Ten-file commit in a lazy workspace of 150,000 files"
     bench.report(Row("commit", title, seconds, git, [faster(5)], charted=True))

@@ -9,7 +9,9 @@ import json
 import subprocess
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from . import chart, report
@@ -44,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only-sbx", action="store_true", help="run no peers")
     add("--peers-from", type=saved_run, metavar="JSON", help="reuse that run's peer figures")
     add("--compare", type=saved_run, metavar="JSON", help="show that run's figures too")
+    add("--before", type=existing, metavar="PATH", help="measure that binary too, in turns")
     add(
         "--out",
         type=Path,
@@ -94,8 +97,27 @@ def run_suite(suite: str, options: Options, results: Results, scratch: Path) -> 
         results.failed[suite] = traceback.format_exc()
 
 
-def publish(results: Results, args: argparse.Namespace) -> None:
-    earlier = {row["name"]: row["value"] for row in args.compare["rows"]} if args.compare else {}
+def run_in_turns(
+    suite: str, options: Options, results: Results, scratch: Path, before: Path
+) -> dict[str, float]:
+    """Runs old, new, new and old, which cancels a steady drift. Returns the old one's means."""
+    old, again = Results(), Results()
+    alone = replace(options, only_sbx=True)
+    run_suite(suite, replace(alone, binary=before), old, scratch)
+    run_suite(suite, options, results, scratch)
+    run_suite(suite, alone, again, scratch)
+    run_suite(suite, replace(alone, binary=before), old, scratch)
+    second = {row.name: row.value for row in again.rows}
+    results.rows = [
+        replace(row, value=mean([row.value, second.get(row.name, row.value)]))
+        for row in results.rows
+    ]
+    results.failed |= again.failed | {f"{name} before": why for name, why in old.failed.items()}
+    names = {row.name for row in old.rows}
+    return {name: mean(row.value for row in old.rows if row.name == name) for name in names}
+
+
+def publish(results: Results, earlier: dict[str, float], args: argparse.Namespace) -> None:
     caption = report.machine()
     if args.quick:
         caption = "A trial on tiny input, whatever the labels say: the figures mean nothing"
@@ -112,7 +134,7 @@ def publish(results: Results, args: argparse.Namespace) -> None:
 
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.md").write_text(text)
-    record = report.as_json(results) | {"input": describe_input(args)}
+    record = report.as_json(results) | {"input": describe_input(args), "earlier": earlier}
     (args.out / "results.json").write_text(json.dumps(record, indent=1))
     (args.out / "chart.svg").unlink(missing_ok=True)
     if svg := chart.draw(results.rows, caption):
@@ -123,6 +145,7 @@ def publish(results: Results, args: argparse.Namespace) -> None:
 def main() -> int:
     args = parse_arguments()
     results = Results()
+    earlier = {row["name"]: row["value"] for row in args.compare["rows"]} if args.compare else {}
     with scratch_in(args.scratch) as scratch:
         recorded = args.corpus and Corpus.load(args.corpus, args.boot)
         options = Options(
@@ -135,8 +158,11 @@ def main() -> int:
             saved_peers=args.peers_from["peers"] if args.peers_from else {},
         )
         for suite in args.suites or SUITES:
-            run_suite(suite, options, results, scratch)
-    publish(results, args)
+            if args.before:
+                earlier |= run_in_turns(suite, options, results, scratch, args.before)
+            else:
+                run_suite(suite, options, results, scratch)
+    publish(results, earlier, args)
     missed = any(verdict.met is False for row in results.rows for verdict in row.verdicts())
     return int(bool(results.failed) or not results.rows or (missed and not args.quick))
 

@@ -1,10 +1,14 @@
 """sbx and its peers. Every commit is durable when it returns, and no checkout is synced."""
 
+import os
+import select
+import signal
 import socket
+import struct
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,7 +42,7 @@ class Sbx:
 
     @contextmanager
     def serving(self, *args: Arg) -> Iterator[Path]:
-        """Runs `sbx serve`, and gives the path of the store's socket."""
+        """Runs `sbx serve`, and gives the path of the store's socket. Nothing of it stays."""
         log = self.store.with_suffix(".log")
         words = [str(word) for word in (self.binary, "serve", *args)]
         with log.open("w") as sink:
@@ -51,8 +55,24 @@ class Sbx:
                 time.sleep(0.01)
             yield path
         finally:
+            with suppress(Failure):
+                for mounted in self("mount", "-q").stdout.splitlines():
+                    self("unmount", mounted)
+            self._stop_holder()
             server.terminate()
             server.wait()
+
+    def _stop_holder(self) -> None:
+        """Its caches would warm the next run. An older binary has no `serve --stop`."""
+        with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+            probe.connect(str(self.store / "holder/requests.sock"))
+            pid, _, _ = struct.unpack(
+                "3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            )
+            probe.close()
+            with os.fdopen(os.pidfd_open(pid), "rb") as process:
+                signal.pidfd_send_signal(process.fileno(), signal.SIGTERM)
+                select.select([process], [], [])
 
     def _listening_socket(self) -> Path | None:
         for path in filter(Path.is_socket, self.store.glob("*")):
