@@ -44,8 +44,11 @@ async fn a_command_that_is_slow_to_follow_its_greeting_is_told_to_try_again() {
         request
     };
     served.owner.info(step("greets")).await.unwrap();
+    // This one dies, and is not waited for.
+    served.connect().await.info(step("greets")).await.unwrap();
     terminate(&served);
-    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    // Longer than a server with nobody to wait for stays. Any longer does no harm.
+    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
     let refusal = refused(served.owner.info(step("calls")).await, Code::Unavailable);
     assert_eq!(refusal.reason, "SHUTTING_DOWN");
     served.server.stop().expect(0);

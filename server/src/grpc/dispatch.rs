@@ -103,7 +103,7 @@ impl Front {
         };
         let started = Instant::now();
         let admitted = self.admit(method, &request);
-        self.greetings.note(request.headers(), admitted.is_ok());
+        self.greetings.note(&request, admitted.is_ok());
         let (call, admission) = match admitted {
             Ok(admitted) => admitted,
             Err(error) => {

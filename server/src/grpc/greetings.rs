@@ -3,10 +3,12 @@
 //! A command cannot tell whether a call that was cut off took effect, so it cannot repeat one. A
 //! server that is leaving therefore waits for these, and tells each to try again.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 
-use tonic::codegen::http::HeaderMap;
+use parking_lot::Mutex;
+use tokio::net::unix::SocketAddr;
+use tonic::codegen::http::Request;
+use tonic::transport::server::UdsConnectInfo;
 
 /// Sent with a command's greeting.
 pub(crate) const GREETS: (&str, &str) = (HEADER, "greets");
@@ -14,21 +16,22 @@ pub(crate) const GREETS: (&str, &str) = (HEADER, "greets");
 pub(crate) const CALLS: (&str, &str) = (HEADER, "calls");
 const HEADER: &str = "sbx-command";
 
-/// A command that dies in between stays counted, so no wait for these may be endless.
+/// Each is its connection's address, which goes with the connection when a command dies in between.
 #[derive(Default)]
-pub(super) struct Greetings(AtomicUsize);
+pub(super) struct Greetings(Mutex<Vec<Weak<SocketAddr>>>);
 
 impl Greetings {
-    pub fn note(&self, headers: &HeaderMap, is_admitted: bool) {
-        let has = |(name, value)| headers.get(name).is_some_and(|found| found == value);
-        if has(GREETS) && is_admitted {
-            self.0.fetch_add(1, SeqCst);
-        } else if has(CALLS) {
-            let _ = self.0.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1));
+    pub fn note<B>(&self, request: &Request<B>, is_admitted: bool) {
+        let connection = request.extensions().get::<UdsConnectInfo>();
+        let peer = connection.and_then(|it| it.peer_addr.as_ref()).map(Arc::downgrade);
+        if let (Some(peer), Some(step)) = (peer, request.headers().get(HEADER)) {
+            let mut open = self.0.lock();
+            open.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&peer));
+            open.extend((step == GREETS.1 && is_admitted).then_some(peer));
         }
     }
 
     pub fn are_open(&self) -> bool {
-        self.0.load(SeqCst) > 0
+        self.0.lock().iter().any(|peer| peer.strong_count() > 0)
     }
 }

@@ -38,8 +38,8 @@ const POLL: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_secs(1);
 /// Lets calls that are on their way be told to try again, rather than be cut off.
 const PARTING_GRACE: Duration = Duration::from_millis(50);
-/// How long a command gets between its greeting and its call.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a live command gets between its greeting and its call.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the last replies get to reach their callers, and cancelled calls to notice.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -140,7 +140,10 @@ async fn run(
     for call in service.calls(|_| true) {
         call.task.cancel();
     }
-    let _ = timeout(GREETING_TIMEOUT, until(|| !front.greetings.are_open())).await;
+    tokio::select! {
+        _ = timeout(GREETING_TIMEOUT, until(|| !front.greetings.are_open())) => {}
+        () = signals.next() => {}
+    }
     stop.send_replace(true);
     let _ = timeout(FLUSH_TIMEOUT, servers.join_all()).await;
     Ok(())
