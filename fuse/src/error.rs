@@ -13,13 +13,11 @@ pub(crate) enum MountError {
     NoDevice(io::Error),
     #[error("FUSE is not available: this user may not mount, and fusermount3 is not installed")]
     NoFusermount,
-    #[error("this user may not mount a kernel overlay, and fuse-overlayfs is not installed")]
-    NoOverlay,
     #[error("{program} failed: {message}")]
     Helper { program: &'static str, message: String },
     #[error("other users cannot be let in: /etc/fuse.conf lacks `user_allow_other`")]
     OthersForbidden,
-    #[error("the kernel refused an overlay with the upper {}", .0.display())]
+    #[error("an overlay cannot keep its upper on the filesystem of {}", .0.display())]
     UpperRefused(PathBuf),
     #[error("nothing is mounted at {}", .0.display())]
     NotMounted(PathBuf),
@@ -57,7 +55,6 @@ impl Fault for MountError {
                 "load the fuse module, or give the container /dev/fuse; `sbx checkout --to` needs neither"
             }
             Self::NoFusermount => "install the fuse3 package, or run as root",
-            Self::NoOverlay => "install fuse-overlayfs, run as root, or leave out --lazy",
             Self::UpperRefused(_) => {
                 "keep the store on a local filesystem such as ext4 or XFS, or leave out --lazy"
             }

@@ -8,6 +8,7 @@ mod error;
 mod handles;
 mod images;
 mod kernel;
+mod layered;
 mod lazy;
 mod manager;
 mod reader;

@@ -13,6 +13,7 @@ use sbx_store::objects::{CommitId, Image};
 use crate::cow::{Bottom, Disk, Pin, Seal};
 use crate::images::{DiskFile, ImageMount, ReadOnlyFile};
 use crate::kernel::Session;
+use crate::layered::Layered;
 use crate::reader::Reader;
 use crate::view::{self, Lowers};
 
@@ -88,6 +89,21 @@ impl Filesystems for Served {
                 let lower = Arc::new(self.lowers.add(store_dir, &self.reader, lease(id)?)?);
                 kept.insert(name, lower.clone());
                 Reply::of(lower.dir.as_os_str())
+            }
+            FileAction::Overlay(id, layers) => {
+                // Its unmount must not meet the new mount.
+                kept.remove(&name);
+                kept.insert(name, Arc::new(Layered::mount(&self.reader, lease(id)?, &layers)?));
+                Reply::of(())
+            }
+            FileAction::BeingWritten => {
+                let files = kept.get::<Layered>(&name)?.being_written();
+                Reply::of(Vec::from_iter(files.iter().map(|file| file.as_os_str())))
+            }
+            FileAction::StopWrites => Reply::of(kept.get::<Layered>(&name)?.stop_writes()),
+            FileAction::AllowWrites => {
+                kept.get::<Layered>(&name)?.allow_writes();
+                Reply::of(())
             }
             FileAction::ReadOnly(id, content) => {
                 let file = Arc::new(self.images.read_only(lease(id)?, content)?);

@@ -51,27 +51,58 @@ pub(crate) enum Action {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FileAction {
     /// Mounts a read-only view.
-    View { dir: OsString, shows: Shown, allow_other: bool },
+    View {
+        dir: OsString,
+        shows: Shown,
+        allow_other: bool,
+    },
     /// `Vec<Name>`: all views that something else has unmounted.
     LostViews,
-    /// `OsString`: a directory that shows the commit, for an overlay to stand on.
+    /// `OsString`: a directory that shows the commit, for a kernel overlay to stand on.
     Lower(CommitId),
+    /// Mounts a writable overlay on the commit.
+    Overlay(CommitId, Layers),
+    /// `Vec<OsString>`: the overlay's files that are open for writing.
+    BeingWritten,
+    /// `bool`: makes the overlay read-only, unless a file is open for writing.
+    StopWrites,
+    AllowWrites,
     /// `OsString`: a read-only file, which is one inode for all who ask for this content.
     ReadOnly(CommitId, #[serde(with = "ContentForm")] Content),
     /// A byte is written to the message's descriptor before any read of the file fails.
     Guard,
     /// `Option<OsString>`: the file of the copy-on-write disk that keeps its blocks in `dir`.
-    Disk { dir: OsString, start: DiskStart },
+    Disk {
+        dir: OsString,
+        start: DiskStart,
+    },
     /// `DiskState`, which later writes may change.
     Look,
     /// `Vec<DiskState>`: these disks at one instant, fixed for as long as the name is kept.
     Seal(Vec<Name>),
     /// The seal's disk number `disk` is durable as `image`, which becomes its base.
-    Committed { disk: usize, commit: CommitId, image: Image },
+    Committed {
+        disk: usize,
+        commit: CommitId,
+        image: Image,
+    },
     /// `fsync` on this disk returns at once for as long as the name is kept.
     DeferSync(Name),
     /// `bool`: closes the disk, unless its count of writes has moved on from this one.
     Close(Option<u64>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Layers {
+    pub dir: OsString,
+    pub upper: OsString,
+    pub work: OsString,
+    /// Everything shows as the holder's own, and what is new is stored as root's.
+    pub has_one_user: bool,
+    pub allow_other: bool,
+    pub allow_set_id: bool,
+    pub allow_devices: bool,
+    pub forbid_programs: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

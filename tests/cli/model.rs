@@ -31,11 +31,14 @@ struct Session {
 }
 
 impl Session {
-    fn start(env: &TestEnv, seed: u64) -> Self {
-        let (ws, mut rng) = (env.workspace("ws"), Rng::with_seed(seed));
-        edit_randomly(ws.path(), &mut rng, ALL, 15);
-        ws.write("never-empty", "");
-        let (head, files) = (ws.commit("first"), ws.snapshot());
+    fn start(env: &TestEnv, seed: u64, checkout_flags: &str) -> Self {
+        let (source, mut rng) = (env.mkdir("source"), Rng::with_seed(seed));
+        edit_randomly(source.path(), &mut rng, ALL, 30);
+        source.write("never-empty", "");
+        source.sh("echo linked > linked; ln linked a || true");
+        let (head, files) = (env.sbx("commit -q --repo ws --dir source").line(), source.snapshot());
+        env.sbx(&format!("checkout main --repo ws --to ws {checkout_flags}")).ok();
+        let ws = env.existing_workspace("ws");
         Self {
             commits: vec![(head.clone(), files.clone())],
             refs: Refs {
@@ -171,9 +174,29 @@ impl Session {
 
 #[test]
 fn random_sessions_match_the_model() {
+    match_the_model(TestEnv::new, "");
+}
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn so_they_do_in_a_lazy_workspace() {
+        match_the_model(TestEnv::new, "--lazy");
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn so_they_do_on_the_overlay_that_the_holder_serves() {
+        match_the_model(TestEnv::with_fuse_overlay, "--lazy");
+    }
+}
+
+fn match_the_model(make_env: fn() -> TestEnv, checkout_flags: &str) {
     for seed in seeds(3) {
-        let env = TestEnv::new();
-        let mut session = Session::start(&env, seed);
+        let env = make_env();
+        let mut session = Session::start(&env, seed, checkout_flags);
         for _ in 0..50 {
             match session.rng.u8(..12) {
                 0..4 => session.edit(),

@@ -47,8 +47,8 @@ impl Mount {
 }
 
 impl TestEnv {
-    /// For root: the store lies on an overlay, so lazy workspaces use `fuse-overlayfs`.
-    pub fn with_fuse_overlayfs() -> Self {
+    /// For root: the store lies on an overlay, so the holder serves lazy workspaces as for any user.
+    pub fn with_fuse_overlay() -> Self {
         let env = Self::direct().with_store("layered/store");
         // It goes with all else that is mounted there.
         std::mem::forget(Mount::overlay(&env, "layered", &["lower"], "upper", "index=off"));

@@ -109,7 +109,7 @@ pub fn lazy() -> Subject {
     mounted(TestEnv::new())
 }
 
-/// On fuse-overlayfs.
+/// On the overlay that the holder serves.
 pub fn lazy_without_root() -> Subject {
-    mounted(TestEnv::with_fuse_overlayfs())
+    mounted(TestEnv::with_fuse_overlay())
 }

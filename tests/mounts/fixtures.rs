@@ -4,6 +4,8 @@ use std::fs;
 
 use crate::common::{Dir, MIB, TestEnv, Workspace, mounts_under, noise, write_at};
 
+pub const TWIN: &str = include_str!("twin.py");
+
 /// The workspace and repo `src`, committed with one of everything that a plain user can make.
 pub fn varied(env: &TestEnv) -> Workspace {
     let ws = env.workspace("src");

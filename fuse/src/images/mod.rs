@@ -89,7 +89,7 @@ impl ImageMount {
         let filesystem = ImageFs::new(self.reader.clone(), Arc::clone(&files), dir.clone());
         // A jailed VMM runs as another user, and is handed its files by bind mounts.
         let access =
-            Access { writable: true, allow_other: kernel::may_mount(), check_permissions: false };
+            Access { writable: true, allow_other: kernel::may_mount(), ..Access::default() };
         let session = Session::mount(filesystem, &dir, access)?;
         Ok(Arc::clone(mount.insert(Arc::new(Mount { session, files }))))
     }

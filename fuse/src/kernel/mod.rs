@@ -14,11 +14,11 @@ use std::process::{Command, Stdio};
 pub(crate) use mount_point::MountPoint;
 pub use probe::{OverlayDriver, find_program, fuse_available};
 pub(crate) use probe::{may_mount, overlay_driver_for};
-pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs};
+pub(crate) use replies::{FOREVER, blocks, reply_seek, reply_statfs, reply_xattr};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
-use sbx_store::{Error, IoContext, Result, Store};
+use sbx_store::{IoContext, Result, Store};
 use sbx_work::host::mounts::{self, Mount};
 pub(crate) use session::{Access, Session};
 
@@ -52,6 +52,7 @@ pub(crate) fn detach(path: &Path) -> Result<()> {
 /// Removes what a killed holder left mounted at `path`, and no one else's mount.
 pub(crate) fn clear_stale(path: &Path) -> Result<()> {
     while let Some(id) = mount_at(path) {
+        // Earlier releases mounted lazy workspaces with that program.
         let is_ours =
             |it: &Mount| it.id == id && (it.source == SOURCE || it.source == "fuse-overlayfs");
         if !mounts::table()?.iter().any(is_ours) {
@@ -72,15 +73,8 @@ pub(crate) fn run(
     if output.status.success() {
         return Ok(());
     }
-    Err(helper_failure(program, &output.stderr))
-}
-
-pub(crate) fn helper_failure(program: &'static str, stderr: &[u8]) -> Error {
-    let message = String::from_utf8_lossy(stderr).trim().replace('\n', "; ");
-    if message.contains("user_allow_other") {
-        return MountError::OthersForbidden.into();
-    }
-    MountError::Helper { program, message }.into()
+    let message = String::from_utf8_lossy(&output.stderr).trim().replace('\n', "; ");
+    Err(MountError::Helper { program, message }.into())
 }
 
 /// An empty directory in the store that only its owner can reach.

@@ -14,14 +14,15 @@ use crate::error::MountError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OverlayDriver {
     Kernel,
-    FuseOverlayfs,
+    /// The holder serves it.
+    Fuse,
 }
 
 impl fmt::Display for OverlayDriver {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.pad(match self {
             Self::Kernel => "kernel overlay",
-            Self::FuseOverlayfs => "fuse-overlayfs",
+            Self::Fuse => "FUSE overlay",
         })
     }
 }
@@ -53,26 +54,11 @@ pub fn fuse_available() -> Result<()> {
     Ok(())
 }
 
-/// What a new lazy workspace would use, or what is missing.
-fn overlay_driver() -> Result<OverlayDriver> {
-    fuse_available()?;
-    if is_host_root() && fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC).is_ok() {
-        return Ok(OverlayDriver::Kernel);
-    }
-    find_program("fuse-overlayfs").ok_or(MountError::NoOverlay)?;
-    Ok(OverlayDriver::FuseOverlayfs)
-}
-
-/// The same for an upper at `path`, which the kernel takes on neither an overlay nor FUSE.
+/// What a new lazy workspace with its upper at `path` would use, or what is missing.
 pub(crate) fn overlay_driver_for(path: &Path) -> Result<OverlayDriver> {
-    let driver = overlay_driver()?;
+    fuse_available()?;
     let kind = path.ancestors().find_map(|dir| rustix::fs::statfs(dir).ok()).map(|fs| fs.f_type);
-    match kind {
-        Some(libc::OVERLAYFS_SUPER_MAGIC | libc::FUSE_SUPER_MAGIC)
-            if find_program("fuse-overlayfs").is_some() =>
-        {
-            Ok(OverlayDriver::FuseOverlayfs)
-        }
-        _ => Ok(driver),
-    }
+    let takes_upper = !matches!(kind, Some(libc::OVERLAYFS_SUPER_MAGIC | libc::FUSE_SUPER_MAGIC));
+    let has_overlay = || is_host_root() && fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC).is_ok();
+    Ok(if takes_upper && has_overlay() { OverlayDriver::Kernel } else { OverlayDriver::Fuse })
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use fuser::{Errno, ReplyLseek, ReplyStatfs};
+use fuser::{Errno, ReplyLseek, ReplyStatfs, ReplyXattr};
 use sbx_store::content::PAGE_BYTES;
 
 /// How long the kernel may cache what cannot change.
@@ -46,4 +46,14 @@ pub(crate) fn reply_statfs(reply: ReplyStatfs, backing: Option<&Path>) {
             .map(|blocks| blocks.saturating_mul(space.f_frsize) / u64::from(PAGE))
     });
     reply.statfs(all, free, available, 0, 0, PAGE, 255, PAGE);
+}
+
+/// With no `room`, the kernel asks for the length.
+pub(crate) fn reply_xattr(reply: ReplyXattr, room: u32, value: Result<Vec<u8>, Errno>) {
+    match value {
+        Ok(value) if room == 0 => reply.size(value.len() as u32),
+        Ok(value) if value.len() <= room as usize => reply.data(&value),
+        Ok(_) => reply.error(Errno::ERANGE),
+        Err(errno) => reply.error(errno),
+    }
 }

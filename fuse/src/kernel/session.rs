@@ -21,6 +21,10 @@ pub(crate) struct Access {
     pub allow_other: bool,
     /// Have the kernel enforce modes and ACLs.
     pub check_permissions: bool,
+    /// This and the next take the privilege to mount.
+    pub allow_set_id: bool,
+    pub allow_devices: bool,
+    pub forbid_programs: bool,
 }
 
 /// Unmounts when dropped.
@@ -100,9 +104,12 @@ fn config(access: Access) -> Config {
     let mut config = Config::default();
     config.mount_options = vec![MountOption::FSName(SOURCE.into()), MountOption::NoAtime];
     config.mount_options.push(if access.writable { MountOption::RW } else { MountOption::RO });
-    if access.check_permissions {
-        config.mount_options.push(MountOption::DefaultPermissions);
-    }
+    config
+        .mount_options
+        .extend(access.check_permissions.then_some(MountOption::DefaultPermissions));
+    config.mount_options.extend(access.allow_set_id.then_some(MountOption::Suid));
+    config.mount_options.extend(access.allow_devices.then_some(MountOption::Dev));
+    config.mount_options.extend(access.forbid_programs.then_some(MountOption::NoExec));
     config.acl = if access.allow_other { SessionACL::All } else { SessionACL::Owner };
     // More than the cores, since some wait for the disk or a remote.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

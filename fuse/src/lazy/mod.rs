@@ -190,6 +190,11 @@ impl Mounted {
         }
     }
 
+    /// For a capture, which reads the upper.
+    pub fn flush_mappings(&self) -> Result<()> {
+        if let Self::Overlay(overlay) = self { overlay.flush_mappings() } else { Ok(()) }
+    }
+
     /// Makes every later write fail, so that none is missed by the capture that follows.
     pub fn stop_writes(&self) -> Result<()> {
         match self {

@@ -1,19 +1,19 @@
 //! A writable overlay on a commit.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsString};
 use std::fs::{self, File, Permissions};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Duration;
 
-use rustix::fs::{CWD, StatVfsMountFlags, Timespec, Timestamps, XattrFlags};
+use rustix::fs::{
+    CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Timespec, Timestamps, XattrFlags,
+};
 use rustix::io::Errno;
 use rustix::mount::{self, FsPickFlags, MountFlags};
-use rustix::process::{getegid, geteuid};
-use sbx_holder::launch::is_ready;
-use sbx_holder::{Handle, Process};
+use rustix::process::geteuid;
+use sbx_holder::Handle;
+use sbx_holder::protocol::{FileAction, Layers};
 use sbx_store::content::Dialect;
 use sbx_store::history::{Held, Kind, Overlay, Workspace};
 use sbx_store::objects::Meta;
@@ -23,25 +23,20 @@ use super::{ALLOW_OTHER, Folder, Host, UPPER};
 use crate::error::MountError;
 use crate::kernel::{self, MountPoint, OverlayDriver, SOURCE};
 
-const HELPER: &str = "fuse-overlayfs";
-/// With the kernel's write-back cache, the upper would lack writes that have returned, and the
-/// mount would show other mtimes than the upper has.
-const HELPER_OPTIONS: &str = "upperdir=upper,workdir=work,writeback=0";
-
 /// With an index or metadata-only copies the upper would not tell the whole story. Redirects let
 /// programs rename directories, and `xino` gives all files one device, as on any filesystem.
 const KERNEL_OPTIONS: &str = "index=off,metacopy=off,redirect_dir=on,xino=on";
 
-const RESTRICTIONS: [(StatVfsMountFlags, MountFlags, &str); 3] = [
-    (StatVfsMountFlags::NOSUID, MountFlags::NOSUID, ",nosuid"),
-    (StatVfsMountFlags::NODEV, MountFlags::NODEV, ",nodev"),
-    (StatVfsMountFlags::NOEXEC, MountFlags::NOEXEC, ",noexec"),
+const RESTRICTIONS: [(StatVfsMountFlags, MountFlags); 3] = [
+    (StatVfsMountFlags::NOSUID, MountFlags::NOSUID),
+    (StatVfsMountFlags::NODEV, MountFlags::NODEV),
+    (StatVfsMountFlags::NOEXEC, MountFlags::NOEXEC),
 ];
 
 pub(super) fn plan(folder: &Folder, base: &Held) -> Result<Overlay> {
     let dialect = match kernel::overlay_driver_for(&folder.0)? {
         OverlayDriver::Kernel => Dialect::Kernel,
-        OverlayDriver::FuseOverlayfs => Dialect::FuseOverlayfs,
+        OverlayDriver::Fuse => Dialect::FuseOverlayfs,
     };
     let upper = folder.0.join(UPPER).as_os_str().as_bytes().into();
     Ok(Overlay { upper, base: base.id, dialect, lowers: Vec::new() })
@@ -50,34 +45,29 @@ pub(super) fn plan(folder: &Folder, base: &Held) -> Result<Overlay> {
 pub(crate) struct MountedOverlay {
     dir: PathBuf,
     mount: Option<u64>,
-    /// Its fuse-overlayfs, unless the kernel does the work.
-    helper: Option<Process>,
-    lower: Handle,
-}
-
-fn helper_name(workspace: &Workspace) -> String {
-    format!("overlay/{:016x}", workspace.tie.id)
+    is_in_kernel: bool,
+    /// The lower of the kernel's overlay, or else the whole overlay.
+    held: Handle,
 }
 
 impl MountedOverlay {
-    /// The lower is asked for only once stale mounts are cleared. So if the holder has it, what is
-    /// mounted at the directory stands on it.
+    /// The holder is asked only once stale mounts are cleared. So if it has this workspace's commit,
+    /// what is mounted at the directory stands on that.
     pub(super) fn adopt(
         host: &Host,
         workspace: &Workspace,
         folder: &Folder,
         plan: &Overlay,
     ) -> Result<Option<Self>> {
-        let Some(lower) = host.holder.inherit(&folder.lower_name(plan.base)) else {
-            return Ok(None);
-        };
-        let (dir, helper) =
-            (workspace.dir.clone(), host.holder.adopt(&helper_name(workspace))?.pop());
-        let found = Self { mount: kernel::mount_at(&dir), dir, helper, lower };
-        let is_whole =
-            found.mount.is_some() && (found.helper.is_some() || plan.dialect == Dialect::Kernel);
-        let found = (is_whole && found.is_alive()).then_some(found);
+        let held = host.holder.inherit(&folder.lower_name(plan.base));
+        let found = held.map(|held| Self::at(&workspace.dir, plan, held));
+        let found = found.filter(|found| found.mount.is_some() && found.is_alive());
         found.iter().try_for_each(Self::allow_writes).map(|()| found)
+    }
+
+    fn at(dir: &Path, plan: &Overlay, held: Handle) -> Self {
+        let is_in_kernel = plan.dialect == Dialect::Kernel;
+        Self { dir: dir.into(), mount: kernel::mount_at(dir), is_in_kernel, held }
     }
 
     pub(super) fn mount(
@@ -88,7 +78,6 @@ impl MountedOverlay {
     ) -> Result<Self> {
         let (dir, is_sandbox) = (&workspace.dir, workspace.kind() != Kind::Lazy);
         let (upper, work) = (folder.0.join(UPPER), folder.0.join("work"));
-        let lower = host.lower(folder, plan.base)?;
         if !upper.exists() {
             fs::create_dir(&upper).context("create", &upper)?;
             dress_root(&upper, &host.store.hold(plan.base)?.tree.meta)?;
@@ -100,25 +89,29 @@ impl MountedOverlay {
             // What the filesystem around it forbids, as for a copy.
             false => rustix::fs::statvfs(dir).context("inspect", dir)?.f_flag,
         };
-        let restrictions = RESTRICTIONS.into_iter().filter(|(flag, ..)| forbidden.contains(*flag));
-        let helper = MountPoint::cover(dir, || {
+        let held = MountPoint::cover(dir, || {
             if plan.dialect == Dialect::Kernel {
-                let flags = restrictions.fold(MountFlags::NOATIME, |all, (_, flag, _)| all | flag);
-                return mount_in_kernel([&lower.dir, &upper, &work], flags, dir).map(|()| None);
+                let restrictions = RESTRICTIONS.into_iter().filter(|it| forbidden.contains(it.0));
+                let flags = restrictions.fold(MountFlags::NOATIME, |all, (_, flag)| all | flag);
+                let lower = host.lower(folder, plan.base)?;
+                return mount_in_kernel([&lower.dir, &upper, &work], flags, dir)
+                    .map(|()| lower.handle);
             }
-            // Relative paths, since it has no way to escape a colon in the store's.
-            let lower = lower.dir.strip_prefix(host.store.path()).unwrap_or(&lower.dir);
-            let mut options = format!("lowerdir=../../{},{HELPER_OPTIONS}", lower.display());
-            options.extend(folder.flag(ALLOW_OTHER).then_some(",allow_other"));
-            options.extend(restrictions.map(|(.., option)| option));
-            if is_sandbox && !geteuid().is_root() {
-                // The image's files are root's, and the sandbox has this one user.
-                let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-                options += &format!(",squash_to_uid={uid},squash_to_gid={gid}");
-            }
-            start_helper(host, workspace, folder, &options).map(Some)
+            let is_privileged = kernel::may_mount();
+            let layers = Layers {
+                dir: dir.into(),
+                upper: upper.into(),
+                work: work.into(),
+                has_one_user: is_sandbox && !geteuid().is_root(),
+                allow_other: is_privileged || folder.flag(ALLOW_OTHER),
+                allow_set_id: is_privileged && !forbidden.contains(StatVfsMountFlags::NOSUID),
+                allow_devices: is_privileged && !forbidden.contains(StatVfsMountFlags::NODEV),
+                forbid_programs: forbidden.contains(StatVfsMountFlags::NOEXEC),
+            };
+            let held = host.holder.claim(folder.lower_name(plan.base))?;
+            held.call(FileAction::Overlay(plan.base, layers)).map(|()| held)
         })?;
-        Ok(Self { dir: dir.clone(), mount: kernel::mount_at(dir), helper, lower: lower.handle })
+        Ok(Self::at(dir, plan, held))
     }
 
     fn is_in_place(&self) -> bool {
@@ -126,31 +119,42 @@ impl MountedOverlay {
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        self.is_in_place()
-            && self.lower.is_alive()
-            && !self.helper.as_ref().is_some_and(Process::has_ended)
+        self.is_in_place() && self.held.is_alive()
+    }
+
+    /// Brings into the upper what programs have stored through `mmap`, as a `close` does. The
+    /// kernel's overlay shares its pages with the upper.
+    pub(super) fn flush_mappings(&self) -> Result<()> {
+        if !self.is_in_kernel {
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            for file in self.held.call::<Vec<OsString>>(FileAction::BeingWritten)? {
+                let _ =
+                    rustix::fs::openat2(CWD, file, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
+            }
+        }
+        Ok(())
     }
 
     /// Unmounting would not do: programs go on in a detached mount, and in their own namespaces.
     pub(super) fn stop_writes(&self) -> Result<()> {
-        if let Some(helper) = &self.helper {
-            // Brings what was stored through `mmap`.
-            let _ = File::open(&self.dir).and_then(|dir| Ok(rustix::fs::syncfs(dir)?));
-            helper.kill();
-            is_ready(helper, None);
-            return Ok(());
-        }
-        match self.is_in_place().then(|| self.reconfigure("ro")) {
-            Some(Err(Errno::BUSY)) => Err(MountError::StillWritten(self.dir.clone()).into()),
-            done => done.unwrap_or(Ok(())).context("stop writes to", &self.dir),
-        }
+        let has_stopped = match self.is_in_kernel {
+            false => !self.held.is_alive() || self.held.call(FileAction::StopWrites)?,
+            true => match self.is_in_place().then(|| self.reconfigure("ro")) {
+                Some(Err(Errno::BUSY)) => false,
+                done => {
+                    done.unwrap_or(Ok(())).context("stop writes to", &self.dir).map(|()| true)?
+                }
+            },
+        };
+        if has_stopped { Ok(()) } else { Err(MountError::StillWritten(self.dir.clone()).into()) }
     }
 
     pub(super) fn allow_writes(&self) -> Result<()> {
+        if !self.is_in_kernel {
+            return self.held.call(FileAction::AllowWrites);
+        }
         let is_read_only = |flags: StatVfsMountFlags| flags.contains(StatVfsMountFlags::RDONLY);
-        if self.helper.is_none()
-            && rustix::fs::statvfs(&self.dir).is_ok_and(|it| is_read_only(it.f_flag))
-        {
+        if rustix::fs::statvfs(&self.dir).is_ok_and(|it| is_read_only(it.f_flag)) {
             self.reconfigure("rw").context("allow writes to", &self.dir)?;
         }
         Ok(())
@@ -166,28 +170,6 @@ impl MountedOverlay {
     pub(super) fn unmount(&self) -> Result<()> {
         if self.is_in_place() { kernel::detach(&self.dir) } else { Ok(()) }
     }
-}
-
-/// Returns once it has mounted. It is held, so that it ends with the lower that it stands on.
-fn start_helper(
-    host: &Host,
-    workspace: &Workspace,
-    folder: &Folder,
-    options: &str,
-) -> Result<Process> {
-    let log = folder.0.join("helper.log");
-    let mut command = Command::new(kernel::find_program(HELPER).ok_or(MountError::NoOverlay)?);
-    command.current_dir(&folder.0).args(["-f", "-o", options]).arg(&workspace.dir);
-    command.stdin(Stdio::null()).stdout(Stdio::null());
-    command.stderr(File::create(&log).context("create", &log)?);
-    let below = kernel::mount_at(&workspace.dir);
-    let helper = host.holder.spawn(&helper_name(workspace), &mut command)?;
-    while kernel::mount_at(&workspace.dir) == below {
-        if is_ready(&helper, Some(Duration::from_micros(300))) {
-            return Err(kernel::helper_failure(HELPER, &fs::read(&log).unwrap_or_default()));
-        }
-    }
-    Ok(helper)
 }
 
 fn mount_in_kernel(layers: [&Path; 3], flags: MountFlags, dir: &Path) -> Result<()> {

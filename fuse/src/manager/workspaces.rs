@@ -28,7 +28,8 @@ impl Driver for Mounts {
             None => work(&mut HostCopy::open(request.store, workspace)?),
         };
         if purpose != Purpose::Remove {
-            return run(Some(&*self.mounted(workspace)?));
+            let mounted = self.mounted(workspace)?;
+            return mounted.flush_mappings().and_then(|()| run(Some(&mounted)));
         }
         let mounted = match workspace.tie.overlay {
             // An overlay is saved from its upper, whether or not it can be mounted.

@@ -23,7 +23,7 @@ use sbx_store::objects::{Body, Content};
 use super::nodes::{Item, Listed, Node, Nodes, bare_directory, natural_inode};
 use super::stored::Listings;
 use crate::error::errno;
-use crate::kernel::{Access, FOREVER, escape_overlay_xattr, reply_seek, reply_statfs};
+use crate::kernel::{Access, FOREVER, escape_overlay_xattr, reply_seek, reply_statfs, reply_xattr};
 use crate::reader::Reader;
 
 type Answer<T> = Result<T, Errno>;
@@ -134,15 +134,6 @@ impl ViewFs {
 
     fn xattr_name(&self, stored: &[u8]) -> Vec<u8> {
         if self.under_overlays { escape_overlay_xattr(stored) } else { stored.to_vec() }
-    }
-}
-
-fn reply_xattr(reply: ReplyXattr, room: u32, value: Answer<Vec<u8>>) {
-    match value {
-        Ok(value) if room == 0 => reply.size(value.len() as u32),
-        Ok(value) if value.len() <= room as usize => reply.data(&value),
-        Ok(_) => reply.error(Errno::ERANGE),
-        Err(errno) => reply.error(errno),
     }
 }
 

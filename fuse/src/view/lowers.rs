@@ -63,11 +63,10 @@ impl Lowers {
 impl Mount {
     fn new(store_dir: &Path, reader: &Reader, commits: Commits) -> Result<Self> {
         let dir = kernel::private_mount_point(store_dir, "lowers")?;
-        // Parts of it are handed on by bind mounts. Without the privilege only its owner comes in,
-        // whose fuse-overlayfs must read every file and checks modes itself.
+        // Parts of it are handed on by bind mounts. Without the privilege only its owner comes in.
         let privileged = kernel::may_mount();
         let access =
-            Access { writable: false, allow_other: privileged, check_permissions: privileged };
+            Access { allow_other: privileged, check_permissions: privileged, ..Access::default() };
         let root = Node { key: ObjectId([0; 32]), item: Item::Lowers(commits.clone()) };
         let session = Session::mount(ViewFs::new(reader.clone(), root, access), &dir, access)?;
         Ok(Self { session, commits })

@@ -18,7 +18,9 @@ use sbx_store::Result;
 use self::filesystem::ViewFs;
 pub(crate) use self::lowers::Lowers;
 use self::nodes::Node;
+pub(crate) use self::nodes::{bare_directory, stored_attributes, system_time};
 use self::repo::RepoDir;
+pub(crate) use self::stored::Listings;
 use crate::kernel::{Access, Session};
 use crate::reader::Reader;
 
@@ -33,6 +35,6 @@ pub(crate) fn mount(
         Shown::Commit(id) => Node::of_commit(id.0, outside.leases.take(id)?),
         Shown::Repo(repo) => RepoDir::root(outside.clone(), repo),
     };
-    let access = Access { writable: false, allow_other, check_permissions: true };
+    let access = Access { allow_other, check_permissions: true, ..Access::default() };
     Session::mount(ViewFs::new(reader.clone(), root, access), dir, access)
 }

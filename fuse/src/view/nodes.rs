@@ -9,7 +9,7 @@ use fuser::{FileAttr, FileType, INodeNo};
 use parking_lot::RwLock;
 use sbx_holder::daemon::Lease;
 use sbx_store::content::PAGE_BYTES;
-use sbx_store::objects::{Blob, Body, Content, Data, Device, Kind, ObjectId, Timestamp};
+use sbx_store::objects::{Blob, Body, Content, Data, Device, Kind, Meta, ObjectId, Timestamp};
 
 use super::lowers::Commits;
 use super::repo::RepoDir;
@@ -61,14 +61,7 @@ impl Node {
     }
 
     pub fn kind(&self) -> FileType {
-        match self.stored().map(|stored| &stored.body) {
-            None | Some(Body::Dir(_)) => FileType::Directory,
-            Some(Body::File(_)) => FileType::RegularFile,
-            Some(Body::Symlink(_)) => FileType::Symlink,
-            Some(Body::Fifo) => FileType::NamedPipe,
-            Some(Body::CharDevice(_)) => FileType::CharDevice,
-            Some(Body::BlockDevice(_)) => FileType::BlockDevice,
-        }
+        self.stored().map_or(FileType::Directory, |stored| kind(&stored.body))
     }
 
     pub fn attributes(&self, inode: u64) -> FileAttr {
@@ -76,36 +69,51 @@ impl Node {
             let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
             return FileAttr { uid: uid.as_raw(), gid: gid.as_raw(), ..bare_directory(inode) };
         };
-        let (size, blocks, rdev) = match body {
-            Body::File(Content::Blob(Blob { len, data: Data::Zeros })) => (*len, 0, 0),
-            Body::File(Content::Blob(Blob { len, data: Data::Chunk(_) })) => {
-                (*len, blocks(*len, false), 0)
-            }
-            Body::File(content) => (content.size(), blocks(content.size(), true), 0),
-            Body::Symlink(target) => (target.len() as u64, 0, 0),
-            Body::CharDevice(device) | Body::BlockDevice(device) => (0, 0, device_number(*device)),
-            Body::Dir(_) | Body::Fifo => (0, 0, 0),
-        };
-        let time = system_time(meta.mtime);
-        FileAttr {
-            size,
-            blocks,
-            atime: time,
-            mtime: time,
-            ctime: time,
-            kind: self.kind(),
-            perm: meta.mode as u16,
-            nlink: *links,
-            uid: meta.uid,
-            gid: meta.gid,
-            rdev,
-            ..bare_directory(inode)
+        stored_attributes(inode, meta, body, *links)
+    }
+}
+
+fn kind(body: &Body) -> FileType {
+    match body {
+        Body::Dir(_) => FileType::Directory,
+        Body::File(_) => FileType::RegularFile,
+        Body::Symlink(_) => FileType::Symlink,
+        Body::Fifo => FileType::NamedPipe,
+        Body::CharDevice(_) => FileType::CharDevice,
+        Body::BlockDevice(_) => FileType::BlockDevice,
+    }
+}
+
+pub(crate) fn stored_attributes(inode: u64, meta: &Meta, body: &Body, links: u32) -> FileAttr {
+    let (size, blocks, rdev) = match body {
+        Body::File(Content::Blob(Blob { len, data: Data::Zeros })) => (*len, 0, 0),
+        Body::File(Content::Blob(Blob { len, data: Data::Chunk(_) })) => {
+            (*len, blocks(*len, false), 0)
         }
+        Body::File(content) => (content.size(), blocks(content.size(), true), 0),
+        Body::Symlink(target) => (target.len() as u64, 0, 0),
+        Body::CharDevice(device) | Body::BlockDevice(device) => (0, 0, device_number(*device)),
+        Body::Dir(_) | Body::Fifo => (0, 0, 0),
+    };
+    let time = system_time(meta.mtime);
+    FileAttr {
+        size,
+        blocks,
+        atime: time,
+        mtime: time,
+        ctime: time,
+        kind: kind(body),
+        perm: meta.mode as u16,
+        nlink: links,
+        uid: meta.uid,
+        gid: meta.gid,
+        rdev,
+        ..bare_directory(inode)
     }
 }
 
 /// Its link count of one tells `find` that subdirectories are not counted.
-pub(super) fn bare_directory(inode: u64) -> FileAttr {
+pub(crate) fn bare_directory(inode: u64) -> FileAttr {
     FileAttr {
         ino: INodeNo(inode),
         size: 0,
@@ -130,7 +138,7 @@ fn device_number(Device { major, minor }: Device) -> u32 {
     (minor & 0xff) | (major & 0xfff) << 8 | (minor & 0xf_ff00) << 12
 }
 
-fn system_time(time: Timestamp) -> SystemTime {
+pub(crate) fn system_time(time: Timestamp) -> SystemTime {
     let seconds = Duration::from_secs(time.seconds.unsigned_abs());
     let whole = match time.seconds < 0 {
         true => SystemTime::UNIX_EPOCH.checked_sub(seconds),

@@ -84,7 +84,7 @@ impl Stored {
 
 /// The directories listed last, since the kernel asks for a listing a page at a time.
 #[derive(Default)]
-pub(super) struct Listings(Mutex<VecDeque<(DirId, Arc<[Entry]>)>>);
+pub(crate) struct Listings(Mutex<VecDeque<(DirId, Arc<[Entry]>)>>);
 
 impl Listings {
     pub fn load(&self, objects: &dyn Objects, id: DirId) -> Result<Arc<[Entry]>> {

@@ -6,7 +6,7 @@ use bstr::BStr;
 use sbx_store::objects::{Kind, ObjectId};
 use sbx_store::storage::Objects;
 use sbx_store::storage::packs::Location;
-use sbx_store::{Error, Result, Store};
+use sbx_store::{Error, Result, Store, patiently};
 
 use super::{Holder, browse};
 use crate::protocol::{Place, Query};
@@ -21,7 +21,7 @@ impl Holder {
                 let Location { pack, offset, len } = found.frame;
                 Place { pack: pack.0, offset, len }
             })),
-            Query::Get { kind, ids } => get(&store, kind, &ids)
+            Query::Get { kind, ids } => patiently(|| get(&store, kind, &ids))
                 .inspect_err(|error| tracing::error!("a read through a mount failed: {error}")),
             Query::Lease(number, id) => {
                 let held = store.hold(id)?;

@@ -69,7 +69,8 @@ impl Dialect {
         matches!(self, Self::FuseOverlayfs | Self::Oci)
     }
 
-    fn marker<'a>(self, meta: &'a Meta, name: &str) -> Option<&'a [u8]> {
+    /// The value of one of its own xattrs, such as `opaque`.
+    pub fn marker<'a>(self, meta: &'a Meta, name: &str) -> Option<&'a [u8]> {
         let is_marker = |key: &[u8]| {
             self.prefixes().iter().any(|prefix| key.strip_prefix(*prefix) == Some(name.as_bytes()))
         };
@@ -87,7 +88,7 @@ impl Dialect {
     }
 
     /// `meta` as the mount shows it.
-    fn visible(self, meta: &Meta) -> Meta {
+    pub fn visible(self, meta: &Meta) -> Meta {
         let mut shown = Meta { xattrs: Vec::new(), ..*meta };
         for (key, value) in &meta.xattrs {
             let prefix = self.prefixes().iter().find(|prefix| key.starts_with(prefix));
@@ -105,6 +106,13 @@ impl Dialect {
                 Some(wrapped.filter(|_| self == Self::FuseOverlayfs).unwrap_or(key).to_vec())
             };
             shown.xattrs.extend(name.map(|name| (name.into(), value.clone())));
+        }
+        // An ACL starts with the owner's rights, which are those of the mode.
+        let acl = shown.xattrs.iter_mut().find(|(name, _)| name == "system.posix_acl_access");
+        if let Some([_, _, _, _, 1, 0, rights, ..]) = acl.map(|(_, acl)| acl.as_mut_slice())
+            && shown.mode != meta.mode
+        {
+            *rights = (shown.mode >> 6 & 7) as u8;
         }
         shown.sort_xattrs();
         shown

@@ -7,8 +7,6 @@ use rustix::process::Signal;
 use crate::common::*;
 use crate::fixtures::*;
 
-const KILLS: usize = 100;
-
 /// Moves money between rows, so the sum tells whether a transaction was torn or lost.
 const DATABASE: &str = r#"
 import os, sqlite3, time
@@ -60,7 +58,16 @@ const COMMITS: &str = "
 #[test]
 #[ignore = "needs root"]
 fn git_and_sqlite_in_lazy_forks_outlast_a_hundred_kills() {
-    let env = TestEnv::direct();
+    outlast(TestEnv::direct(), 100);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn so_they_do_on_the_overlay_that_the_holder_serves() {
+    outlast(TestEnv::with_fuse_overlay(), 20);
+}
+
+fn outlast(env: TestEnv, kills: usize) {
     let source = env.workspace("src");
     (0..100).for_each(|n| source.write(format!("files/{n}"), noise(n, 20_000)));
     source.sh("git init -q; git config gc.auto 0; git add files; git commit -qm start");
@@ -77,7 +84,7 @@ fn git_and_sqlite_in_lazy_forks_outlast_a_hundred_kills() {
     }
     let mut random = fastrand::Rng::with_seed(seeds(1).next().unwrap());
     let acknowledged = |n: usize| env.read(format!("acknowledged-{n}"));
-    for kill in 0..KILLS {
+    for kill in 0..kills {
         if kill % 10 == 0 {
             let before = acknowledged(2);
             wait_until("a commit", || acknowledged(2) != before);

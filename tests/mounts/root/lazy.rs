@@ -9,7 +9,11 @@ use crate::fixtures::*;
 #[test]
 #[ignore = "needs root"]
 fn python_git_and_gcc_run_in_a_fork_whose_commit_is_what_the_kernel_shows() {
-    let env = TestEnv::new();
+    run_programs(TestEnv::new());
+    run_programs(TestEnv::with_fuse_overlay());
+}
+
+fn run_programs(env: TestEnv) {
     let source = varied(&env);
     source.write("main.c", "#include <stdio.h>\nint main(void) { puts(\"built\"); }\n");
     source.write("module.py", "ANSWER = 42\n");
@@ -128,7 +132,7 @@ fn removing_one_saves_its_work_and_leaves_nothing() {
 #[test]
 #[ignore = "needs root"]
 fn removal_refuses_under_a_writer_and_lets_no_later_write_succeed() {
-    for make_env in [TestEnv::new, TestEnv::with_fuse_overlayfs] {
+    for make_env in [TestEnv::new, TestEnv::with_fuse_overlay] {
         let env = make_env();
         varied(&env);
         let ws = lazy_checkout(&env, "src", "ws");

@@ -1,6 +1,7 @@
 mod containers;
 mod disks;
 mod kills;
+mod layered;
 mod lazy;
 mod restarts;
 mod unprivileged;

@@ -6,7 +6,7 @@ use crate::fixtures::*;
 /// Runs `script` as a plain user, in a mount namespace whose `/dev/fuse` has this mode.
 fn as_user(env: &TestEnv, device_mode: &str, script: &str) -> String {
     const SET_UP: &str = r#"
-        mkdir dev; mount -t tmpfs dev dev; mknod -m "$1" dev/fuse c 10 229
+        mkdir -p dev; mount -t tmpfs dev dev; mknod -m "$1" dev/fuse c 10 229
         mount --bind dev/fuse /dev/fuse
         exec setpriv --reuid 65534 --regid 65534 --clear-groups bash -euo pipefail -c "$2""#;
     let (root, user) = (TestEnv::direct(), env.call("true").into_command());
@@ -62,10 +62,7 @@ fn views_lazy_workspaces_and_disks_work_and_outlast_a_kill() {
          for dir in view ws guest; do sbx unmount -q $dir; test ! -e $dir; done
          ls own/lazy",
     );
-    assert_eq!(
-        output,
-        "fuse.fuse-overlayfs\ngone\nold\nnew\nnewer\ndir\nlocked\nold\nnew\nnewer\nDisk\n"
-    );
+    assert_eq!(output, "fuse\ngone\nold\nnew\nnewer\ndir\nlocked\nold\nnew\nnewer\nDisk\n");
 }
 
 #[test]
@@ -73,7 +70,17 @@ fn views_lazy_workspaces_and_disks_work_and_outlast_a_kill() {
 fn what_is_missing_is_named() {
     let lazy = "sbx checkout main --repo src --lazy --to ws 2>&1 || test ! -e ws";
     assert_contains(&as_user(&user_env(), "600", &format!("serve; {lazy}")), "/dev/fuse");
-    let only_fusermount = "mkdir few; ln -s $(type -P sbx fusermount3) few; PATH=$PWD/few serve";
-    let output = as_user(&user_env(), "666", &format!("{only_fusermount}; {lazy}"));
-    assert_contains(&output, "fuse-overlayfs is not installed");
+    let no_programs = "mkdir few; ln -s $(type -P sbx) few; PATH=$PWD/few serve";
+    let output = as_user(&user_env(), "666", &format!("{no_programs}; {lazy}"));
+    assert_contains(&output, "fusermount3 is not installed");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn random_calls_act_as_in_a_plain_directory() {
+    let env = user_env();
+    env.write("twin.py", TWIN);
+    for seed in seeds(2) {
+        as_user(&env, "666", &format!("/usr/bin/python3 twin.py {seed}"));
+    }
 }
