@@ -27,8 +27,6 @@ pub(crate) enum MountError {
     Diverted(PathBuf),
     #[error("{} got files while it was not mounted, and mounting would hide them", .0.display())]
     WouldHide(PathBuf),
-    #[error("a program still has a file open for writing in {}", .0.display())]
-    StillWritten(PathBuf),
     #[error("commit {} is not a VM's, and this lazy workspace can only hold one", .0.short())]
     NotAVm(CommitId),
 }
@@ -37,11 +35,9 @@ impl Fault for MountError {
     fn kind(&self) -> ErrorKind {
         match self {
             Self::NotMounted(_) => ErrorKind::NotFound,
-            Self::AlreadyMounted(_)
-            | Self::Diverted(_)
-            | Self::WouldHide(_)
-            | Self::StillWritten(_)
-            | Self::NotAVm(_) => ErrorKind::Refused,
+            Self::AlreadyMounted(_) | Self::Diverted(_) | Self::WouldHide(_) | Self::NotAVm(_) => {
+                ErrorKind::Refused
+            }
             _ => ErrorKind::Failed,
         }
     }
@@ -62,7 +58,6 @@ impl Fault for MountError {
             Self::AlreadyMounted(_) => "remove it first with `sbx unmount`",
             Self::Diverted(_) => "remove the symlink",
             Self::WouldHide(_) => "move them out, and back in once it is mounted",
-            Self::StillWritten(_) => "end that program first, or pass --discard",
             Self::NotAVm(_) => "make another workspace with `sbx checkout REV --to DIR`",
             Self::Helper { .. } => "`sbx doctor` shows what this host can do",
             Self::OthersForbidden => "add that line, run as root, or leave out --allow-other",

@@ -110,6 +110,8 @@ def store(path: Path, data: bytes) -> None:
         if size := path.stat().st_size:
             with mmap.mmap(file.fileno(), size) as mapped:
                 mapped[size // 2] = data[0]
+    # When a store through a mapping moves the mtime is up to the filesystem.
+    os.utime(path)
 
 
 def random_call(weights: dict[str, int]) -> Callable[[Side], object]:
@@ -155,8 +157,7 @@ def random_call(weights: dict[str, int]) -> Callable[[Side], object]:
             "append": lambda _, path: write(path, os.O_APPEND, data),
             "truncate": lambda _, path: os.truncate(path, size),
             "open": lambda side, path: side.files.append(os.open(path, flags)),
-            # When a store through a mapping moves the mtime is up to the filesystem.
-            "mmap": lambda _, path: (store(path, data), os.utime(path)),
+            "mmap": lambda _, path: store(path, data),
         }
     name = rng.choices(list(calls), [weights.get(name, 1) for name in calls])[0]
     print(name, *(str(path).replace(NAMES[-1], "N") for path in (one, other)), file=sys.stderr)

@@ -210,7 +210,7 @@ impl Mounted {
 
     /// A disk's unsynced writes would not outlast a reboot, however orderly.
     pub fn sync(&self) -> Result<()> {
-        let Self::Vm(files) = self else { return Ok(()) };
+        let Self::Vm(files) = self else { return self.flush_mappings() };
         files.lock().disks().try_for_each(|(_, disk)| disk.sync())
     }
 

@@ -18,6 +18,7 @@ use sbx_store::content::Dialect;
 use sbx_store::history::{Held, Kind, Overlay, Workspace};
 use sbx_store::objects::Meta;
 use sbx_store::{IoContext, Result};
+use sbx_work::processes::{InUse, writers_of_dir};
 
 use super::{ALLOW_OTHER, Folder, Host, UPPER};
 use crate::error::MountError;
@@ -146,7 +147,8 @@ impl MountedOverlay {
                 }
             },
         };
-        if has_stopped { Ok(()) } else { Err(MountError::StillWritten(self.dir.clone()).into()) }
+        let in_use = || InUse::new(self.dir.as_os_str().as_bytes(), writers_of_dir(&self.dir));
+        if has_stopped { Ok(()) } else { Err(in_use().into()) }
     }
 
     pub(super) fn allow_writes(&self) -> Result<()> {

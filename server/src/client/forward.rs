@@ -50,7 +50,7 @@ impl Connection {
             );
             return Err(Error::failed(message)
                 .with_reason("VERSION_MISMATCH")
-                .with_hint("restart the server, or use the sbx that matches it"));
+                .with_hint("restart the server, or end it with `sbx serve --stop`; or use the sbx that matches it"));
         }
         Ok(Some(Self { channel, runtime }))
     }

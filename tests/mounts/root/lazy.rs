@@ -137,7 +137,8 @@ fn removal_refuses_under_a_writer_and_lets_no_later_write_succeed() {
         varied(&env);
         let ws = lazy_checkout(&env, "src", "ws");
         let mut log = fs::File::create(ws.join("log")).unwrap();
-        env.sbx("workspace rm ws").fails(exit::REFUSED);
+        let refusal = env.sbx("workspace rm ws").fails(exit::REFUSED);
+        assert_contains(&refusal, &format!("(pid {})", std::process::id()));
         log.write_all(b"goes on").unwrap();
         drop(log);
 
@@ -151,6 +152,24 @@ fn removal_refuses_under_a_writer_and_lets_no_later_write_succeed() {
         fs::write(elsewhere.join("late"), "would be lost").unwrap_err();
         let saved = removed.unwrap().json()["saved"].as_str().unwrap().to_owned();
         assert_eq!(env.sbx(&format!("cat {saved}:log")).ok(), "goes on");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn removal_with_kill_ends_only_the_writers_and_saves_their_last_words() {
+    for make_env in [TestEnv::new, TestEnv::with_fuse_overlay] {
+        let env = make_env();
+        varied(&env);
+        let ws = lazy_checkout(&env, "src", "ws");
+        let script = "exec > log; trap 'echo last; exit' TERM; echo first; read -r <> pipe";
+        let _writer = ws.call("bash").args(["-c", script]).spawn();
+        let mut bystander = ws.call("sleep").arg("1000").spawn();
+        wait_until("the writer", || ws.has("log") && ws.read("log") == "first\n");
+        let reply = env.sbx("workspace rm ws --kill").json();
+        let saved = reply["saved"].as_str().unwrap();
+        assert_eq!(env.sbx(&format!("cat {saved}:log")).ok(), "first\nlast\n");
+        assert!(!bystander.has_exited());
     }
 }
 
@@ -190,10 +209,18 @@ fn what_is_mounted_outlasts_a_collection() {
 #[test]
 #[ignore = "needs root"]
 fn a_thousand_episodes_leave_no_growing_pile() {
-    let env = TestEnv::direct();
+    leave_no_pile(TestEnv::direct(), 1000);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn nor_do_episodes_on_the_overlay_that_the_holder_serves() {
+    leave_no_pile(TestEnv::with_fuse_overlay(), 400);
+}
+
+fn leave_no_pile(env: TestEnv, count: usize) {
     let source = env.workspace("src");
     source.sh("mkdir dir; for n in 0 1 2 3; do echo $n > dir/$n; done; sbx commit");
-    let server = env.serve("");
     let ws = lazy_checkout(&env, "src", "ws");
     let episodes = |range: &str| {
         ws.sh(&format!(
@@ -206,15 +233,22 @@ fn a_thousand_episodes_leave_no_growing_pile() {
                fi
              done"
         ));
-        let process = env.dir(format!("/proc/{}", server.pid()));
         let number = |text: String| text.trim().parse::<u64>().unwrap();
-        let files = number(env.sh("find store/lazy store/mounts store/cache -xdev | wc -l"));
+        let processes = [Server::of, Server::holder_of].map(|find| find(env.store()).unwrap());
+        let sum = |script| -> u64 {
+            let each =
+                processes.map(|pid| env.dir(format!("/proc/{}", pid.as_raw_pid())).sh(script));
+            each.map(number).iter().sum()
+        };
+        let files = number(
+            env.dir(env.store()).sh("mkdir -p mounts; find lazy mounts cache -xdev | wc -l"),
+        );
         // The index opens its files only once it has enough to write.
-        let descriptors = number(process.sh("find fd -type l ! -lname '*/index*' | wc -l"));
-        let memory = number(process.sh("awk '/RssAnon/ { print $2 }' status")) << 10;
+        let descriptors = sum("find fd -type l ! -lname '*/index*' | wc -l");
+        let memory = sum("awk '/RssAnon/ { print $2 }' status") << 10;
         (mounts_under(env.path()).len(), files, descriptors, memory)
     };
-    let (early, late) = (episodes("1..200"), episodes("201..1000"));
+    let (early, late) = (episodes("1..200"), episodes(&format!("201..{count}")));
     let report = format!("mounts, files, descriptors and memory went from {early:?} to {late:?}");
     assert!(late.0 == early.0 && late.1 <= early.1 && late.2 <= early.2 + 4, "{report}");
     assert!(late.3 <= early.3 + 16 * MIB, "{report}");

@@ -161,20 +161,30 @@ fn stands_beneath(pid: Pid, root: Inode) -> bool {
     ancestors.any(|(inode, _)| inode == root)
 }
 
+fn is_written_beneath(pid: Pid, file: &Descriptor, dir: &Path) -> bool {
+    fs::read_link(&file.link)
+        .is_ok_and(|path| path.starts_with(dir) && inode(&path) == Some(file.inode))
+        && file.access(pid).is_some_and(|access| access != Access::Reading)
+}
+
 /// Those of `pids` that stand in the canonical `dir`, or have a file in it open for writing.
 pub(crate) fn works_in(dir: &Path, pids: &[Pid]) -> Vec<Process> {
     let Some(root) = inode(dir) else { return Vec::new() };
-    let writes_there = |pid, file: &Descriptor| {
-        fs::read_link(&file.link)
-            .is_ok_and(|path| path.starts_with(dir) && inode(&path) == Some(file.inode))
-            && file.access(pid).is_some_and(|access| access != Access::Reading)
-    };
     let works = |pid: &Pid| {
         Descriptor::all(*pid).is_some_and(|files| {
-            files.iter().any(|file| writes_there(*pid, file)) || stands_beneath(*pid, root)
+            files.iter().any(|file| is_written_beneath(*pid, file, dir))
+                || stands_beneath(*pid, root)
         })
     };
     pids.par_iter().copied().filter(works).filter_map(Process::of).collect()
+}
+
+/// The processes that have a file in the canonical `dir` open for writing.
+pub fn writers_of_dir(dir: &Path) -> Vec<Process> {
+    let writes = |pid: &Pid| {
+        Descriptor::all(*pid).into_iter().flatten().any(|file| is_written_beneath(*pid, &file, dir))
+    };
+    all().into_par_iter().filter(writes).filter_map(Process::of).collect()
 }
 
 /// The other processes that stand in the canonical `dir`, or have a file in it open for writing.
