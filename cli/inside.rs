@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Read, Write};
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use rustix::termios::{self, OptionalActions, Termios};
@@ -40,7 +41,12 @@ impl Process {
         program: Program,
         detach: bool,
     ) -> Result<Self> {
-        let request = StartProcessRequest { scope: scope.clone(), program: Some(program), detach };
+        let request = StartProcessRequest {
+            scope: scope.clone(),
+            program: Some(program),
+            detach,
+            ..Default::default()
+        };
         Ok(Self { scope, ..Self::known_as(cx, cx.call(request)?.process) })
     }
 
@@ -83,7 +89,18 @@ impl Process {
     pub fn feed(&self, mut input: impl Read) -> sbx_server::Result<()> {
         let (mut buffer, mut offset) = (vec![0; PIECE_BYTES], 0);
         loop {
-            let count = input.read(&mut buffer).unwrap_or(0);
+            let count = match input.read(&mut buffer) {
+                Err(error)
+                    if [io::ErrorKind::Interrupted, io::ErrorKind::WouldBlock]
+                        .contains(&error.kind()) =>
+                {
+                    thread::sleep(Duration::from_millis(10));
+                    continue;
+                }
+                read => {
+                    read.map_err(|error| Error::failed(format!("cannot read the input: {error}")))?
+                }
+            };
             let (scope, process) = (self.scope.clone(), self.id.clone());
             let (data, close) = (buffer[..count].to_vec(), count == 0);
             if self.call(WriteProcessRequest { scope, process, offset, data, close })?.closed
@@ -132,10 +149,16 @@ pub fn run(cx: &Context, supervisor: &Supervisor, program: Program) -> Result<Pr
         thread::spawn(move || {
             incoming.iter().for_each(|signal| signalled.tell(Some(signal), None))
         });
+        let (failed, failure) = mpsc::channel();
         if has_input {
-            thread::spawn(move || fed.feed(io::stdin()));
+            thread::spawn(move || fed.feed(io::stdin()).map_err(|error| failed.send(error)));
         }
         process.follow(|output| {
+            // Ending its input instead would pass a part off as the whole.
+            if let Ok(error) = failure.try_recv() {
+                process.tell(Some(Signal::SIGKILL), None);
+                return Err(error.into());
+            }
             if size.is_some_and(|size| size != terminal_size()) {
                 size = Some(terminal_size());
                 process.tell(None, size);

@@ -135,7 +135,12 @@ impl Agent {
     }
 
     pub fn start(&self, job: Job, detach: bool) -> Result<(Process, Output)> {
-        let (process, mut line) = (self.process(random()), self.line());
+        self.start_as(random(), job, detach)
+    }
+
+    /// Starts nothing if the agent knows `id`.
+    pub fn start_as(&self, id: u64, job: Job, detach: bool) -> Result<(Process, Output)> {
+        let (process, mut line) = (self.process(id), self.line());
         line.tell(&Request::Start { id: process.id, job, detach })?;
         let output = Output { line, id: process.id, next: 0 };
         Ok((process, output))

@@ -1,6 +1,6 @@
 //! The table of jobs, and how each sort starts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,33 +22,40 @@ use crate::protocol::{Command, Job, MAX_PROCESSES};
 use crate::wire::Bytes;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// Detached jobs that have ended stay known this long, so that a repeated start runs nothing.
+/// So many detached jobs that have ended stay known, and as many whose readers are done, so that
+/// requests can be repeated.
 const MAX_ENDED: usize = 32;
 
 /// Oldest first.
 static JOBS: Mutex<Vec<(u64, Arc<Process>)>> = Mutex::new(Vec::new());
+static DONE_WITH: Mutex<VecDeque<(u64, Arc<Process>)>> = Mutex::new(VecDeque::new());
 
 pub fn find(id: u64) -> io::Result<Arc<Process>> {
-    let found = lock(&JOBS).iter().find(|job| job.0 == id).map(|job| Arc::clone(&job.1));
-    Ok(found.ok_or(Errno::SRCH)?)
+    let (jobs, done) = (lock(&JOBS), lock(&DONE_WITH));
+    let found = jobs.iter().chain(&*done).find(|job| job.0 == id);
+    Ok(Arc::clone(&found.ok_or(Errno::SRCH)?.1))
 }
 
 pub fn forget(id: u64) {
-    forget_if(|job| job.0 == id);
+    let process = {
+        let (mut jobs, mut done) = (lock(&JOBS), lock(&DONE_WITH));
+        let Some(job) = jobs.extract_if(.., |job| job.0 == id).next() else { return };
+        done.truncate(MAX_ENDED - 1);
+        done.push_front(job.clone());
+        job.1
+    };
+    process.detach();
 }
 
 pub fn forget_attached() {
-    forget_if(|job| !job.1.is_detached());
-}
-
-fn forget_if(is_meant: impl Fn(&(u64, Arc<Process>)) -> bool) {
-    let forgotten: Vec<_> = lock(&JOBS).extract_if(.., |job| is_meant(job)).collect();
+    let forgotten: Vec<_> = lock(&JOBS).extract_if(.., |job| !job.1.is_detached()).collect();
+    lock(&DONE_WITH).clear();
     forgotten.iter().for_each(|(_, process)| process.detach());
 }
 
 pub fn start(id: u64, job: Job, detach: bool) -> io::Result<()> {
     let mut jobs = lock(&JOBS);
-    if jobs.iter().any(|job| job.0 == id) {
+    if jobs.iter().chain(&*lock(&DONE_WITH)).any(|job| job.0 == id) {
         return Ok(());
     }
     let is_over = |job: &(u64, Arc<Process>)| job.1.is_detached() && job.1.has_ended();

@@ -9,7 +9,7 @@ use sbx_guest::protocol::{Chunk, Command, Exit, Job, Size};
 use sbx_guest::{Output, Process};
 use sbx_proto::{self as proto, ExecReply, Program, Reply, Scope};
 use sbx_sandbox::{Spec, from_agent};
-use sbx_store::history::{Context, Kind, parse_duration};
+use sbx_store::history::{Context, parse_duration};
 
 use super::step::{Calls, Step};
 use crate::call::Call;
@@ -30,10 +30,23 @@ fn agent(
     Ok(service.sandboxes.uses.agent(&service.request(call), service, context.workspace()?, wake)?)
 }
 
+fn parse_id(id: &str) -> Result<u64> {
+    u64::from_str_radix(id.trim(), 16)
+        .map_err(|_| Error::invalid(format!("{id:?} is not the id of a process")))
+}
+
 fn find(service: &Service, call: &Call, scope: &Option<Scope>, id: &str) -> Result<Process> {
-    let id = u64::from_str_radix(id.trim(), 16)
-        .map_err(|_| Error::invalid(format!("{id:?} is not the id of a process")))?;
-    Ok(agent(service, call, &place::context(service, call, scope)?, false)?.process(id))
+    let id = parse_id(id)?;
+    let agent = agent(service, call, &place::context(service, call, scope)?, false)?;
+    let (server, task) = (service.handle(), call.task.clone());
+    Ok(agent
+        .cancelled_by(move || server.check_serving().is_err() || task.check().is_err())
+        .process(id))
+}
+
+/// Reads and writes may wait for ever, so a server that stops leaves them to the next.
+fn repeatable(service: &Service, error: sbx_guest::Error) -> Error {
+    service.check_serving().err().unwrap_or_else(|| from_agent(error).into())
 }
 
 fn name(process: &Process) -> String {
@@ -58,8 +71,8 @@ fn job(service: &Service, context: &Context, program: Program) -> Result<Job> {
     let workspace = context.workspace()?;
     let head = workspace.head.commit.map(|id| service.store.read_commit(id)).transpose()?;
     let spec = head.as_ref().and_then(Spec::of).unwrap_or_else(|| Spec::bare(workspace.kind()));
-    // A container's directory is its root, so the caller may stand in it.
-    let is_below = workspace.kind() == Kind::Container && !context.subdir.is_empty();
+    // Unless it is a VM, its directory is its root, so the caller may stand in it.
+    let is_below = workspace.tie.overlay.is_some() && !context.subdir.is_empty();
     let here = if is_below { context.subdir.as_slice() } else { spec.workdir.as_bytes() };
     let from_here = |path: &[u8]| {
         let (start, gap): (_, &[u8]) = (here.strip_prefix(b"/").unwrap_or(here), b"/");
@@ -99,11 +112,17 @@ fn launch(
     scope: &Option<Scope>,
     program: Program,
     detach: bool,
+    id: Option<u64>,
 ) -> Result<(Process, Output)> {
     let context = place::context(service, call, scope)?;
     let word = String::from_utf8_lossy(program.command.first().map_or(&[], |it| it)).into_owned();
     let job = job(service, &context, program)?;
-    agent(service, call, &context, true)?.start(job, detach).map_err(|error| match error {
+    let agent = agent(service, call, &context, true)?;
+    let started = match id {
+        Some(id) => agent.start_as(id, job, detach),
+        None => agent.start(job, detach),
+    };
+    started.map_err(|error| match error {
         sbx_guest::Error::Failed { errno: errno @ 1.., .. } if !word.is_empty() => {
             let errno = nix::errno::Errno::from_raw(errno);
             let is_absent = errno == nix::errno::Errno::ENOENT;
@@ -115,14 +134,15 @@ fn launch(
     })
 }
 
-fn next(output: &mut Output) -> Result<(Vec<proto::ProcessOutput>, Option<proto::ProcessExit>)> {
-    let (chunks, exit) = output.read().map_err(from_agent)?;
+fn convert(
+    (chunks, exit): (Vec<Chunk>, Option<Exit>),
+) -> (Vec<proto::ProcessOutput>, Option<proto::ProcessExit>) {
     let piece = |Chunk { is_stderr, data }| proto::ProcessOutput { data: data.0, is_stderr };
     let exit = exit.map(|Exit { code, timed_out }| proto::ProcessExit {
         code: if timed_out { TIMED_OUT } else { code.into() },
         timed_out,
     });
-    Ok((chunks.into_iter().map(piece).collect(), exit))
+    (chunks.into_iter().map(piece).collect(), exit)
 }
 
 pub(super) fn start(
@@ -131,7 +151,8 @@ pub(super) fn start(
     request: proto::StartProcessRequest,
 ) -> Result<proto::StartProcessReply> {
     let program = request.program.unwrap_or_default();
-    let (process, _) = launch(service, call, &request.scope, program, request.detach)?;
+    let id = given(&request.process).map(parse_id).transpose()?;
+    let (process, _) = launch(service, call, &request.scope, program, request.detach, id)?;
     Ok(proto::StartProcessReply { process: name(&process), ..Default::default() })
 }
 
@@ -141,7 +162,7 @@ pub(super) fn read(
     request: proto::ReadProcessRequest,
 ) -> Result<proto::ReadProcessReply> {
     let mut stream = find(service, call, &request.scope, &request.process)?.output(request.offset);
-    let (output, exit) = next(&mut stream)?;
+    let (output, exit) = convert(stream.read().map_err(|error| repeatable(service, error))?);
     Ok(proto::ReadProcessReply { output, next_offset: stream.next, exit })
 }
 
@@ -151,7 +172,11 @@ pub(super) fn write(
     request: proto::WriteProcessRequest,
 ) -> Result<proto::WriteProcessReply> {
     let mut input = find(service, call, &request.scope, &request.process)?.input(request.offset);
-    let takes_more = input.send(&request.data, request.close).map_err(from_agent)?;
+    let takes_more = match input.send(&request.data, request.close) {
+        // It has ended, or its reader learns what else became of it.
+        Err(sbx_guest::Error::Lost) => false,
+        sent => sent.map_err(|error| repeatable(service, error))?,
+    };
     Ok(proto::WriteProcessReply { closed: !takes_more })
 }
 
@@ -184,13 +209,14 @@ pub(super) fn exec(
     program.stdin |= !input.is_empty();
 
     let started = Instant::now();
-    let (process, mut stream) = launch(service, call, &scope, program, false)?;
+    let (process, mut stream) = launch(service, call, &scope, program, false, None)?;
     let mut follow = || {
         sink(ExecReply { process: name(&process), ..Default::default() })?;
         loop {
-            service.check_serving()?;
+            // Not with the reason that invites a repeat, since the command has run.
+            service.check_serving().map_err(|error| Error::new(error.kind(), error))?;
             service.sandboxes.uses.note(context.workspace()?);
-            let (output, exit) = next(&mut stream)?;
+            let (output, exit) = convert(stream.read().map_err(from_agent)?);
             if !output.is_empty() {
                 sink(ExecReply { output, ..Default::default() })?;
             }
