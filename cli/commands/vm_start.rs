@@ -69,6 +69,9 @@ pub struct Args {
     /// The user that the jailer switches to
     #[arg(long, requires = "jailer")]
     uid: Option<u32>,
+    /// Add each VM's {n} to --uid, so that no two share a user
+    #[arg(long, requires = "jailer")]
+    uid_per_vm: bool,
     /// The group that the jailer switches to
     #[arg(long, requires = "jailer")]
     gid: Option<u32>,
@@ -92,6 +95,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
             uid: args.uid.unwrap_or_default(),
             gid: args.gid.unwrap_or_default(),
             args: args.jailer_arg,
+            uid_per_vm: args.uid_per_vm,
         }),
         memory: args.memory.unwrap_or_default().to_lowercase(),
         copy_disks: args.copy_disks,

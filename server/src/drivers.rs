@@ -11,8 +11,7 @@ impl Drivers for Service {
         Some(match kind {
             Kind::Directory | Kind::Overlay => &HostDriver,
             Kind::Lazy => &*self.mounts.mounts,
-            Kind::Vm => &self.vms.driver,
-            Kind::Container | Kind::Gvisor => self.runtime(kind)?,
+            Kind::Vm | Kind::Container | Kind::Gvisor => self.runtime(kind)?,
         })
     }
 }
@@ -20,8 +19,9 @@ impl Drivers for Service {
 impl Runtimes for Service {
     fn runtime(&self, kind: Kind) -> Option<&dyn Runtime> {
         match kind {
+            Kind::Vm => Some(&self.vms.driver),
             Kind::Container => Some(&self.sandboxes.containers),
-            Kind::Directory | Kind::Overlay | Kind::Lazy | Kind::Vm | Kind::Gvisor => None,
+            Kind::Directory | Kind::Overlay | Kind::Lazy | Kind::Gvisor => None,
         }
     }
 }

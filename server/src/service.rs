@@ -148,8 +148,7 @@ impl Service {
     pub fn start(&self) -> Result<()> {
         self.holder.attach()?;
         let mounts = self.mounts.mounts.resume().map_err(Error::from);
-        self.vms.start(self);
-        let held = [mounts, self.sandboxes.start(self)];
+        let held = [mounts, self.vms.vms.adopt().map_err(Error::from), self.sandboxes.start(self)];
         // A part that failed has not claimed all that is its own.
         if held.iter().all(Result::is_ok) {
             self.holder.sweep();
@@ -175,7 +174,7 @@ impl Service {
         let is_ending = self.holder.wants_shutdown();
         let leaves_running = !is_ending && self.holder.is_in_use();
         if leaves_running {
-            self.vms.leave();
+            self.vms.vms.leave();
         } else {
             self.sandboxes.shut_down();
             self.vms.vms.shut_down();

@@ -1,4 +1,4 @@
-//! What is left when the server or Firecracker is killed.
+//! What is left when the holder or Firecracker is killed.
 
 use std::time::{Duration, Instant};
 
@@ -11,18 +11,23 @@ use crate::lab::{Lab, has_ended};
 scenarios! {
     anywhere: [
         a_kill_during_a_commit_loses_nothing_acknowledged,
-        newer_disks_are_saved_alone_after_a_kill_of_the_server,
-        newer_plain_disks_are_saved_alone_after_a_kill_of_the_server,
+        newer_disks_are_saved_alone_after_a_kill_of_the_holder,
+        newer_plain_disks_are_saved_alone_after_a_kill_of_the_holder,
         newer_disks_are_saved_alone_after_a_kill_of_firecracker,
         disks_that_only_a_fork_has_stored_are_saved_after_a_kill,
-        sigterm_suspends_the_vms,
+        a_host_that_shuts_down_suspends_its_vms,
     ],
     as_root: [],
 }
 
-fn kill_server(server: Pid, firecracker: u64) {
-    kill_process(server, Signal::KILL).unwrap();
-    wait_until("the server and its VM to end", || has_ended(server) && has_ended(firecracker));
+/// As a power cut would, but for the page cache.
+fn kill_all(lab: &Lab, firecracker: u64) {
+    let holder = lab.holder();
+    let all = [Some(holder), lab.server()];
+    for signal in [Signal::STOP, Signal::KILL] {
+        all.iter().flatten().for_each(|process| kill_process(*process, signal).unwrap());
+    }
+    wait_until("all to end", || all.iter().flatten().all(has_ended) && has_ended(firecracker));
 }
 
 fn a_kill_during_a_commit_loses_nothing_acknowledged(lab: &Lab) {
@@ -35,11 +40,11 @@ fn a_kill_during_a_commit_loses_nothing_acknowledged(lab: &Lab) {
 
     for seed in seeds(16) {
         guest.work(seed + 2);
-        let (server, firecracker) = (lab.server_of(&guest), lab.pid(&guest));
+        let firecracker = lab.pid(&guest);
         let commit = guest.sbx("commit -q").spawn();
         let share = fastrand::Rng::with_seed(seed).f32() * 1.3;
         std::thread::sleep(usual.mul_f32(share).min(Duration::from_secs(1)));
-        kill_server(server, firecracker);
+        kill_all(lab, firecracker);
         let outcome = commit.wait();
 
         // A commit that was not acknowledged may have been made, but then it is whole.
@@ -57,12 +62,12 @@ fn a_kill_during_a_commit_loses_nothing_acknowledged(lab: &Lab) {
     lab.sbx("verify").ok();
 }
 
-fn newer_disks_are_saved_alone_after_a_kill_of_the_server(lab: &Lab) {
-    assert_disks_survive(lab, "", |guest| kill_server(lab.server_of(guest), lab.pid(guest)));
+fn newer_disks_are_saved_alone_after_a_kill_of_the_holder(lab: &Lab) {
+    assert_disks_survive(lab, "", |guest| kill_all(lab, lab.pid(guest)));
 }
 
-fn newer_plain_disks_are_saved_alone_after_a_kill_of_the_server(lab: &Lab) {
-    let kill = |guest: &Guest| kill_server(lab.server_of(guest), lab.pid(guest));
+fn newer_plain_disks_are_saved_alone_after_a_kill_of_the_holder(lab: &Lab) {
+    let kill = |guest: &Guest| kill_all(lab, lab.pid(guest));
     assert_disks_survive(lab, "--copy-disks", kill);
 }
 
@@ -78,7 +83,7 @@ fn disks_that_only_a_fork_has_stored_are_saved_after_a_kill(lab: &Lab) {
     assert_disks_survive(lab, "", |guest| {
         guest.sbx("fork --to ../forks").ok();
         guest.sbx("vm stop ../forks/1 --discard").ok();
-        kill_server(lab.server_of(guest), lab.pid(guest));
+        kill_all(lab, lab.pid(guest));
     });
 }
 
@@ -100,14 +105,15 @@ fn assert_disks_survive(lab: &Lab, flags: &str, crash: impl FnOnce(&Guest)) {
     guest.assert_back_at(&committed);
 }
 
-fn sigterm_suspends_the_vms(lab: &Lab) {
-    let server = lab.serve("");
+fn a_host_that_shuts_down_suspends_its_vms(lab: &Lab) {
     let mut guest = lab.boot("");
     guest.work(1);
     guest.sbx("fork -n 2 --to ../forks").ok();
     let mut fork = lab.guest("forks/2", &guest.model);
     fork.work(2);
-    server.stop().expect(0);
+    let all = [lab.server().unwrap(), lab.holder()];
+    all.iter().for_each(|process| kill_process(*process, Signal::TERM).unwrap());
+    wait_until("both to end", || all.iter().all(has_ended));
 
     for guest in [&guest, &fork] {
         assert_eq!(lab.listed(guest)["state"], "suspended");

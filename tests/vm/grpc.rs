@@ -49,7 +49,9 @@ async fn a_token_drives_its_vm_but_runs_no_program_of_its_choosing() {
         vms.resume_vm(resume(path("guest"))).await.unwrap_err(),
         vms.start_vm(start).await.unwrap_err(),
         vms.serve_memory(serve).await.unwrap_err(),
-        vms.doctor(DoctorRequest { firecracker: path("guest") }).await.unwrap_err(),
+        vms.doctor(DoctorRequest { firecracker: path("guest"), ..Default::default() })
+            .await
+            .unwrap_err(),
         sbx.commit(capture).await.unwrap_err(),
     ] {
         assert_eq!(refused.code(), Code::PermissionDenied, "{refused}");

@@ -83,6 +83,15 @@ fn after_a_failed_capture_the_vm_runs_and_the_next_commit_is_a_full() {
 }
 
 #[test]
+fn a_custom_cpu_template_is_recorded_by_every_restore() {
+    let lab = Lab::with_double();
+    let mut config = lab.config(64);
+    config["cpu-config"] = json!({ "msr_modifiers": [] });
+    let fork = lab.restore(&lab.boot_with(&config, "").commit(), "fork", "-b fork");
+    assert_eq!(lab.machine_record(&fork.commit().id)["cpu_template"], "custom");
+}
+
+#[test]
 fn a_failed_safety_commit_stops_a_rollback_and_a_suspend() {
     let lab = Lab::with_double();
     let mut guest = lab.boot("");
@@ -146,6 +155,7 @@ fn the_next_run_resumes_a_vm_that_a_killed_sbx_had_paused() {
     let capture = vm.capture("--diff").env("SBX_STAGING_DIR", tmpfs.path()).spawn();
     wait_until("the pause", || vm.guest.read("console.log").ends_with("stalled\n"));
     capture.kill();
+    vm.guest.write("go-on", "");
     assert_eq!(vm.state(), "Paused");
     assert_eq!(fs::read_dir(tmpfs.path()).unwrap().count(), 1);
 
@@ -163,6 +173,7 @@ fn an_interrupt_during_the_pause_waits_for_the_resume() {
     let mut capture = vm.capture("").spawn();
     wait_until("the pause", || vm.guest.read("console.log").ends_with("stalled\n"));
     capture.signal(rustix::process::Signal::TERM);
+    vm.guest.write("go-on", "");
     assert!(!capture.wait().status.success());
     assert_eq!(vm.state(), "Running");
     lab.sbx("repo list").ok();

@@ -29,15 +29,22 @@ fn jailed_vms_fork_and_roll_back(lab: &Lab) {
     guest.work(3);
     guest.sbx("rollback").ok();
     guest.assert_back_at(&saved);
-    lab.restore(&fork.commit(), "paged", &format!("{jail} --memory uffd --copy-disks")).work(4);
+    let flags = format!("{jail} --uid-per-vm --memory uffd --copy-disks");
+    for (number, dir) in [(0, "paged"), (1, "next")] {
+        let mut own = lab.restore(&fork.commit(), dir, &flags);
+        own.work(4);
+        assert_eq!(fs::metadata(format!("/proc/{}", lab.pid(&own))).unwrap().uid(), UID + number);
+    }
 
     let process = lab.pid(&fork);
     assert_eq!(fs::metadata(format!("/proc/{process}")).unwrap().uid(), UID);
     assert!(!fs::exists(format!("/proc/{process}/root/etc")).unwrap());
     assert_eq!(mounts_under(&lab.store().join("vms/runs")).len(), 0);
+    let id = |guest| lab.api(guest, "GET /", json!(null))["id"].clone();
+    assert_ne!(id(&guest), id(&fork), "the jailer names cgroups by id");
 
-    rustix::process::kill_process(lab.server_of(&fork), rustix::process::Signal::KILL).unwrap();
-    wait_until("the jailed VM to end with the server", || has_ended(process));
+    rustix::process::kill_process(lab.holder(), rustix::process::Signal::KILL).unwrap();
+    wait_until("the jailed VM to end with the holder", || has_ended(process));
 }
 
 fn a_jailed_foreign_vm_is_captured(lab: &Lab) {

@@ -3,13 +3,15 @@
 use std::fs::{self, File};
 use std::ops::Deref;
 use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::{LazyLock, Mutex};
 
+use rustix::process::Pid;
 use serde_json::{Value, json};
 
-use crate::common::{Dir, TestEnv, tool, wait_until};
+use crate::common::{Dir, Server, TestEnv, tool, wait_until};
 use crate::double;
 use crate::guest::{Guest, Model, Saved};
 
@@ -118,6 +120,11 @@ impl Lab {
         self.listed(dir)["pid"].as_u64().unwrap()
     }
 
+    /// A call through the socket that `vm list` shows.
+    pub fn api(&self, dir: &Dir, request: &str, body: Value) -> Value {
+        call_api(Path::new(self.listed(dir)["api_socket"].as_str().unwrap()), request, body)
+    }
+
     pub fn tip(&self, branch: &str) -> String {
         let shown = self.sbx(&format!("show {branch} --repo vm")).json();
         shown["commit"]["id"].as_str().unwrap().to_owned()
@@ -167,11 +174,13 @@ impl Lab {
         Foreign::spawn(call.into_command(), dir, "api.sock")
     }
 
-    /// The server that `vm start` started for the store.
-    pub fn server_of(&self, guest: &Guest) -> rustix::process::Pid {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid(guest))).unwrap();
-        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"));
-        rustix::process::Pid::from_raw(parent.unwrap().trim().parse().unwrap()).unwrap()
+    /// The store's server, if one is listening.
+    pub fn server(&self) -> Option<Pid> {
+        Server::of(self.store())
+    }
+
+    pub fn holder(&self) -> Pid {
+        Server::holder_of(self.store()).expect("no holder runs")
     }
 }
 
@@ -199,6 +208,23 @@ pub fn double_of(version: &str) -> PathBuf {
     path
 }
 
+/// One call of Firecracker's API. Returns the reply's JSON, or null for none.
+pub fn call_api(socket: &Path, request: &str, body: Value) -> Value {
+    use std::io::{BufRead, BufReader, Read, Write};
+    let mut stream = UnixStream::connect(socket).unwrap();
+    let body = if body.is_null() { String::new() } else { body.to_string() };
+    let length = body.len();
+    let message = format!("{request} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}");
+    stream.write_all(message.as_bytes()).unwrap();
+    let mut reply = BufReader::new(stream);
+    let lines = reply.by_ref().lines().map_while(Result::ok);
+    let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: "));
+    let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
+    reply.read_exact(&mut body).unwrap();
+    serde_json::from_slice(&body).unwrap_or_default()
+}
+
 /// Whether a process is over, reaped or not.
 pub fn has_ended(pid: impl std::fmt::Display) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
@@ -224,26 +250,13 @@ impl Foreign {
         let child = command.stdin(input).stdout(output).stderr(Stdio::inherit()).spawn().unwrap();
         let (socket, model) = (dir.join(socket), Model::default());
         let foreign = Self { guest: Guest { dir, model }, child, socket };
-        let listening = || std::os::unix::net::UnixStream::connect(&foreign.socket).is_ok();
+        let listening = || UnixStream::connect(&foreign.socket).is_ok();
         wait_until("Firecracker to listen", listening);
         foreign
     }
 
-    /// One API call. Returns the reply's JSON, or null for none.
     pub fn api(&self, request: &str, body: Value) -> Value {
-        use std::io::{BufRead, BufReader, Read, Write};
-        let mut stream = std::os::unix::net::UnixStream::connect(&self.socket).unwrap();
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        let length = body.len();
-        let message = format!("{request} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}");
-        stream.write_all(message.as_bytes()).unwrap();
-        let mut reply = BufReader::new(stream);
-        let lines = reply.by_ref().lines().map_while(Result::ok);
-        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-        let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: "));
-        let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
-        reply.read_exact(&mut body).unwrap();
-        serde_json::from_slice(&body).unwrap_or_default()
+        call_api(&self.socket, request, body)
     }
 
     pub fn state(&self) -> Value {

@@ -41,6 +41,7 @@ mod double;
 mod guest;
 mod lab;
 
+mod api;
 mod crashes;
 mod devices;
 mod doctor;
@@ -48,7 +49,9 @@ mod external;
 mod grpc;
 mod guards;
 mod jail;
+mod linux;
 mod memory;
+mod outliving;
 mod remote;
 mod rounds;
 mod workflows;

@@ -143,7 +143,7 @@ fn checkout_switches_the_branch_and_the_process(lab: &Lab) {
 fn suspend_ends_the_process_and_resume_goes_on(lab: &Lab) {
     let mut guest = lab.boot("");
     guest.work(1);
-    let (process, server) = (lab.pid(&guest), lab.server_of(&guest));
+    let process = lab.pid(&guest);
     let id = guest.sbx("vm suspend -q").line();
     assert!(has_ended(process));
     assert_eq!(lab.tip("main"), id);
@@ -151,9 +151,8 @@ fn suspend_ends_the_process_and_resume_goes_on(lab: &Lab) {
     assert_contains(&guest.sbx("commit").fails(exit::REFUSED), "sbx vm resume");
 
     // As after a reboot: no server, no mount, nothing in memory.
-    let _ = rustix::process::kill_process(server, rustix::process::Signal::TERM);
-    wait_until("the server to leave", || has_ended(server));
-    assert_eq!(mounts_under(lab.path()).len(), 0);
+    lab.sbx("serve --stop --all").ok();
+    wait_until("the holder to leave", || mounts_under(lab.path()).is_empty());
 
     guest.sbx("vm resume").ok();
     guest.assert_intact();

@@ -17,13 +17,16 @@ pub struct Check {
     pub fix: Option<&'static str>,
 }
 
-/// Probes the host. `scratch` is on the store's filesystem, and `tmpfs` is where Diffs are staged.
-pub(crate) fn examine(firecracker: &Path, scratch: &Path, tmpfs: &Path) -> Vec<Check> {
-    let check = |name, finding: Finding, fix| Check {
+fn check(name: &'static str, finding: Finding, fix: &'static str) -> Check {
+    Check {
         name,
         fix: finding.is_err().then_some(fix),
         detail: finding.unwrap_or_else(|lack| lack),
-    };
+    }
+}
+
+/// What no VM runs without.
+pub(crate) fn essentials(firecracker: &Path) -> Vec<Check> {
     vec![
         check(
             "kvm",
@@ -35,6 +38,12 @@ pub(crate) fn examine(firecracker: &Path, scratch: &Path, tmpfs: &Path) -> Vec<C
             firecracker_version(firecracker),
             "install Firecracker 1.12 or later, on PATH or named by SBX_FIRECRACKER",
         ),
+    ]
+}
+
+/// Probes the host. `scratch` is on the store's filesystem, and `tmpfs` is where Diffs are staged.
+pub(crate) fn examine(firecracker: &Path, scratch: &Path, tmpfs: &Path) -> Vec<Check> {
+    let rest = [
         check(
             "userfaultfd",
             userfaultfd(),
@@ -58,7 +67,8 @@ pub(crate) fn examine(firecracker: &Path, scratch: &Path, tmpfs: &Path) -> Vec<C
             "Diffs are staged on disk, which lengthens the pause: point SBX_STAGING_DIR at a \
              tmpfs mounted with huge=never",
         ),
-    ]
+    ];
+    essentials(firecracker).into_iter().chain(rest).collect()
 }
 
 type Finding = Result<String, String>;

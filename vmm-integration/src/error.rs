@@ -106,6 +106,12 @@ impl Fault for Error {
     }
 }
 
+impl From<sbx_store::Error> for Error {
+    fn from(error: sbx_store::Error) -> Self {
+        Self::Store(error.into())
+    }
+}
+
 impl Error {
     pub(crate) fn invalid(what: &'static str, why: impl ToString) -> Self {
         let why = why.to_string();
@@ -114,7 +120,7 @@ impl Error {
 }
 
 /// Firecracker's messages can quote a guest or a snapshot, so they must not steer a terminal.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.trim().chars() {
         match c {

@@ -12,12 +12,16 @@ use rustix::process::Pid;
 
 use crate::error::{Context, Error, Result};
 
+pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
+        .doing("get random bytes")?;
+    Ok(bytes)
+}
+
 /// Sixteen random hex digits.
 pub(crate) fn random_name() -> Result<String> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .doing("get random bytes")?;
-    Ok(format!("{:016x}", u64::from_le_bytes(bytes)))
+    Ok(format!("{:016x}", u64::from_le_bytes(random_bytes()?)))
 }
 
 /// Makes a directory, and any missing parents, for its owner alone.
@@ -78,7 +82,7 @@ pub(crate) fn fd_path(fd: &impl AsRawFd) -> PathBuf {
     PathBuf::from(format!("/proc/self/fd/{}", fd.as_raw_fd()))
 }
 
-fn open_path(path: &Path) -> io::Result<OwnedFd> {
+pub(crate) fn open_path(path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?)
 }

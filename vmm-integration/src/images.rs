@@ -63,8 +63,8 @@ impl PageSource for StoredPages {
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
-        let read = read::read_at(self.objects.as_ref(), Content::Image(self.image), offset, buffer);
-        read.map(drop).map_err(|error| Error::Store(error.into()))
+        let (objects, image) = (self.objects.as_ref(), Content::Image(self.image));
+        Ok(sbx_store::patiently(|| read::read_at(objects, image, offset, buffer)).map(drop)?)
     }
 }
 

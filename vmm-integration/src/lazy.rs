@@ -4,14 +4,12 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Weak;
 
+use sbx_holder::Process;
 use sbx_store::Result;
 use sbx_store::history::Held;
 use sbx_store::objects::Image;
 use sbx_store::storage::Writer;
-
-pub type Alarm = dyn Fn() + Send + Sync;
 
 /// Makes stored images usable as files without copying them. Each `commit` holds its image.
 pub trait LazyFiles: Send + Sync {
@@ -20,6 +18,9 @@ pub trait LazyFiles: Send + Sync {
 
     /// A writable file that starts as `base`, and keeps what is written under `state_dir`.
     fn disk(&self, commit: &Held, base: Image, state_dir: &Path) -> Result<Box<dyn CowDisk>>;
+
+    /// The disk that an earlier server left open there, if any.
+    fn adopt(&self, state_dir: &Path) -> Result<Option<Box<dyn CowDisk>>>;
 
     /// What a disk that is no longer open held, if there is one there. Needs no mount.
     fn recover(&self, state_dir: &Path) -> Result<Option<Box<dyn SealedDisk>>>;
@@ -31,18 +32,18 @@ pub trait SharedFile: Send + Sync {
     /// Fetches byte ranges that are about to be read.
     fn prefetch(&self, ranges: &[Range<u64>]);
 
-    /// Calls `alarm`, for as long as it lives, before any read of the file fails.
-    fn on_failure(&self, alarm: Weak<Alarm>);
+    /// Has `process` killed before any read of the file fails.
+    fn guard(&self, process: &Process) -> Result<()>;
 }
 
 pub trait CowDisk: Send + Sync {
     fn path(&self) -> &Path;
 
     /// Makes `fsync` return at once until the result is dropped.
-    fn defer_sync(&self) -> Box<dyn Send + '_>;
+    fn defer_sync(&self) -> Result<Box<dyn Send + '_>>;
 
     /// The disk as it is now. Writes go on, and do not change the result.
-    fn seal(&self) -> Box<dyn SealedDisk>;
+    fn seal(&self) -> Result<Box<dyn SealedDisk>>;
 }
 
 /// If it is dropped, its blocks are in the next seal too.

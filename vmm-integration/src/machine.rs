@@ -1,5 +1,6 @@
 //! The machine record of a VM commit: what a restore needs besides the files.
 
+use sbx_sandbox::Spec;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -24,6 +25,9 @@ pub(crate) struct Machine {
     pub interfaces: Vec<Interface>,
     /// The recorded path of the vsock device's socket.
     pub vsock: Option<String>,
+    /// Present if the guest has sbx's agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Spec>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,19 +43,27 @@ impl Machine {
             id: interface.iface_id.clone(),
             tap: interface.host_dev_name.clone(),
         });
-        let template = config.machine_config.cpu_template.clone();
+        let named = config.machine_config.cpu_template.clone().filter(|name| name != "None");
+        let custom = config.cpu_config.as_ref().map(|_| "custom".to_owned());
         Ok(Self {
             firecracker_version: Some(version),
             snapshot_format: format,
             cpu: Cpu::of_host().clone(),
-            cpu_template: template.filter(|name| name != "None"),
+            cpu_template: custom.or(named),
             host_kernel: Some(host::kernel_release()),
             vcpus: config.machine_config.vcpu_count,
             huge_pages: config.huge_pages(),
             drives: config.drives()?,
             interfaces: interfaces.collect(),
             vsock: config.vsock.as_ref().map(|vsock| vsock.uds_path.clone()),
+            sandbox: None,
         })
+    }
+
+    /// With what Firecracker does not report, from the record that the VM was started with.
+    pub fn inheriting(self, origin: &Self) -> Self {
+        let cpu_template = self.cpu_template.or_else(|| origin.cpu_template.clone());
+        Self { cpu_template, sandbox: origin.sandbox.clone(), ..self }
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -89,11 +101,12 @@ impl Machine {
         let writer = self.firecracker_version;
         let format = self.snapshot_format.or(writer.and_then(Version::snapshot_format));
         let fits = match (format, writer) {
-            (Some(format), _) => program.snapshot_format.loads(format),
-            (None, Some(Version(major, minor, _))) => {
+            (format, Some(Version(major, minor, _)))
+                if format.is_none_or(Version::is_ambiguous_format) =>
+            {
                 (major, minor) == (program.version.0, program.version.1)
             }
-            (None, None) => true,
+            (format, _) => format.is_none_or(|format| program.snapshot_format.loads(format)),
         };
         let name = |version: Option<Version>| version.map_or("unknown".into(), String::from);
         (!fits).then(|| {
@@ -142,6 +155,17 @@ mod tests {
         assert_eq!(misfits(old, true).unwrap().len(), 1);
         assert!(misfits(r#"{"firecracker_version": "1.99.0"}"#, false).is_err());
         assert!(misfits(r#"{"firecracker_version": "1.16.0"}"#, false).is_ok());
+    }
+
+    #[test]
+    fn the_two_layouts_of_format_8_are_told_apart() {
+        let fits = |record: &str| {
+            let (version, snapshot_format) = (Version(1, 14, 2), Version(8, 0, 0));
+            let program = Program { path: "/fc".into(), version, snapshot_format, dynamic: false };
+            Machine::parse(record.as_bytes()).unwrap().check_fit(&program, false).is_ok()
+        };
+        assert!(!fits(r#"{"firecracker_version": "1.13.1", "snapshot_format": "8.0.0"}"#));
+        assert!(fits(r#"{"firecracker_version": "1.14.0", "snapshot_format": "8.0.0"}"#));
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
+use sbx_holder::Holder;
 use sbx_store::{Result, Store};
 
 use crate::capture::staging::Tmpfs;
@@ -33,6 +34,7 @@ pub(crate) enum Folder {
 /// A store's VMs. There is one of these for an open store.
 pub struct Vms {
     pub(crate) store: Arc<Store>,
+    pub(crate) holder: Arc<Holder>,
     pub(crate) lazy: Box<dyn LazyFiles>,
     pub(crate) tmpfs: Tmpfs,
     /// By workspace id. An entry's lock is held for the whole of any work on that VM.
@@ -48,10 +50,11 @@ pub struct Vms {
 }
 
 impl Vms {
-    /// Puts right whatever a killed sbx has left: since one process has the store at a time,
-    /// nothing found here is still in use. With nothing to do, that costs two directory reads.
+    /// Puts right whatever a killed sbx has left, but for the VMs that the holder has, which
+    /// wait for [`Self::adopt`]. With nothing to do, that costs two directory reads.
     pub fn open(store: Arc<Store>, lazy: Box<dyn LazyFiles>, tmpfs: PathBuf) -> Arc<Self> {
         let vms = Arc::new(Self {
+            holder: Holder::of(&store),
             store,
             lazy,
             tmpfs: Tmpfs::new(tmpfs),
@@ -72,10 +75,15 @@ impl Vms {
         self.serves_memory() || self.threads.lock().iter().any(|thread| !thread.is_finished())
     }
 
+    /// Lets go of the VMs that others launched. sbx's own stay with the holder.
+    pub fn leave(&self) {
+        drop(std::mem::take(&mut *self.page_servers.lock()));
+    }
+
     /// Suspends sbx's own VMs, and lets go of the others.
     pub fn shut_down(self: &Arc<Self>) {
         self.suspend_all();
-        drop(std::mem::take(&mut *self.page_servers.lock()));
+        self.leave();
         while let Some(thread) = { self.threads.lock().pop() } {
             // One that panicked has said so.
             let _ = thread.join();

@@ -45,10 +45,6 @@ impl Mounts {
         &self.host.store
     }
 
-    pub fn images(&self) -> &Images {
-        &self.host.images
-    }
-
     /// What a new lazy workspace would use, or what is missing.
     pub fn overlay_driver(&self) -> Result<OverlayDriver> {
         kernel::overlay_driver_for(&Folder::parent(self.store()))

@@ -4,7 +4,7 @@ mod views;
 
 use std::sync::Arc;
 
-use sbx_fuse::{Images, Mounts};
+use sbx_fuse::Mounts;
 use sbx_proto::HostCheck;
 use sbx_store::Store;
 
@@ -24,10 +24,6 @@ impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
         Ok(Self { mounts: Arc::new(Mounts::new(Arc::clone(store))) })
-    }
-
-    pub fn images(&self) -> &Images {
-        self.mounts.images()
     }
 
     /// For `Doctor`: whether views and lazy workspaces can be mounted.

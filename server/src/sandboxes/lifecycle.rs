@@ -82,10 +82,7 @@ pub(crate) fn suspend(
 ) -> Result<proto::SuspendVmReply> {
     let workspace = find(service, call, &request.scope)?;
     let message = given(&request.message).unwrap_or("suspended");
-    match service.runtime(workspace.kind()) {
-        Some(runtime) => runtime.suspend(&service.request(call), &workspace, message)?,
-        None => drop(service.vms.vms.suspend(&call.task, &workspace, message)?),
-    }
+    service.require(workspace.kind())?.suspend(&service.request(call), &workspace, message)?;
     let sandbox = describe(service, call, &workspace)?;
     let id = sandbox.workspace.as_ref().map(|it| it.head.clone()).unwrap_or_default();
     Ok(proto::SuspendVmReply { id, vm: Some(sandbox), ..Default::default() })
@@ -122,10 +119,8 @@ pub(crate) fn stop(
     request: proto::StopVmRequest,
 ) -> Result<proto::StopVmReply> {
     let workspace = find(service, call, &request.scope)?;
-    let saved = convert::id(match service.runtime(workspace.kind()) {
-        Some(runtime) => runtime.stop(&service.request(call), &workspace, request.discard)?,
-        None => service.vms.vms.stop(&call.task, &workspace, request.discard)?.1,
-    });
+    let runtime = service.require(workspace.kind())?;
+    let saved = convert::id(runtime.stop(&service.request(call), &workspace, request.discard)?);
     Ok(proto::StopVmReply {
         vm: Some(describe(service, call, &workspace)?),
         saved,

@@ -104,8 +104,8 @@ fn settings(call: &Call, given_settings: proto::VmSettings) -> Result<Settings> 
         given(path).map(|path| call.host_path(path.as_bytes()).map(|_| path.to_owned())).transpose()
     };
     let jailer = |jailer: proto::VmJailer| -> Result<_> {
-        let proto::VmJailer { program, uid, gid, args } = jailer;
-        Ok(Jailer { program: call.host_path(&program)?, uid, gid, args })
+        let proto::VmJailer { program, uid, gid, args, uid_per_vm } = jailer;
+        Ok(Jailer { program: call.host_path(&program)?, uid, gid, args, uid_per_vm })
     };
     Ok(Settings {
         firecracker: firecracker(call, &given_settings.firecracker)?,
@@ -119,6 +119,7 @@ fn settings(call: &Call, given_settings: proto::VmSettings) -> Result<Settings> 
         copy_disks: given_settings.copy_disks,
         taps: given_settings.taps,
         sync_clock: given_settings.sync_clock,
+        ..Settings::default()
     })
 }
 

@@ -2,27 +2,19 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
 use sbx_fuse::{Images, StoredImage};
+use sbx_holder::Process;
 use sbx_store::history::Held;
 use sbx_store::objects::Image;
 use sbx_store::storage::Writer;
-use sbx_store::{Error, Result, Store};
-use sbx_vmm::lazy::{Alarm, CowDisk, LazyFiles, SealedDisk, SharedFile};
-
-use crate::service::Service;
+use sbx_store::{Result, Store};
+use sbx_vmm::lazy::{CowDisk, LazyFiles, SealedDisk, SharedFile};
 
 pub(super) struct OnMount {
-    pub store: Arc<Store>,
-    pub server: Arc<OnceLock<Weak<Service>>>,
-}
-
-impl super::State {
-    /// For a server that stops while the holder goes on.
-    pub fn leave(&self) {
-        self.vms.shut_down();
-    }
+    store: Arc<Store>,
+    images: Images,
 }
 
 struct Adapted<T>(T);
@@ -32,24 +24,27 @@ fn stored(commit: &Held, image: Image) -> StoredImage {
 }
 
 impl OnMount {
-    fn with_images<T>(&self, work: impl FnOnce(&Images) -> Result<T>) -> Result<Adapted<T>> {
-        let server = self.server.get().and_then(Weak::upgrade).ok_or(Error::Cancelled)?;
-        work(server.mounts.images()).map(Adapted)
+    pub fn new(store: &Arc<Store>) -> Self {
+        Self { store: Arc::clone(store), images: Images::new(Arc::clone(store)) }
     }
 }
 
 impl LazyFiles for OnMount {
     fn share(&self, commit: &Held, image: Image) -> Result<Box<dyn SharedFile>> {
-        Ok(Box::new(self.with_images(|images| images.memory(stored(commit, image)))?))
+        Ok(Box::new(Adapted(self.images.memory(stored(commit, image))?)))
     }
 
     fn disk(&self, commit: &Held, base: Image, state_dir: &Path) -> Result<Box<dyn CowDisk>> {
-        Ok(Box::new(self.with_images(|images| images.disk(state_dir, stored(commit, base)))?))
+        Ok(Box::new(Adapted(self.images.disk(state_dir, stored(commit, base))?)))
+    }
+
+    fn adopt(&self, state_dir: &Path) -> Result<Option<Box<dyn CowDisk>>> {
+        Ok(self.images.adopt_disk(state_dir)?.map(|disk| Box::new(Adapted(disk)) as _))
     }
 
     fn recover(&self, state_dir: &Path) -> Result<Option<Box<dyn SealedDisk>>> {
         let sealed = sbx_fuse::CowDisk::recover(&self.store, state_dir)?;
-        Ok(sealed.map(|sealed| Box::new(Adapted(Ok(sealed))) as _))
+        Ok(sealed.map(|sealed| Box::new(Adapted(sealed)) as _))
     }
 }
 
@@ -58,7 +53,9 @@ impl SharedFile for Adapted<sbx_fuse::MemoryFile> {
         self.0.path()
     }
 
-    fn on_failure(&self, _: Weak<Alarm>) {}
+    fn guard(&self, process: &Process) -> Result<()> {
+        self.0.guard(process)
+    }
 
     fn prefetch(&self, ranges: &[Range<u64>]) {
         if let Err(error) = self.0.prefetch(ranges) {
@@ -72,21 +69,21 @@ impl CowDisk for Adapted<sbx_fuse::CowDisk> {
         self.0.path()
     }
 
-    fn defer_sync(&self) -> Box<dyn Send + '_> {
-        Box::new(self.0.defer_sync().ok())
+    fn defer_sync(&self) -> Result<Box<dyn Send + '_>> {
+        Ok(Box::new(self.0.defer_sync()?))
     }
 
-    fn seal(&self) -> Box<dyn SealedDisk> {
-        Box::new(Adapted(self.0.seal()))
+    fn seal(&self) -> Result<Box<dyn SealedDisk>> {
+        Ok(Box::new(Adapted(self.0.seal()?)))
     }
 }
 
-impl SealedDisk for Adapted<Result<sbx_fuse::Sealed>> {
+impl SealedDisk for Adapted<sbx_fuse::Sealed> {
     fn store(&self, writer: &Writer) -> Result<Image> {
-        self.0.as_ref().map_err(|error| Error::invalid("seal", "", error))?.store(writer)
+        self.0.store(writer)
     }
 
     fn committed(self: Box<Self>, commit: &Held, image: Image) {
-        self.0.into_iter().for_each(|sealed| sealed.committed(stored(commit, image)));
+        self.0.committed(stored(commit, image));
     }
 }

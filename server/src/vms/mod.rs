@@ -4,7 +4,7 @@ mod handlers;
 mod lazy;
 
 use std::env;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
 use sbx_store::Store;
 use sbx_vmm::{VmDriver, Vms};
@@ -12,7 +12,6 @@ use sbx_vmm::{VmDriver, Vms};
 pub(crate) use self::handlers::{describe, doctor};
 use crate::Result;
 use crate::sandboxes::lifecycle;
-use crate::service::Service;
 
 rpcs! { "Vms";
     unary StartVm(StartVmRequest) -> StartVmReply, Owner, handlers::start;
@@ -28,21 +27,14 @@ rpcs! { "Vms";
 pub(crate) struct State {
     pub vms: Arc<Vms>,
     pub driver: VmDriver,
-    /// Set once this process is known to be a server, which alone can hold a mount.
-    server: Arc<OnceLock<Weak<Service>>>,
 }
 
 impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>) -> Result<Self> {
-        let server = Arc::<OnceLock<_>>::default();
-        let lazy = lazy::OnMount { store: store.clone(), server: server.clone() };
+        let lazy = Box::new(lazy::OnMount::new(store));
         let tmpfs = env::var_os("SBX_STAGING_DIR").and_then(|dir| std::path::absolute(dir).ok());
-        let vms = Vms::open(store.clone(), Box::new(lazy), tmpfs.unwrap_or("/dev/shm".into()));
-        Ok(Self { driver: VmDriver(Arc::clone(&vms)), vms, server })
-    }
-
-    pub fn start(&self, service: &Service) {
-        self.server.get_or_init(|| Arc::downgrade(&service.handle()));
+        let vms = Vms::open(store.clone(), lazy, tmpfs.unwrap_or("/dev/shm".into()));
+        Ok(Self { driver: VmDriver(Arc::clone(&vms)), vms })
     }
 }

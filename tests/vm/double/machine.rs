@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -121,7 +120,7 @@ impl Machine {
             "fsync" => return Err("Cannot perform sync_all on the memory backing file".into()),
             "stall" => {
                 println!("stalled");
-                std::thread::sleep(Duration::from_secs(1));
+                crate::common::wait_until("the test", || std::path::Path::new("go-on").exists());
             }
             "crash" => super::die("panicked"),
             _ => {}

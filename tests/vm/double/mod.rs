@@ -47,7 +47,9 @@ fn run(version: &str, args: &[String]) {
     }
     let listener = UnixListener::bind(value("--api-sock").unwrap()).unwrap();
     if let Some(path) = value("--config-file") {
-        let config = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+        let mut config: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+        // Firecracker never reports a custom template.
+        config["cpu-config"] = Value::Null;
         let machine = Machine::boot(config).unwrap_or_else(|error| die(&error));
         *MACHINE.lock().unwrap() = Some(machine);
     }

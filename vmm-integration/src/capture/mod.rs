@@ -30,7 +30,6 @@ pub(crate) struct Snapshot {
     memory: File,
     vmstate: Vec<u8>,
     pub pause: Duration,
-    _slot: Slot,
 }
 
 /// What becomes of a running VM once its capture has succeeded.
@@ -48,11 +47,9 @@ impl Subject {
             let why = "that Firecracker has not started a VM, so there is nothing to capture";
             return Err(Error::Unsupported(why.into()));
         }
-        Ok(Self {
-            version: instance.vmm_version,
-            config: api.config()?,
-            running: instance.state == RunState::Running,
-        })
+        let (version, config) = (instance.vmm_version, api.config()?);
+        config.check_for(version)?;
+        Ok(Self { version, config, running: instance.state == RunState::Running })
     }
 
     /// Chooses between a Diff and a Full, and between tmpfs and disk. `doubt` says why the
@@ -65,10 +62,14 @@ impl Subject {
         disk: &StagingDir,
     ) -> Result<(Slot, Option<String>)> {
         let doubt = self.diff_hazard().or(doubt);
+        // An earlier capture's pages are waiting there for this one's.
+        let begun = tmpfs.into_iter().chain([disk]).find(|dir| dir.has_snapshot());
+        let tmpfs = tmpfs.filter(|_| begun.is_none());
+        let disk = begun.unwrap_or(disk);
         let room =
             tmpfs.and_then(|dir| Some((dir, Room::reserve(&dir.path, self.memory_bytes())?)));
         if let Some((dir, room)) = room {
-            return Ok((Slot::new(dir, Some(room))?, doubt));
+            return Ok((Slot::new(dir, Some(room)), doubt));
         }
         let doubt = match doubt {
             None if !disk.reports_holes()? => {
@@ -76,7 +77,7 @@ impl Subject {
             }
             doubt => doubt,
         };
-        Ok((Slot::new(disk, None)?, doubt))
+        Ok((Slot::new(disk, None), doubt))
     }
 
     /// Why a Diff of this process would be wrong, if it would.
@@ -84,6 +85,9 @@ impl Subject {
         if !self.config.machine_config.track_dirty_pages {
             // Firecracker would guess from resident pages, and miss any that were swapped out.
             return Some("the VM was started without track_dirty_pages".into());
+        }
+        if self.version.misses_packets_in_diffs() && !self.config.network_interfaces.is_empty() {
+            return Some(format!("Firecracker {} leaves packets out of Diffs", self.version));
         }
         (self.version.corrupts_split_diffs() && self.config.has_split_memory()).then(|| {
             format!(
@@ -107,7 +111,7 @@ impl Subject {
         &self,
         api: &mut Api,
         kind: SnapshotKind,
-        slot: Slot,
+        slot: &Slot,
         then: Then,
         freeze_disks: impl FnOnce() -> Result<D>,
     ) -> Result<(Snapshot, D)> {
@@ -158,14 +162,13 @@ impl Subject {
 }
 
 impl Snapshot {
-    fn open(slot: Slot, kind: SnapshotKind, pause: Duration) -> Result<Self> {
+    fn open(slot: &Slot, kind: SnapshotKind, pause: Duration) -> Result<Self> {
         let memory = slot.open("memory")?;
         Ok(Self {
             kind,
             memory,
             vmstate: files::read_limited(slot.open("vmstate")?, MAX_VMSTATE_BYTES, "vmstate")?,
             pause,
-            _slot: slot,
         })
     }
 }
@@ -189,6 +192,10 @@ mod tests {
         assert!(hazard(Version(1, 14, 1), plain).is_none());
         assert!(hazard(Version(1, 14, 1), hotplug.clone()).is_some());
         assert!(hazard(Version(1, 14, 2), hotplug).is_none());
+        let interface = json!({"iface_id": "eth0", "host_dev_name": "tap0"});
+        let networked = json!({"machine-config": tracked, "network-interfaces": [interface]});
+        assert!(hazard(Version(1, 12, 1), networked.clone()).is_some());
+        assert!(hazard(Version(1, 13, 0), networked).is_none());
         assert!(hazard(Version(1, 16, 1), json!({})).is_some());
     }
 }

@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
+use sbx_store::objects::{MEMORY, VMSTATE};
 
 use crate::error::{Context, Error, Result};
 use crate::{PAGE_SIZE, files, host};
@@ -31,6 +32,14 @@ pub(crate) struct StagingDir {
 impl StagingDir {
     pub fn new(path: PathBuf, seen_as: String) -> Self {
         Self { path, seen_as, reports_holes: OnceLock::new() }
+    }
+
+    pub fn has_snapshot(&self) -> bool {
+        self.path.join(MEMORY).exists()
+    }
+
+    pub fn clear(&self) {
+        [MEMORY, VMSTATE].into_iter().for_each(|part| files::discard(&self.path.join(part)));
     }
 
     /// Probes on first use.
@@ -61,8 +70,8 @@ impl Tmpfs {
     }
 }
 
-/// The two files of one capture. They are fresh, since a Diff lands on top of whatever an existing
-/// file holds, and they are removed on drop.
+/// The two files of one capture. A Diff lands on top of whatever the memory file holds, so one that
+/// is left in place until it is stored loses no page to a commit that never finishes.
 pub(crate) struct Slot {
     path: PathBuf,
     seen_as: String,
@@ -92,9 +101,8 @@ impl Drop for Room {
 }
 
 impl Slot {
-    pub fn new(dir: &StagingDir, room: Option<Room>) -> Result<Self> {
-        let name = files::random_name()?;
-        Ok(Self { path: dir.path.join(&name), seen_as: format!("{}/{name}", dir.seen_as), room })
+    pub fn new(dir: &StagingDir, room: Option<Room>) -> Self {
+        Self { path: dir.path.clone(), seen_as: dir.seen_as.clone(), room }
     }
 
     pub fn is_in_memory(&self) -> bool {
@@ -102,26 +110,18 @@ impl Slot {
     }
 
     pub fn seen_as(&self, part: &str) -> String {
-        format!("{}.{part}", self.seen_as)
+        format!("{}/{part}", self.seen_as)
     }
 
     /// Opens what Firecracker wrote. A jailed one is not trusted to have left a plain file.
     pub fn open(&self, part: &str) -> Result<File> {
-        let path = self.path.with_extension(part);
+        let path = self.path.join(part);
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(&path, flags, Mode::empty()).at("open", &path)?);
         if !file.metadata().at("inspect", &path)?.is_file() {
             return Err(Error::invalid("snapshot", format!("{path:?} is no file")));
         }
         Ok(file)
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        for part in ["memory", "vmstate"] {
-            files::discard(&self.path.with_extension(part));
-        }
     }
 }
 
@@ -185,15 +185,14 @@ mod tests {
     }
 
     #[test]
-    fn slots_never_repeat_a_name_and_leave_nothing() {
+    fn a_link_in_place_of_a_snapshot_is_not_followed() {
         let temp = tempfile::tempdir().unwrap();
         let dir = StagingDir::new(temp.path().into(), temp.path().to_str().unwrap().into());
-        let [first, second] = [(); 2].map(|()| Slot::new(&dir, None).unwrap());
-        assert_ne!(first.seen_as("memory"), second.seen_as("memory"));
-        std::fs::write(first.seen_as("memory"), b"pages").unwrap();
-        std::os::unix::fs::symlink(first.seen_as("memory"), second.seen_as("memory")).unwrap();
-        assert!(first.open("memory").is_ok() && second.open("memory").is_err());
-        drop((first, second));
+        let slot = Slot::new(&dir, None);
+        std::fs::write(slot.seen_as(MEMORY), b"pages").unwrap();
+        std::os::unix::fs::symlink(slot.seen_as(MEMORY), slot.seen_as(VMSTATE)).unwrap();
+        assert!(slot.open(MEMORY).is_ok() && slot.open(VMSTATE).is_err());
+        dir.clear();
         assert_eq!(std::fs::read_dir(temp.path()).unwrap().count(), 0);
     }
 }

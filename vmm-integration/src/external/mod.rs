@@ -20,6 +20,7 @@ use sbx_work::verbs::{CommitOptions, Committed};
 
 use self::marks::Mark;
 use self::target::Target;
+use crate::capture::staging::Slot;
 use crate::capture::{Snapshot, Subject, Then, copy, storing};
 use crate::error::Error;
 use crate::files;
@@ -45,8 +46,10 @@ impl Vms {
                 "that Firecracker is in a pid namespace that sbx cannot see into".into(),
             )
         })?;
-        let is_it =
-            |(_, process): &&(_, crate::VmProcess)| process.pid == pid.as_raw_pid().cast_unsigned();
+        let real = fs::canonicalize(socket).ok();
+        let is_it = |(_, process): &&(_, crate::VmProcess)| {
+            fs::canonicalize(&process.api_socket).ok() == real
+        };
         if let Some((dir, _)) = self.processes.lock().values().find(is_it) {
             return Err(Error::OwnVm(dir.clone()).into());
         }
@@ -93,14 +96,14 @@ impl Foreign<'_> {
         }
     }
 
-    /// Returns the snapshot, each drive as it was then, and the mark that owns the staged files.
+    /// Returns the snapshot, each drive as it was then, and what owns the staged files.
     fn take(
         &mut self,
         task: &Task,
         subject: &Subject,
         drives: &[Drive],
         doubt: Option<String>,
-    ) -> Result<(Snapshot, Vec<File>, Mark)> {
+    ) -> Result<(Snapshot, Vec<File>, (Mark, Slot))> {
         let opened = drives.iter().map(|drive| self.target.open_drive(drive));
         let opened = opened.collect::<Result<Vec<_>, _>>()?;
         let (scratch, target) = (self.vms.make(Folder::Scratch)?, &self.target);
@@ -145,9 +148,10 @@ impl Foreign<'_> {
         }
         let interrupts = interrupts::defer();
         let pausing = subject.running.then(|| mark.pausing()).transpose()?;
-        let (snapshot, disks) = subject.capture(&mut self.api, kind, slot, Then::Resume, freeze)?;
+        let (snapshot, disks) =
+            subject.capture(&mut self.api, kind, &slot, Then::Resume, freeze)?;
         drop((pausing, interrupts));
-        Ok((snapshot, disks, mark))
+        Ok((snapshot, disks, (mark, slot)))
     }
 }
 
@@ -162,7 +166,7 @@ impl Capture for Foreign<'_> {
             None => Some("this store does not have that process's previous snapshot".to_owned()),
             Some(_) => None,
         };
-        let (snapshot, frozen, _mark) =
+        let (snapshot, frozen, _staged) =
             self.take(writer.task(), &subject, &machine.drives, doubt)?;
         self.pause = snapshot.pause;
 

@@ -22,7 +22,8 @@ impl Vms {
         if servers.contains_key(socket) || !files::clear_stale_socket(socket) {
             return Err(Error::SocketTaken(socket.to_owned()).into());
         }
-        let (server, _) = PageServer::start(socket, vm.pages(&self.store), PageSet::default())?;
+        let (mut server, _) = PageServer::new(vm.pages(&self.store), PageSet::default())?;
+        server.listen(socket)?;
         servers.insert(socket.to_owned(), server);
         Ok(vm.memory.len)
     }

@@ -1,8 +1,9 @@
 //! A blocking client for the calls that sbx makes.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::process::Pid;
@@ -46,15 +47,24 @@ pub(crate) enum SnapshotKind {
 
 /// One connection to a Firecracker, made again after a failure.
 pub(crate) struct Api {
-    socket: PathBuf,
+    /// The socket's inode, which leads to the same process whatever becomes of its name.
+    socket: OwnedFd,
     stream: Option<UnixStream>,
     pid: Option<Pid>,
 }
 
 impl Api {
     pub fn connect(socket: &Path) -> Result<Self> {
-        let stream = files::connect(socket).at("connect to Firecracker at", socket)?;
-        Ok(Self { socket: socket.to_owned(), pid: files::peer(&stream), stream: Some(stream) })
+        files::open_path(socket).and_then(Self::through).at("connect to Firecracker at", socket)
+    }
+
+    pub fn through(socket: OwnedFd) -> io::Result<Self> {
+        let stream = UnixStream::connect(files::fd_path(&socket))?;
+        Ok(Self { socket, pid: files::peer(&stream), stream: Some(stream) })
+    }
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 
     /// The process that answers.
@@ -94,19 +104,27 @@ impl Api {
         self.command("PUT /snapshot/load", body)
     }
 
-    fn command(&mut self, request: &str, body: Value) -> Result<()> {
+    /// What the metadata service holds, as JSON.
+    pub fn metadata(&mut self) -> Result<String> {
+        let reply = self.call("GET /mmds", None, QUERY_TIMEOUT)?;
+        Ok(String::from_utf8_lossy(&reply).into_owned())
+    }
+
+    pub fn set_metadata(&mut self, json: &str) -> Result<()> {
+        self.call("PUT /mmds", Some(json), QUERY_TIMEOUT).map(drop)
+    }
+
+    /// Someone else's call, with whatever reply it gets.
+    pub fn relay(&mut self, request: &str, body: Option<&str>) -> Result<http::Reply> {
+        self.exchange(request, body, QUERY_TIMEOUT)
+    }
+
+    pub fn command(&mut self, request: &str, body: Value) -> Result<()> {
         self.call(request, Some(&body.to_string()), WORK_TIMEOUT).map(drop)
     }
 
     fn call(&mut self, request: &str, body: Option<&str>, timeout: Duration) -> Result<Vec<u8>> {
-        let reply = self.exchange(request, body, timeout).map_err(|source| {
-            let request = request.to_owned();
-            let source = match source.kind() {
-                io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
-                _ => source,
-            };
-            Error::NoAnswer { request, source }
-        })?;
+        let reply = self.exchange(request, body, timeout)?;
         if (200..300).contains(&reply.status) {
             return Ok(reply.body);
         }
@@ -125,23 +143,21 @@ impl Api {
         request: &str,
         body: Option<&str>,
         timeout: Duration,
-    ) -> io::Result<http::Reply> {
+    ) -> Result<http::Reply> {
         // A connection that failed is dropped: its late reply would answer the next call.
-        let stream = match self.stream.take() {
-            Some(stream) => stream,
-            None => self.reconnect()?,
-        };
-        stream.set_read_timeout(Some(timeout))?;
-        let reply = http::exchange(&stream, request, body)?;
-        self.stream = Some(stream);
-        Ok(reply)
-    }
-
-    fn reconnect(&self) -> io::Result<UnixStream> {
-        let stream = files::connect(&self.socket)?;
-        if files::peer(&stream) != self.pid {
-            return Err(io::Error::other("another process now owns the socket"));
-        }
-        Ok(stream)
+        let reconnect = || UnixStream::connect(files::fd_path(&self.socket));
+        let exchanged = self.stream.take().map_or_else(reconnect, Ok).and_then(|stream| {
+            stream.set_read_timeout(Some(timeout))?;
+            let reply = http::exchange(&stream, request, body)?;
+            self.stream = Some(stream);
+            Ok(reply)
+        });
+        exchanged.map_err(|source| Error::NoAnswer {
+            request: request.to_owned(),
+            source: match source.kind() {
+                io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+                _ => source,
+            },
+        })
     }
 }

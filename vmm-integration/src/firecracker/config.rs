@@ -4,17 +4,27 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::version::Version;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub(crate) struct VmConfig {
+    pub boot_source: BootSource,
     pub machine_config: MachineConfig,
     pub drives: Vec<DriveConfig>,
     pub network_interfaces: Vec<InterfaceConfig>,
     pub vsock: Option<VsockConfig>,
     pub pmem: Vec<PmemConfig>,
     pub memory_hotplug: Option<Value>,
+    /// A custom CPU template. Only a configuration file shows it.
+    pub cpu_config: Option<Value>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct BootSource {
+    pub boot_args: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -33,6 +43,7 @@ pub(crate) struct DriveConfig {
     /// Absent for a vhost-user drive.
     pub path_on_host: Option<String>,
     pub is_read_only: Option<bool>,
+    pub io_engine: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -97,9 +108,22 @@ impl VmConfig {
         Ok(drives)
     }
 
+    /// Whether its memory is on hugetlbfs. Transparent huge pages are ordinary memory.
     pub fn huge_pages(&self) -> bool {
-        let size = self.machine_config.huge_pages.as_deref();
-        size.is_some_and(|size| size != "None")
+        self.machine_config.huge_pages.as_deref() == Some("2M")
+    }
+
+    /// Refuses a VM whose snapshots `version` would get wrong.
+    pub fn check_for(&self, version: Version) -> Result<()> {
+        let is_async = |drive: &&DriveConfig| drive.io_engine.as_deref() == Some("Async");
+        match self.drives.iter().find(is_async).filter(|_| version.loses_async_interrupts()) {
+            Some(drive) => Err(Error::Unsupported(format!(
+                "drive {:?} has the Async engine, and a guest restored from a snapshot of \
+                 Firecracker {version} can wait for it forever; use Sync, or 1.15 or later",
+                drive.drive_id
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Whether guest memory is more than one region: x86 has a gap at 3 GiB.
@@ -138,6 +162,22 @@ mod tests {
         let config = serde_json::json!({"drives": [{"drive_id": "fast", "socket": "v.sock"}]});
         let message = drives(config).unwrap_err().to_string();
         assert!(message.contains("\"fast\"") && message.contains("vhost-user"));
+    }
+
+    #[test]
+    fn only_hugetlbfs_counts_as_huge_pages() {
+        for (size, expected) in [("2M", true), ("Transparent", false), ("None", false)] {
+            let config = serde_json::json!({"machine-config": {"huge_pages": size}});
+            assert_eq!(serde_json::from_value::<VmConfig>(config).unwrap().huge_pages(), expected);
+        }
+    }
+
+    #[test]
+    fn async_drives_need_a_release_that_keeps_their_interrupts() {
+        let config = serde_json::json!({"drives": [{"drive_id": "d", "io_engine": "Async"}]});
+        let config: VmConfig = serde_json::from_value(config).unwrap();
+        assert!(config.check_for(Version(1, 14, 4)).is_err());
+        assert!(config.check_for(Version(1, 15, 0)).is_ok());
     }
 
     #[test]

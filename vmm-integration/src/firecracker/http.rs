@@ -1,4 +1,4 @@
-//! The little of HTTP/1.1 that Firecracker speaks. It never closes a connection, so a reply ends
+//! The little of HTTP/1.1 that Firecracker speaks. It never closes a connection, so a message ends
 //! where its `Content-Length` says.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -8,7 +8,7 @@ const MAX_HEAD_BYTES: u64 = 64 << 10;
 const MAX_BODY_BYTES: usize = 16 << 20;
 
 #[derive(Debug)]
-pub(super) struct Reply {
+pub(crate) struct Reply {
     pub status: u16,
     pub body: Vec<u8>,
 }
@@ -30,8 +30,29 @@ pub(super) fn exchange(
     read_reply(&mut BufReader::new(stream))
 }
 
+impl Reply {
+    pub fn send(&self, mut stream: &UnixStream) -> io::Result<()> {
+        let Self { status, body } = self;
+        let head = match body.len() {
+            0 if *status == 204 => String::new(),
+            length => format!("Content-Type: application/json\r\nContent-Length: {length}\r\n"),
+        };
+        stream.write_all(&[format!("HTTP/1.1 {status} \r\n{head}\r\n").as_bytes(), body].concat())
+    }
+}
+
+fn not_http() -> io::Error {
+    io::Error::other("the message is not Firecracker's HTTP")
+}
+
 fn read_reply(input: &mut impl BufRead) -> io::Result<Reply> {
-    let not_http = || io::Error::other("the reply is not Firecracker's HTTP");
+    let (line, body) = read_message(input)?;
+    let status = line.strip_prefix("HTTP/1.").and_then(|rest| rest.split(' ').nth(1)?.parse().ok());
+    Ok(Reply { status: status.ok_or_else(not_http)?, body })
+}
+
+/// The first line and the body of a request or a reply.
+pub(crate) fn read_message(input: &mut impl BufRead) -> io::Result<(String, Vec<u8>)> {
     let mut head = input.take(MAX_HEAD_BYTES);
     let mut next_line = || {
         let mut line = String::new();
@@ -40,11 +61,10 @@ fn read_reply(input: &mut impl BufRead) -> io::Result<Reply> {
             _ => Ok(line.trim_end().to_owned()),
         }
     };
-    let status = next_line()?
-        .strip_prefix("HTTP/1.")
-        .and_then(|rest| rest.split(' ').nth(1)?.parse().ok())
-        .ok_or_else(not_http)?;
-    let mut length = 0;
+    let (first, mut length) = (next_line()?, 0);
+    if !first.contains("HTTP/1.") {
+        return Err(not_http());
+    }
     while let Some((name, value)) = next_line()?.split_once(':') {
         if name.eq_ignore_ascii_case("content-length") {
             length = value.trim().parse().map_err(|_| not_http())?;
@@ -55,7 +75,7 @@ fn read_reply(input: &mut impl BufRead) -> io::Result<Reply> {
     }
     let mut body = vec![0; length];
     input.read_exact(&mut body)?;
-    Ok(Reply { status, body })
+    Ok((first, body))
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 pub(crate) mod api;
 pub(crate) mod config;
-mod http;
+pub(crate) mod http;
 pub(crate) mod process;
 pub(crate) mod program;
 pub(crate) mod root;

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::version::Version;
 use crate::error::{Context, Error, Result};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Program {
     pub path: PathBuf,
     pub version: Version,

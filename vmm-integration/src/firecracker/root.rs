@@ -18,9 +18,6 @@ use crate::error::{Context, Error, Result};
 /// Where sbx keeps its own files in the root, out of the way of recorded paths.
 pub(crate) const OWN_DIR: &str = ".sbx";
 
-/// The jailer's `--id`. Every process has its own base directory, so one id serves all.
-pub(super) const JAIL_ID: &str = "sbx";
-
 const LIBRARY_DIRS: [&str; 3] = ["/usr", "/lib", "/lib64"];
 const DEVICES: [&str; 5] =
     ["/dev/kvm", "/dev/net/tun", "/dev/null", "/dev/urandom", "/dev/userfaultfd"];
@@ -33,6 +30,9 @@ pub struct Jailer {
     pub gid: u32,
     /// Further arguments for the jailer, such as `--cgroup`.
     pub args: Vec<String>,
+    /// Add the VM's number to `uid`.
+    #[serde(default)]
+    pub uid_per_vm: bool,
 }
 
 pub(super) enum Isolation {
@@ -41,11 +41,11 @@ pub(super) enum Isolation {
     /// A root directory that sbx enters.
     Private,
     /// A root directory that the jailer enters.
-    Jailed { jailer: Jailer, base: PathBuf },
+    Jailed { jailer: Jailer, base: PathBuf, id: String },
 }
 
 pub(crate) struct Root {
-    pub(super) dir: PathBuf,
+    pub dir: PathBuf,
     pub(super) isolation: Isolation,
     /// Source and target, in the order of mounting.
     pub(super) binds: Vec<(PathBuf, PathBuf)>,
@@ -53,9 +53,11 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    /// Makes a root below `base` that can hold all of the `recorded` paths.
+    /// Makes a root below `base` that can hold all of the `recorded` paths. The jailer names
+    /// the VM's cgroups after `id`.
     pub fn create<'a>(
         base: &Path,
+        id: &str,
         program: &Program,
         jailer: Option<&Jailer>,
         mut recorded: impl Iterator<Item = &'a str>,
@@ -63,9 +65,8 @@ impl Root {
         let name = program.path.file_name().unwrap_or_default();
         let (dir, isolation) = match jailer.cloned() {
             Some(jailer) => {
-                let dir = base.join(name).join(JAIL_ID).join("root");
-                let base = base.to_owned();
-                (dir, Isolation::Jailed { jailer, base })
+                let dir = base.join(name).join(id).join("root");
+                (dir, Isolation::Jailed { jailer, base: base.into(), id: id.into() })
             }
             None if recorded.all(stays_below) => (base.join("root"), Isolation::None),
             None => (base.join("root"), Isolation::Private),
@@ -91,8 +92,7 @@ impl Root {
 
     /// One of sbx's own files: its path for us, and its path for Firecracker.
     pub fn own(&self, name: &str) -> (PathBuf, String) {
-        let seen_as = format!("{OWN_DIR}/{name}");
-        (self.dir.join(&seen_as), seen_as)
+        own_file(&self.dir, name)
     }
 
     /// Writes one of sbx's own files, and returns its path for Firecracker.
@@ -173,6 +173,12 @@ impl Root {
     }
 }
 
+/// As [`Root::own`], for the root at `dir`.
+pub(crate) fn own_file(dir: &Path, name: &str) -> (PathBuf, String) {
+    let seen_as = format!("{OWN_DIR}/{name}");
+    (dir.join(&seen_as), seen_as)
+}
+
 fn stays_below(path: &str) -> bool {
     let mut components = Path::new(path).components();
     components.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
@@ -190,7 +196,7 @@ mod tests {
             snapshot_format: Version(10, 0, 0),
             dynamic: false,
         };
-        Root::create(base, &program, None, [recorded].into_iter()).unwrap()
+        Root::create(base, "id", &program, None, [recorded].into_iter()).unwrap()
     }
 
     #[test]

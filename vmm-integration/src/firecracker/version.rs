@@ -50,6 +50,21 @@ impl Version {
         matches!(self, Self(1, 14, 0 | 1))
     }
 
+    /// A Diff of these releases can lack packets that arrived since the previous snapshot.
+    pub fn misses_packets_in_diffs(self) -> bool {
+        self < Self(1, 13, 0)
+    }
+
+    /// A snapshot of these releases can lose the interrupt of a finished `Async` disk request.
+    pub fn loses_async_interrupts(self) -> bool {
+        self < Self(1, 15, 0)
+    }
+
+    /// 1.13 and 1.14 gave one number to two layouts.
+    pub fn is_ambiguous_format(self) -> bool {
+        self == Self(8, 0, 0)
+    }
+
     /// In these releases, resuming with no snapshot since the pause hangs new vsock connections.
     pub fn bare_pause_hangs_vsock(self) -> bool {
         matches!(self, Self(1, 16, 0 | 1))

@@ -18,6 +18,12 @@ const MAX_CONFIG_BYTES: u64 = 16 << 20;
 pub(super) const VSOCK_DIR: &str = "vsock";
 pub(super) const VSOCK_NAME: &str = "v.sock";
 
+/// Firecracker can move only this clock, and Linux prefers another wherever it can.
+pub(super) const MOVABLE_CLOCK: &str = "clocksource=kvm-clock";
+/// Stands in for Firecracker's own when something has to be added.
+pub(super) const BASIC_BOOT_ARGS: &str =
+    "reboot=k panic=1 i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+
 /// Fields that name a host file to read at boot.
 const BOOT_FILES: [(&str, &str); 3] = [
     ("/boot-source/kernel_image_path", "kernel"),
@@ -95,6 +101,11 @@ fn rewrite(json: &mut Value, settings: &Settings) -> Result<Vec<String>> {
     let defaults = json!({ "vcpu_count": 1, "mem_size_mib": 128 });
     if let Some(machine) = top.entry("machine-config").or_insert(defaults).as_object_mut() {
         machine.insert("track_dirty_pages".into(), true.into());
+    }
+    let source = top.get_mut("boot-source").and_then(Value::as_object_mut);
+    if let Some(source) = source.filter(|_| settings.sync_clock) {
+        let given = source.get("boot_args").and_then(Value::as_str).unwrap_or(BASIC_BOOT_ARGS);
+        source.insert("boot_args".into(), format!("{MOVABLE_CLOCK} {given}").into());
     }
     if let Some(vsock) = top.get_mut("vsock").and_then(Value::as_object_mut) {
         let name = settings.vsock.as_deref().and_then(|path| path.rsplit('/').next());

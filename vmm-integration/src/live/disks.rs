@@ -41,14 +41,14 @@ impl Disk {
     }
 
     /// Firecracker syncs its drives inside the pause. Durability comes with the commit instead.
-    pub fn defer_sync(&self) -> Option<Box<dyn Send + '_>> {
-        if let Self::Cow(disk) = self { Some(disk.defer_sync()) } else { None }
+    pub fn defer_sync(&self) -> Result<Option<Box<dyn Send + '_>>> {
+        if let Self::Cow(disk) = self { disk.defer_sync().map(Some) } else { Ok(None) }
     }
 
     pub fn freeze(&self, scratch: &Path) -> error::Result<Frozen> {
         match self {
             Self::Shared(_, image) | Self::Plain(_, Some(image)) => Ok(Frozen::Unchanged(*image)),
-            Self::Cow(disk) => Ok(Frozen::Sealed(disk.seal())),
+            Self::Cow(disk) => Ok(Frozen::Sealed(disk.seal()?)),
             Self::Plain(path, None) => {
                 let file = File::open(path).at("open", path)?;
                 copy::freeze(&file, &[scratch], scratch).map(Frozen::Copied)

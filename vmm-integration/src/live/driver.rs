@@ -3,12 +3,14 @@
 use std::fs;
 use std::sync::Arc;
 
+use sbx_sandbox::Runtime;
 use sbx_store::history::{Context, Workspace, WorkspaceError};
 use sbx_store::{Result, Task};
 use sbx_work::driver::{Activity, Batch, Driver, NewWorkspace, Purpose, Removal, Request, Work};
 
 use super::console;
 use super::record::{VMS, VmState};
+use crate::files;
 use crate::vms::Vms;
 
 pub struct VmDriver(pub Arc<Vms>);
@@ -22,19 +24,25 @@ impl Driver for VmDriver {
         work: Work,
     ) -> Result<()> {
         match purpose {
-            Purpose::Diff | Purpose::Edit => return Err(workspace.wrong_kind()),
-            Purpose::Switch => request.require_server()?,
+            Purpose::Diff => return Err(workspace.wrong_kind()),
+            Purpose::Edit if self.settings(workspace)?.is_none() => {
+                return Err(workspace.wrong_kind());
+            }
+            Purpose::Switch | Purpose::Edit => request.require_server()?,
             _ => {}
         }
         self.0.with_locked_vm(request.task, workspace, |vm| {
             vm.force = request.force;
             // Not refused here: a repeated request gets its first answer even if the VM has ended.
             vm.must_run = purpose == Purpose::Commit;
-            if purpose != Purpose::Remove {
-                return work(vm);
+            match purpose {
+                Purpose::Edit => vm.with_programs_held(work),
+                Purpose::Remove => {
+                    vm.ending = Some(VmState::Stopped);
+                    work(vm).map(|()| vm.end_process())
+                }
+                _ => work(vm),
             }
-            vm.ending = Some(VmState::Stopped);
-            work(vm).map(|()| vm.end_process())
         })
     }
 
@@ -44,7 +52,8 @@ impl Driver for VmDriver {
     }
 
     fn create(&self, request: &Request, batch: &Batch) -> Result<Vec<Workspace>> {
-        let settings = self.0.record(batch.source.ok_or(WorkspaceError::NotInOne)?)?.settings;
+        let settings =
+            self.0.record(batch.source.ok_or(WorkspaceError::NotInOne)?)?.settings.for_fork();
         self.0.restore_all(request.task, batch, &settings, request.force)
     }
 
@@ -56,6 +65,7 @@ impl Driver for VmDriver {
         let (Request { store, task, .. }, workspace) = (*request, removal.workspace);
         self.0
             .with_locked_vm(task, workspace, |vm| (removal.forget)().map(|()| vm.end_process()))?;
+        files::discard(&sbx_sandbox::folder(store, workspace.tie.id));
         let dir = &workspace.dir;
         if removal.delete
             && !workspace.is_missing()

@@ -1,11 +1,15 @@
 //! Starting a process: laying out its files, then booting it or loading a snapshot.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::sync::Arc;
 
+use sbx_net::Link;
 use sbx_store::history::{Held, Workspace};
 use sbx_store::objects::{Content, DISKS, Image};
 use sbx_store::{IoContext, Result, Task};
@@ -13,25 +17,34 @@ use sbx_sync::remote;
 use sbx_work::capture::VmParts;
 use serde_json::{Value, json};
 
-use super::boot_config::{BootConfig, VSOCK_DIR, VSOCK_NAME};
+use super::boot_config::{BootConfig, MOVABLE_CLOCK, VSOCK_DIR};
 use super::console;
 use super::disks::{COW_DIR, Disk, PLAIN_DIR};
-use super::run::{Memory, Run, RunDir, Staging, TMPFS_LINK};
+use super::guest::{self, ANSWER_TIMEOUT, Guest};
+use super::run::{Memory, Run};
+use super::run_dir::{Manifest, Progress, RunDir, STAGING, TMPFS};
 use super::settings::{MemoryBackend, Settings};
 use super::supervisor::ACTOR;
-use crate::capture::staging::StagingDir;
-use crate::error::Error;
+use crate::error::{Context, Error};
 use crate::firecracker::config::Drive;
-use crate::firecracker::process::{Launch, Process};
+use crate::firecracker::process::{Launch, Netns, Process};
 use crate::firecracker::program::Program;
 use crate::firecracker::root::Root;
 use crate::images::{self, VmCommit};
 use crate::lazy::SharedFile;
 use crate::machine::Machine;
-use crate::uffd::PageServer;
+use crate::uffd::{self, Client, PageServer};
 use crate::vms::{Folder, Vms};
 use crate::working_set::PageSet;
 use crate::{doctor, files};
+
+/// The holder's label for the descriptor through which a page server fills a VM's memory.
+pub(super) const UFFD: &str = "userfaultfd";
+
+/// What the jailer, and so the VM's cgroups, call a workspace's VM.
+pub(super) fn jail_id(workspace: &Workspace) -> String {
+    format!("sbx-{:016x}", workspace.tie.id)
+}
 
 /// Everything about a launch but what it starts from.
 pub(super) struct Launcher<'a> {
@@ -44,22 +57,22 @@ pub(super) struct Launcher<'a> {
 }
 
 /// A run's files, before it has a process.
-struct Site {
-    root: Root,
+pub(super) struct Site {
+    pub root: Root,
     disks: Vec<(Drive, Disk)>,
-    staging: Staging,
     dir: RunDir,
 }
 
 impl Launcher<'_> {
     /// `base` holds the imported disks.
     pub fn boot(&self, config: &BootConfig, base: &Held) -> Result<Run> {
+        config.config.check_for(self.program.version)?;
         let machine = Machine::describe(&config.config, self.program.version, None)?;
         let disks = VmParts::of(self.vms.store.objects().as_ref(), &base.tree)?.disks;
         let spawn = || {
             let mut site = self.lay_out(&machine, base, &disks)?;
             let args = config.install(&mut site.root)?;
-            self.spawn(site, args, &machine, base, None)
+            self.spawn(site, args, &machine, base)
         };
         let mut run = spawn()?;
         // Firecracker answers once it has built the VM.
@@ -68,7 +81,7 @@ impl Launcher<'_> {
             drop(run);
             return Err(spawn()?.process.explain(error).into());
         }
-        run.dir.mark_unsaved(base.id)?;
+        run.dir.publish(&run.manifest, run.progress)?;
         Ok(run)
     }
 
@@ -98,21 +111,47 @@ impl Launcher<'_> {
                 _ => error,
             })?;
             let config = run.api.config().map_err(|error| run.process.explain(error))?;
-            let found = Machine::describe(&config, self.program.version, None)?;
+            config.check_for(self.program.version)?;
+            let found =
+                Machine::describe(&config, self.program.version, None)?.inheriting(&machine);
             if run.foreign_drive(&found.drives).is_none()
                 && found.vsock.is_some() == machine.vsock.is_some()
             {
-                run.holds_devices |= !found.interfaces.is_empty();
-                run.dir.mark_unsaved(vm.commit.id)?;
-                if let Err(error) = run.api.resume() {
-                    run.dir.mark_spent();
-                    return Err(run.process.explain(error).into());
+                let boot_args = config.boot_source.boot_args.unwrap_or_default();
+                if self.settings.sync_clock
+                    && !boot_args.contains(MOVABLE_CLOCK)
+                    && run.guest.is_none()
+                {
+                    self.task.warn(format!(
+                        "the guest was not booted with {MOVABLE_CLOCK}, so its clock may not move"
+                    ));
                 }
-                return Ok(run);
+                run.manifest.holds_devices = self.holds_devices(&found);
+                return self.begin(run);
             }
             machine = found;
         }
         Err(Error::invalid("snapshot", "its drives differ from one load to the next").into())
+    }
+
+    /// Lets a loaded VM run.
+    fn begin(&self, mut run: Run) -> Result<Run> {
+        if let Some(json) = &self.settings.metadata
+            && let Err(error) = run.api.set_metadata(json)
+        {
+            self.task.warn(format!("the VM's metadata service is empty: {error}"));
+        }
+        run.dir.publish(
+            &run.manifest,
+            Progress { is_pausing: true, is_awake: false, ..run.progress },
+        )?;
+        let resumed = run.api.resume().map_err(|error| run.process.explain(error).into());
+        let resumed = resumed.and_then(|()| {
+            let woken = run.guest.as_ref().map_or(Ok(()), |guest| guest.wake(ANSWER_TIMEOUT));
+            let is_awake = woken.inspect_err(|error| self.task.warn(error.to_string())).is_ok();
+            run.note(|progress| progress.is_awake = is_awake)
+        });
+        resumed.inspect_err(|_| run.dir.mark_spent()).map(|()| run)
     }
 
     fn load(&self, vm: &VmCommit, machine: &Machine) -> Result<Run> {
@@ -121,13 +160,48 @@ impl Launcher<'_> {
         // One for the repo: its commits descend from few boots, and wake up much alike.
         let hint = remote::working_set_file(&self.vms.store, &self.workspace.tie.repo);
         hint.parent().map(files::make_private_dir).transpose()?;
-        let (memory, backend) =
+        let (backend, memory) =
             self.provide_memory(&mut site, vm, machine, PageSet::load(&hint, vm.memory.len))?;
-        request["mem_backend"] = backend;
+        let (path, seen_as) = site.root.own("memory");
+        let listener = (backend == MemoryBackend::Uffd)
+            .then(|| files::listen(&path).at("listen on", &path))
+            .transpose()?;
+        if backend != MemoryBackend::Fuse {
+            site.root.hand_over(&path)?;
+        }
+        let kind = if listener.is_some() { "Uffd" } else { "File" };
+        request["mem_backend"] = json!({ "backend_type": kind, "backend_path": seen_as });
         request["snapshot_path"] = site.root.write_own("vmstate", &vm.vmstate)?.into();
-        let mut run = self.spawn(site, Vec::new(), machine, &vm.commit, Some(memory))?;
-        run.end_on_lost_memory()?;
-        run.api.load(request).map_err(|error| run.process.explain(error))?;
+        let mut run = self.spawn(site, Vec::new(), machine, &vm.commit)?;
+        (run.manifest.memory, run.memory) = (Some(backend), memory);
+        let Run { api, process, memory, dir, manifest, .. } = &mut run;
+        let loaded = match (memory, listener) {
+            (Some(Memory::Paged(server)), Some(listener)) => {
+                // Firecracker connects, and needs its first pages, before it answers.
+                let (answered, answering) = std::io::pipe().doing("make a pipe")?;
+                let (journal, process) = (dir.page_journal(), &*process);
+                std::thread::scope(|scope| {
+                    let serving = scope.spawn(|| {
+                        serve_pages(server, &listener, &answered, process, &journal)
+                            .inspect_err(|_| process.held.kill())
+                    });
+                    let loaded = api.load(request);
+                    drop(answering);
+                    manifest.regions =
+                        serving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                    loaded
+                })
+            }
+            (memory, _) => {
+                // KVM can take a page that it cannot read for a device, and Firecracker then lets
+                // the guest go on with zeros.
+                if let Some(Memory::Mounted(file)) = memory {
+                    file.guard(&process.held)?;
+                }
+                api.load(request)
+            }
+        };
+        loaded.map_err(|error| run.process.explain(error))?;
         run.working_set = Some(hint);
         Ok(run)
     }
@@ -143,8 +217,8 @@ impl Launcher<'_> {
             let tap = |(id, tap)| json!({ "iface_id": id, "host_dev_name": tap });
             request["network_overrides"] = settings.taps.iter().map(tap).collect();
         }
-        let own_vsock =
-            Path::new(VSOCK_DIR).join(self.vsock_socket().file_name().unwrap_or_default());
+        let own_vsock = Path::new(VSOCK_DIR)
+            .join(guest::vsock_socket(self.workspace, settings).file_name().unwrap_or_default());
         if machine.vsock.as_ref().is_some_and(|recorded| own_vsock != Path::new(recorded)) {
             if !version.overrides_vsock() {
                 return Err(too_old("move a snapshot's vsock socket").into());
@@ -160,7 +234,7 @@ impl Launcher<'_> {
         Ok(request)
     }
 
-    fn lay_out(
+    pub fn lay_out(
         &self,
         machine: &Machine,
         commit: &Held,
@@ -170,11 +244,12 @@ impl Launcher<'_> {
         let recorded = machine.drives.iter().map(|drive| drive.path.as_str());
         let mut root = Root::create(
             &dir.0.join("process"),
+            &jail_id(self.workspace),
             self.program,
             self.settings.jailer.as_ref(),
             recorded,
         )?;
-        let staging = self.make_staging(&dir, &mut root)?;
+        self.make_staging(&dir, &mut root)?;
         let log = console::start_firecracker_log(&self.workspace.dir)?;
         root.hand_over(&log)?;
         root.expose_file(&log, Path::new(&root.own("log").1))?;
@@ -199,36 +274,26 @@ impl Launcher<'_> {
             &self.workspace.dir,
             disks.iter().map(|(drive, disk)| (drive.id.as_str(), disk.path())),
         )?;
-        Ok(Site { root, disks, staging, dir })
+        Ok(Site { root, disks, dir })
     }
 
-    fn make_staging(&self, dir: &RunDir, root: &mut Root) -> Result<Staging> {
-        let (path, seen_as) = root.own("staging");
+    fn make_staging(&self, dir: &RunDir, root: &mut Root) -> Result<()> {
+        let path = root.own(STAGING).0;
         files::make_private_dir(&path)?;
         root.hand_over(&path)?;
-        let mut staging = Staging { tmpfs: None, disk: StagingDir::new(path, seen_as) };
         if let Some(tmpfs) = self.vms.tmpfs.usable() {
-            let (path, seen_as) =
-                (tmpfs.join(format!("sbx-{}", files::random_name()?)), root.own("tmpfs").1);
-            symlink(&path, dir.0.join(TMPFS_LINK)).context("create a link in", &dir.0)?;
+            let path = tmpfs.join(format!("sbx-{}", files::random_name()?));
+            symlink(&path, dir.0.join(TMPFS)).context("create a link in", &dir.0)?;
             files::make_new_private_dir(&path)?;
             root.hand_over(&path)?;
-            root.expose_dir(&path, Path::new(&seen_as))?;
-            staging.tmpfs = Some(StagingDir::new(path, seen_as));
+            root.expose_dir(&path, Path::new(&root.own(TMPFS).1))?;
         }
-        Ok(staging)
-    }
-
-    fn vsock_socket(&self) -> PathBuf {
-        match &self.settings.vsock {
-            Some(path) => path.into(),
-            None => self.workspace.dir.join(VSOCK_DIR).join(VSOCK_NAME),
-        }
+        Ok(())
     }
 
     /// Firecracker needs the whole directory, for the guest's connections to `SOCKET_PORT`.
     fn expose_vsock(&self, root: &mut Root) -> Result<()> {
-        let socket = self.vsock_socket();
+        let socket = guest::vsock_socket(self.workspace, self.settings);
         let dir = socket.parent().unwrap_or(&socket);
         if self.settings.vsock.is_none() {
             files::make_private_dir(dir)?;
@@ -316,50 +381,56 @@ impl Launcher<'_> {
         })
     }
 
-    /// Returns what keeps the memory available, and the `mem_backend` of the load.
+    /// Returns how the memory comes, and what keeps it available.
     fn provide_memory(
         &self,
         site: &mut Site,
         vm: &VmCommit,
         machine: &Machine,
         hint: PageSet,
-    ) -> Result<(Memory, Value)> {
+    ) -> Result<(MemoryBackend, Option<Memory>)> {
         let (path, seen_as) = site.root.own("memory");
         let pages_in = || match self.settings.memory {
             Some(chosen) => chosen == MemoryBackend::Uffd,
             None => machine.huge_pages || doctor::userfaultfd().is_ok(),
         };
-        let (memory, kind) = match self.mounted_memory(vm, machine)? {
+        Ok(match self.mounted_memory(vm, machine)? {
             Some(file) => {
                 let file: Arc<dyn SharedFile> = file.into();
                 site.root.expose_file(file.path(), Path::new(&seen_as))?;
                 let cached = file.clone();
                 self.prefetch(vm, hint.ranges(), move |ranges| cached.prefetch(ranges))?;
-                (Memory::Mounted(file), "File")
+                (MemoryBackend::Fuse, Some(Memory::Mounted(file)))
             }
             None if pages_in() => {
                 let ranges = hint.ranges();
-                let (server, fetching) = PageServer::start(&path, vm.pages(&self.vms.store), hint)?;
+                let (server, fetching) = PageServer::new(vm.pages(&self.vms.store), hint)?;
                 self.prefetch(vm, ranges, move |_| drop(fetching))?;
-                site.root.hand_over(&path)?;
-                (Memory::Paged(server), "Uffd")
+                (MemoryBackend::Uffd, Some(Memory::Paged(server)))
             }
             None => {
                 images::write_out(&self.vms.store, self.task, vm.memory, &path)?;
-                site.root.hand_over(&path)?;
-                (Memory::Copied, "File")
+                (MemoryBackend::Copy, None)
             }
-        };
-        Ok((memory, json!({ "backend_type": kind, "backend_path": seen_as })))
+        })
     }
 
-    fn spawn(
+    /// A sandbox has a network namespace of its own, unless its user has made other arrangements.
+    fn has_gateway(&self, machine: &Machine) -> bool {
+        machine.sandbox.is_some() && self.settings.netns.is_none() && self.settings.taps.is_empty()
+    }
+
+    fn holds_devices(&self, machine: &Machine) -> bool {
+        (!machine.interfaces.is_empty() && !self.has_gateway(machine))
+            || self.settings.vsock.is_some()
+    }
+
+    pub fn spawn(
         &self,
         site: Site,
         mut args: Vec<String>,
         machine: &Machine,
         origin: &Held,
-        memory: Option<Memory>,
     ) -> Result<Run> {
         let Self { settings, workspace, program, .. } = *self;
         let is_known =
@@ -378,29 +449,71 @@ impl Launcher<'_> {
         }
         args.extend(["--log-path".into(), site.root.own("log").1]);
         args.extend(settings.firecracker_args.iter().cloned());
+        let netns = match &settings.netns {
+            Some(path) => Netns::Join(File::open(path).at("open", path)?),
+            None if self.has_gateway(machine) => Netns::Empty,
+            None => Netns::Ours,
+        };
         let launch = Launch {
+            name: site.dir.process_name(),
             program,
             args,
-            netns: settings.netns.as_deref().map(Path::new),
-            log: workspace.dir.join(console::FIRECRACKER_LOG),
+            netns,
+            logs: site.dir.logs(workspace),
             console_input: console::open_input(&workspace.dir)?,
             console_output: console::open_log(&workspace.dir.join(console::OUTPUT))?,
         };
-        let mut process = Process::spawn(&site.root, launch)?;
-        Ok(Run {
-            api: process.connect()?,
-            process,
-            memory,
-            disks: site.disks,
-            dir: site.dir,
+        let process = Process::spawn(&self.vms.holder, &site.root, launch)?;
+        let api = process.connect(&site.root)?;
+        if self.has_gateway(machine) {
+            let spec = settings.sandbox.as_ref().map(|sandbox| sandbox.network.clone());
+            let pid = process.pid().as_raw_pid().cast_unsigned();
+            let network = sbx_sandbox::network_of(&self.vms.store, workspace);
+            network.connect(&spec.unwrap_or_default(), pid, Link::Tap)?;
+        }
+        let manifest = Manifest {
             program: program.clone(),
-            staging: site.staging,
+            machine: machine.clone(),
+            root: site.root.dir.strip_prefix(&site.dir.0).unwrap_or(&site.root.dir).into(),
+            memory: None,
+            regions: Vec::new(),
+            holds_devices: self.holds_devices(machine),
+        };
+        Ok(Run {
+            api,
+            process,
+            memory: None,
+            disks: site.disks,
+            staging: site.dir.staging(&manifest.root),
+            dir: site.dir,
+            manifest,
+            progress: Progress {
+                previous: origin.id,
+                knows_dirty_pages: true,
+                is_pausing: false,
+                is_holding: false,
+                is_awake: true,
+            },
+            guest: machine.sandbox.as_ref().map(|_| Guest::of(workspace, settings)),
             _origin: origin.clone(),
             previous: origin.clone(),
-            knows_dirty_pages: true,
             working_set: None,
-            alarm: None,
-            holds_devices: !machine.interfaces.is_empty() || settings.vsock.is_some(),
         })
     }
+}
+
+/// Hands a loading Firecracker to `server`, unless its load is `answered` without it connecting.
+fn serve_pages(
+    server: &PageServer,
+    listener: &UnixListener,
+    answered: &impl AsFd,
+    process: &Process,
+    journal: &Path,
+) -> Result<Vec<uffd::Region>, Error> {
+    let ready = uffd::readable([listener.as_fd(), answered.as_fd()], true);
+    let [true, _] = ready.doing("wait for Firecracker")? else { return Ok(Vec::new()) };
+    let client = Client::receive(&listener.accept().doing("accept Firecracker")?.0)?;
+    process.held.keep(UFFD, client.uffd.as_fd())?;
+    let regions = client.regions.clone();
+    server.serve(client, process.pidfd()?, journal).map(|()| regions)
 }

@@ -88,6 +88,10 @@ impl Vms {
                     vm,
                 )?);
                 vm.end_process();
+            } else if vm.record.state == VmState::Suspended && vm.record.settings.sandbox.is_some()
+            {
+                // Nothing is to wake it any more.
+                vm.end(VmState::Stopped, None)?;
             }
             Ok((self.describe(workspace)?, saved))
         })

@@ -1,13 +1,18 @@
 //! VMs that sbx runs. Each has a workspace, and a [`Run`] for as long as it has a process.
 
+mod adoption;
+mod api_proxy;
 mod boot_config;
 mod console;
 mod disks;
 mod driver;
+mod guest;
 mod launch;
 mod lifecycle;
 mod record;
 mod run;
+mod run_dir;
+mod runtime;
 mod salvage;
 mod settings;
 mod start;

@@ -51,9 +51,12 @@ pub struct Vm {
 #[derive(Clone, Debug)]
 pub struct VmProcess {
     pub pid: u32,
+    /// Firecracker's API, without its snapshots.
     pub api_socket: PathBuf,
     /// `None` for a guest that was booted.
     pub memory: Option<MemoryBackend>,
+    /// Its agent has been told of its restore.
+    pub(crate) is_awake: bool,
 }
 
 impl Record {
@@ -97,6 +100,12 @@ impl Vms {
         };
         let workspace = self.reread(workspace)?;
         Ok(Vm { workspace, state, process, number: record.number, saved: record.saved })
+    }
+
+    pub(super) fn set_awake(&self, workspace: &Workspace, is_awake: bool) {
+        if let Some((_, process)) = self.processes.lock().get_mut(&workspace.tie.id) {
+            process.is_awake = is_awake;
+        }
     }
 
     pub(super) fn reread(&self, workspace: &Workspace) -> Result<Workspace> {

@@ -1,39 +1,31 @@
 //! One Firecracker process, with the files that it runs on.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Signal, pidfd_send_signal};
-use sbx_store::history::{Held, Workspace};
-use sbx_store::objects::{CommitId, Image};
+use sbx_store::history::Held;
+use sbx_store::objects::Image;
 use sbx_store::storage::Writer;
-use sbx_store::{IoContext, Result, Store};
-use sbx_work::capture::{Captured, Goal, VmParts};
+use sbx_store::{Result, Store};
+use sbx_work::capture::{Captured, Goal};
+use sbx_work::ext4;
 
 use super::disks::{Disk, Frozen};
+use super::guest::Guest;
 use super::record::VmProcess;
-use super::settings::MemoryBackend;
-use crate::capture::staging::StagingDir;
-use crate::capture::{Subject, Then, storing};
+use super::run_dir::{Manifest, Progress, RunDir, Staging};
+use crate::capture::{Snapshot, Subject, Then, storing};
 use crate::error::Error;
-use crate::files;
 use crate::firecracker::api::{Api, SnapshotKind};
 use crate::firecracker::config::Drive;
 use crate::firecracker::process::Process;
-use crate::firecracker::program::Program;
 use crate::firecracker::root::OWN_DIR;
-use crate::lazy::{Alarm, SharedFile};
+use crate::lazy::SharedFile;
 use crate::machine::Machine;
 use crate::uffd::PageServer;
 use crate::working_set::PageSet;
-
-/// In a run's directory while its disks may hold unsaved writes. It names their first commit.
-const UNSAVED_MARK: &str = "unsaved";
-/// A link, in a run's directory, to its staging directory in RAM.
-pub(super) const TMPFS_LINK: &str = "tmpfs";
 
 /// Fields drop in this order, so the process ends before anything that it depends on.
 pub(crate) struct Run {
@@ -42,94 +34,71 @@ pub(crate) struct Run {
     pub(super) memory: Option<Memory>,
     pub(super) disks: Vec<(Drive, Disk)>,
     pub(super) dir: RunDir,
-    pub(super) program: Program,
+    pub(super) manifest: Manifest,
+    pub(super) progress: Progress,
     pub(super) staging: Staging,
+    pub(super) guest: Option<Guest>,
     /// What it was started from, which its memory file and read-only disks go on reading.
     pub(super) _origin: Held,
-    /// The commit of its previous snapshot, or its origin. It need not be the workspace's `HEAD`.
+    /// The commit that `progress` names.
     pub(super) previous: Held,
-    /// False from the start of a capture until that is stored: a snapshot takes Firecracker's
-    /// record of dirty pages with it, whatever becomes of the snapshot.
-    pub(super) knows_dirty_pages: bool,
     /// Where to save the pages that it touches, until that is done.
     pub(super) working_set: Option<PathBuf>,
-    /// It has a tap or a socket that the next process needs.
-    pub(super) holds_devices: bool,
-    pub(super) alarm: Option<Arc<Alarm>>,
-}
-
-pub(super) struct Staging {
-    pub tmpfs: Option<StagingDir>,
-    pub disk: StagingDir,
 }
 
 pub(super) enum Memory {
     Mounted(Arc<dyn SharedFile>),
     Paged(PageServer),
-    Copied,
 }
 
 /// A capture that is in a writer, and not yet in a commit.
 pub(super) struct Pending {
     pub pause: Duration,
+    /// The guest had written out all that it had cached.
+    pub is_settled: bool,
     disks: Vec<(Frozen, Image)>,
-}
-
-/// Removed on drop, unless it is marked as unsaved.
-pub(super) struct RunDir(pub PathBuf);
-
-impl RunDir {
-    pub fn create(runs: &Path, workspace: &Workspace) -> Result<Self> {
-        let dir = Self(runs.join(format!("{:016x}-{}", workspace.tie.id, files::random_name()?)));
-        files::make_private_dir(&dir.0)?;
-        Ok(dir)
-    }
-
-    pub fn workspace_id(&self) -> Option<u64> {
-        u64::from_str_radix(self.0.file_name()?.to_str()?.split('-').next()?, 16).ok()
-    }
-
-    pub fn mark_unsaved(&self, origin: CommitId) -> Result<()> {
-        let path = self.0.join(UNSAVED_MARK);
-        fs::write(&path, serde_json::json!(origin).to_string()).context("write", path)
-    }
-
-    pub fn is_unsaved(&self) -> bool {
-        self.0.join(UNSAVED_MARK).exists()
-    }
-
-    pub fn origin(&self) -> Option<CommitId> {
-        serde_json::from_slice(&fs::read(self.0.join(UNSAVED_MARK)).ok()?).ok()
-    }
-
-    /// Its disks are stored, or given up.
-    pub fn mark_spent(&self) {
-        files::discard(&self.0.join(UNSAVED_MARK));
-    }
-}
-
-impl Drop for RunDir {
-    fn drop(&mut self) {
-        if let Ok(tmpfs) = fs::read_link(self.0.join(TMPFS_LINK)) {
-            files::discard(&tmpfs);
-        }
-        if !self.is_unsaved() {
-            files::discard(&self.0);
-        }
-    }
 }
 
 impl Run {
     pub(super) fn describe(&self) -> VmProcess {
         VmProcess {
             pid: self.process.pid().as_raw_pid().cast_unsigned(),
-            api_socket: self.process.socket().to_owned(),
-            memory: self.memory.as_ref().map(|memory| match memory {
-                Memory::Mounted(_) => MemoryBackend::Fuse,
-                Memory::Paged(_) => MemoryBackend::Uffd,
-                Memory::Copied => MemoryBackend::Copy,
-            }),
+            api_socket: self.dir.api_socket(),
+            memory: self.manifest.memory,
+            is_awake: self.progress.is_awake,
         }
+    }
+
+    pub(super) fn note(&mut self, change: impl FnOnce(&mut Progress)) -> Result<()> {
+        change(&mut self.progress);
+        self.dir.note(self.progress)
+    }
+
+    /// Ends a pause that sbx began, if there is one.
+    pub(super) fn let_run(&mut self) -> Result<()> {
+        if self.progress.is_pausing {
+            let subject = Subject::inspect(&mut self.api)?;
+            if !subject.running {
+                subject.resume_unsnapshotted(&mut self.api)?;
+                self.guest.iter().for_each(Guest::thaw);
+            }
+            self.note(|progress| progress.is_pausing = false)?;
+        }
+        Ok(())
+    }
+
+    /// Until [`Self::release_programs`], no program of the guest changes a file.
+    pub(super) fn hold_programs(&mut self) -> Result<()> {
+        self.note(|progress| progress.is_holding = true)?;
+        self.guest.iter().try_for_each(Guest::hold_programs)
+    }
+
+    pub(super) fn release_programs(&mut self) -> Result<()> {
+        if self.progress.is_holding {
+            self.guest.iter().try_for_each(Guest::release_programs)?;
+            self.note(|progress| progress.is_holding = false)?;
+        }
+        Ok(())
     }
 
     pub(super) fn capture(
@@ -141,11 +110,10 @@ impl Run {
     ) -> Result<(Captured, Pending)> {
         let subject =
             Subject::inspect(&mut self.api).map_err(|error| self.process.explain(error))?;
-        let machine = Machine::describe(
-            &subject.config,
-            self.program.version,
-            Some(self.program.snapshot_format),
-        )?;
+        let Manifest { program, machine, .. } = &self.manifest;
+        let machine =
+            Machine::describe(&subject.config, program.version, Some(program.snapshot_format))?
+                .inheriting(machine);
         if let Some(drive) = self.foreign_drive(&machine.drives) {
             let why = format!(
                 "drive {:?} was changed through Firecracker's API, to a file that sbx does not keep",
@@ -156,11 +124,41 @@ impl Run {
         let previous = storing::reusable_parts(store, &self.previous)?;
         let doubt = match &previous {
             None => Some("the store has lost part of the VM's previous snapshot".to_owned()),
-            Some(_) if !self.knows_dirty_pages => {
-                Some("the previous capture did not finish".to_owned())
+            Some(_) if !self.progress.knows_dirty_pages => {
+                Some("the previous snapshot failed".to_owned())
             }
             Some(_) => None,
         };
+        let (snapshot, frozen, is_settled) = self.take(writer, &subject, doubt, then)?;
+
+        let previous = previous.unwrap_or_default();
+        let mut parts = snapshot.store(writer, &previous, BTreeMap::new())?;
+        let mut pending = Pending { pause: snapshot.pause, is_settled, disks: Vec::new() };
+        for ((Drive { id, .. }, _), frozen) in self.disks.iter().zip(frozen) {
+            let before = previous.disks.get(id).copied();
+            let mut image = frozen.store(store, writer, id, before)?;
+            if let Some(before) = before.filter(|_| is_settled) {
+                image = ext4::discard_free_blocks(writer, before, image)?;
+            }
+            parts.disks.insert(id.clone(), image);
+            pending.disks.push((frozen, image));
+        }
+        parts.files = previous.files;
+        let mut captured = storing::captured(writer, goal, &parts, Some(&machine))?;
+        if parts.files.is_some() {
+            captured.tree.links = self.previous.tree.links;
+        }
+        Ok((captured, pending))
+    }
+
+    /// Gives the snapshot, its disks, and whether the guest had written out all that it had cached.
+    fn take(
+        &mut self,
+        writer: &Writer,
+        subject: &Subject,
+        doubt: Option<String>,
+        then: Then,
+    ) -> Result<(Snapshot, Vec<Frozen>, bool)> {
         let (slot, reason) =
             subject.plan(doubt, self.staging.tmpfs.as_ref(), &self.staging.disk)?;
         let kind = match reason {
@@ -172,43 +170,28 @@ impl Run {
                 SnapshotKind::Full
             }
         };
-
         writer.task().check()?;
-        self.knows_dirty_pages = false;
-        let deferred: Vec<_> = self.disks.iter().map(|(_, disk)| disk.defer_sync()).collect();
+        self.note(|progress| progress.is_pausing |= subject.running)?;
+        let deferred = self.disks.iter().map(|(_, disk)| disk.defer_sync());
+        let deferred = deferred.collect::<Result<Vec<_>>>()?;
+        let guest =
+            self.guest.as_ref().filter(|guest| subject.running && guest.freeze(writer.task()));
+        let is_settled = guest.is_some();
         let freeze = || self.disks.iter().map(|(_, disk)| disk.freeze(&self.dir.0)).collect();
-        let taken = subject.capture(&mut self.api, kind, slot, then, freeze);
+        let taken = subject.capture(&mut self.api, kind, &slot, then, freeze);
         drop(deferred);
-        let (snapshot, frozen): (_, Vec<Frozen>) =
-            taken.map_err(|error| self.process.explain(error))?;
-
-        let previous = previous.unwrap_or_default();
-        let mut pending = Pending { pause: snapshot.pause, disks: Vec::new() };
-        let mut disks = BTreeMap::new();
-        for ((Drive { id, .. }, _), frozen) in self.disks.iter().zip(frozen) {
-            let image = frozen.store(store, writer, id, previous.disks.get(id).copied())?;
-            disks.insert(id.clone(), image);
-            pending.disks.push((frozen, image));
-        }
-        let stored = snapshot.store(writer, &previous, disks)?;
-        let parts = VmParts { files: previous.files, ..stored };
-        let mut captured = storing::captured(writer, goal, &parts, Some(&machine))?;
-        if parts.files.is_some() {
-            captured.tree.links = self.previous.tree.links;
-        }
-        Ok((captured, pending))
-    }
-
-    /// Has the process killed before a read of its memory file fails. KVM can take a page that it
-    /// cannot read for a device, and Firecracker then lets the guest go on with zeros.
-    pub(super) fn end_on_lost_memory(&mut self) -> Result<()> {
-        if let Some(Memory::Mounted(file)) = &self.memory {
-            let process = self.process.pidfd()?;
-            // It fails only for a process that has ended already.
-            let alarm: Arc<Alarm> = Arc::new(move || _ = pidfd_send_signal(&process, Signal::KILL));
-            file.on_failure(Arc::downgrade(self.alarm.insert(alarm)));
-        }
-        Ok(())
+        let stays_paused = then == Then::StayPaused && taken.is_ok();
+        guest.into_iter().filter(|_| !stays_paused).for_each(Guest::thaw);
+        self.note(|progress| {
+            progress.is_pausing &= stays_paused;
+            progress.knows_dirty_pages =
+                taken.is_ok() && (progress.knows_dirty_pages || kind == SnapshotKind::Full);
+        })?;
+        let (snapshot, frozen) = taken.map_err(|error| {
+            self.staging.clear();
+            self.process.explain(error)
+        })?;
+        Ok((snapshot, frozen, is_settled))
     }
 
     /// One of `drives` that is not on a file that this run made for it.
@@ -223,8 +206,12 @@ impl Run {
                 sealed.committed(&commit, image);
             }
         }
+        match self.note(|progress| progress.previous = commit.id) {
+            Ok(()) => self.staging.clear(),
+            // The staged pages then stand for the commit, to this server and to the next.
+            Err(error) => tracing::warn!(%error, "cannot note a VM's snapshot"),
+        }
         self.previous = commit;
-        self.knows_dirty_pages = true;
     }
 
     /// Does nothing after the first time.
@@ -241,7 +228,7 @@ impl Run {
                     names.iter().any(|name| line.ends_with(name))
                 })
             }
-            _ => return,
+            None => return,
         };
         match touched {
             Ok(touched) => touched.save(&path),

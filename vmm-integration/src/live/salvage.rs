@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use sbx_store::history::{Context, Held, Role, Workspace};
+use sbx_store::history::{Context, Role, Workspace};
 use sbx_store::objects::{CommitId, Image};
 use sbx_store::storage::Writer;
 use sbx_store::{IoContext, Result, Task};
@@ -15,59 +15,44 @@ use sbx_work::verbs;
 use super::console;
 use super::disks::{COW_DIR, PLAIN_DIR};
 use super::record::{Record, VmState};
-use super::run::{Run, RunDir};
+use super::run::Run;
+use super::run_dir::RunDir;
 use super::supervisor::ACTOR;
 use crate::capture::storing;
-use crate::vms::{Folder, Vms};
+use crate::firecracker::process::Process;
+use crate::vms::Vms;
+
+impl VmState {
+    /// The state of a VM whose process has ended unasked.
+    pub(super) fn after(process: &Process) -> Self {
+        if process.ended_well() {
+            return Self::Exited;
+        }
+        tracing::warn!(log = ?process.logs.log, error = %process.last_words(), "a VM crashed");
+        Self::Crashed
+    }
+}
 
 impl Vms {
     /// If the process in `slot` has ended, saves its disks and records how it went.
     pub(super) fn notice_exit(&self, workspace: &Workspace, slot: &mut Option<Run>) {
-        let Some(status) = slot.as_mut().and_then(|run| run.process.exit_status()) else {
+        let Some(Run { process, dir, disks, .. }) =
+            slot.take_if(|run| run.process.held.has_ended())
+        else {
             return;
         };
-        let Some(Run { mut process, dir, disks, previous, .. }) = slot.take() else {
-            return;
-        };
-        let state = if status.success() { VmState::Exited } else { VmState::Crashed };
-        if state == VmState::Crashed {
-            tracing::warn!(dir = ?workspace.dir, error = %process.last_words(status), "a VM crashed");
-        }
-        // Closed, they are as a killed server would have left them.
+        let state = VmState::after(&process);
+        // Closed, they are as a killed holder would have left them.
         drop(disks);
-        self.settle(workspace, dir, state, Some(previous));
+        self.settle(workspace, dir, state);
         self.processes.lock().remove(&workspace.tie.id);
     }
 
-    /// Deals with the runs of a server that was killed.
-    pub(crate) fn recover_runs(&self) {
-        for dir in self.entries(Folder::Runs).into_iter().map(RunDir).filter(RunDir::is_unsaved) {
-            match self.owner_of(&dir) {
-                Ok(Some(workspace)) => self.settle(&workspace, dir, VmState::Crashed, None),
-                // It never got as far as having a workspace, or that has been removed.
-                Ok(None) => dir.mark_spent(),
-                Err(error) => {
-                    tracing::error!(%error, "cannot find the workspace of a VM that crashed")
-                }
-            }
-        }
-    }
-
-    fn owner_of(&self, dir: &RunDir) -> Result<Option<Workspace>> {
-        let Some(id) = dir.workspace_id() else {
-            return Ok(None);
-        };
-        let Some(path) = self.store.workspace_dir(id)? else {
-            return Ok(None);
-        };
-        Ok(Workspace::at(self.store.records(), &path)?.filter(|found| found.tie.id == id))
-    }
-
     /// If this fails the directory stays, and the next start tries again.
-    fn settle(&self, workspace: &Workspace, dir: RunDir, state: VmState, previous: Option<Held>) {
+    pub(super) fn settle(&self, workspace: &Workspace, dir: RunDir, state: VmState) {
         let settle = || -> Result<()> {
             let (workspace, record) = (self.reread(workspace)?, self.record(workspace)?);
-            let saved = self.save_disks(&workspace, &dir, previous)?;
+            let saved = self.save_disks(&workspace, &dir)?;
             // A kill between a suspend's commit and its clean-up is no crash.
             if record.state == VmState::Running {
                 self.write_record(ACTOR, &workspace, &Record { state, saved, ..record })?;
@@ -83,24 +68,20 @@ impl Vms {
         }
     }
 
-    /// Makes no commit if every disk is as the run's origin, its last snapshot or `HEAD` has it.
-    fn save_disks(
-        &self,
-        workspace: &Workspace,
-        dir: &RunDir,
-        previous: Option<Held>,
-    ) -> Result<Option<CommitId>> {
+    /// Makes no commit if every disk is as the run's origin or `HEAD` has it.
+    fn save_disks(&self, workspace: &Workspace, dir: &RunDir) -> Result<Option<CommitId>> {
         let (store, task, head) = (&self.store, Task::new(ACTOR), workspace.head.commit);
-        let held = [dir.origin(), head].into_iter().flatten().filter_map(|id| store.hold(id).ok());
-        let held: Vec<_> = held.chain(previous).collect();
-        let mut known = Vec::new();
+        let [origin, previous] = dir.commits();
+        let held = [head, origin, previous].map(|id| store.hold(id?).ok());
+        let mut stored = Vec::new();
         for commit in &held {
-            known.extend(storing::reusable_parts(store, commit)?.map(|parts| parts.disks));
+            let parts = commit.as_ref().map(|commit| storing::reusable_parts(store, commit));
+            stored.push(parts.transpose()?.flatten().map(|parts| parts.disks));
         }
-        let mut disks =
-            Remains { vms: self, dir, latest: known.last().cloned().unwrap_or_default() };
+        let latest = stored.iter().flatten().last().cloned().unwrap_or_default();
+        let mut disks = Remains { vms: self, dir, latest };
         let found = sbx_store::parallel::run(|| disks.store(&Writer::dry(store.objects(), &task)))?;
-        if found.is_empty() || known.contains(&found) {
+        if found.is_empty() || stored[..2].iter().flatten().any(|known| *known == found) {
             return Ok(None);
         }
         let (context, message) = (

@@ -64,6 +64,10 @@ pub struct Settings {
     /// Move a restored guest's wall clock on to the present.
     pub sync_clock: bool,
     pub commit_every: Option<Duration>,
+    /// What the metadata service holds. No snapshot has it, and it may be secret, so no commit does.
+    pub metadata: Option<String>,
+    /// Present for a VM that has sbx's agent.
+    pub sandbox: Option<sbx_sandbox::Settings>,
 }
 
 impl Settings {
@@ -89,6 +93,7 @@ impl Settings {
     pub(crate) fn uses_number(&self) -> bool {
         let mut names = self.taps.values().chain(&self.netns).chain(&self.vsock);
         names.any(|name| name.contains("{n}"))
+            || self.jailer.as_ref().is_some_and(|it| it.uid_per_vm)
     }
 
     /// These settings for the VM that has `number`.
@@ -98,6 +103,16 @@ impl Settings {
         for name in names.chain(&mut settings.netns).chain(&mut settings.vsock) {
             *name = name.replace("{n}", &number.to_string());
         }
+        if let Some(jailer) = settings.jailer.as_mut().filter(|jailer| jailer.uid_per_vm) {
+            jailer.uid = jailer.uid.saturating_add(number);
+        }
         settings
+    }
+
+    pub(crate) fn for_fork(mut self) -> Self {
+        if let Some(sandbox) = &mut self.sandbox {
+            sandbox.network = sandbox.network.for_fork();
+        }
+        self
     }
 }

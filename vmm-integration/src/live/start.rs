@@ -22,6 +22,7 @@ use super::run::Run;
 use super::settings::Settings;
 use super::supervisor::on_all_cores;
 use crate::capture::storing;
+use crate::files;
 use crate::firecracker::program::Program;
 use crate::images::VmCommit;
 use crate::vms::Vms;
@@ -51,11 +52,11 @@ pub struct Restore<'a> {
 }
 
 /// A workspace and its VM, until both are on record. Dropping it before then takes it all back.
-struct Newborn<'a> {
+pub(super) struct Newborn<'a> {
     vms: &'a Vms,
-    workspace: Workspace,
+    pub workspace: Workspace,
     record: Record,
-    run: Option<Run>,
+    pub run: Option<Run>,
     made_dir: bool,
     is_logged: bool,
 }
@@ -159,7 +160,9 @@ impl Vms {
         force: bool,
     ) -> Result<Vec<Workspace>> {
         let (stored, program) = self.examine(task, batch.commit, settings, force)?;
-        let mut vms = Vec::new();
+        let sandbox =
+            stored.machine.sandbox.as_ref().map(|_| settings.sandbox.clone().unwrap_or_default());
+        let (settings, mut vms) = (&Settings { sandbox, ..settings.clone() }, Vec::new());
         for (dir, head) in batch.places() {
             vms.push(Newborn::new(self, batch.repo, dir, head, settings)?);
         }
@@ -247,7 +250,13 @@ impl Vms {
 }
 
 impl<'a> Newborn<'a> {
-    fn new(vms: &'a Vms, repo: &str, dir: &Path, head: Head, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        vms: &'a Vms,
+        repo: &str,
+        dir: &Path,
+        head: Head,
+        settings: &Settings,
+    ) -> Result<Self> {
         let made_dir = !dir.exists();
         fs::create_dir_all(dir).context("create", dir)?;
         let tie = Tie { manager: Some(Kind::Vm), ..Tie::new(repo, Some(Identity::of(dir)?)) };
@@ -279,6 +288,7 @@ impl Drop for Newborn<'_> {
     fn drop(&mut self) {
         if !self.is_logged {
             self.run.take().inspect(|run| run.dir.mark_spent());
+            files::discard(&sbx_sandbox::folder(&self.vms.store, self.workspace.tie.id));
             if console::remove_all(&self.workspace.dir) && self.made_dir {
                 let _ = fs::remove_dir(&self.workspace.dir);
             }

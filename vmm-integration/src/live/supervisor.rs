@@ -1,6 +1,7 @@
 //! A thread for each process, which notices its end and does its periodic work.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,10 +12,12 @@ use sbx_store::history::Workspace;
 use sbx_store::{Result, Task};
 use sbx_work::verbs;
 
-use super::console;
 use super::run::Run;
 use super::settings::Settings;
 use super::working_copy::LiveVm;
+use super::{api_proxy, console};
+use crate::error::Context;
+use crate::files;
 use crate::vms::Vms;
 
 /// The actor of what sbx does unasked.
@@ -29,6 +32,7 @@ struct Supervisor {
     cell: Arc<Mutex<Option<Run>>>,
     pid: Pid,
     ended: OwnedFd,
+    api: UnixListener,
     commit_every: Option<Duration>,
 }
 
@@ -42,13 +46,15 @@ impl Vms {
         run: &Run,
     ) -> Result<()> {
         self.processes.lock().insert(workspace.tie.id, (workspace.dir.clone(), run.describe()));
-        let pid = run.process.pid();
+        let (pid, socket) = (run.process.pid(), run.dir.api_socket());
+        files::discard(&socket);
         let supervisor = Supervisor {
             vms: self.clone(),
             workspace: workspace.clone(),
             cell: cell.clone(),
             pid,
             ended: run.process.pidfd()?,
+            api: files::listen(&socket).at("listen on", &socket)?,
             commit_every: settings.commit_every,
         };
         self.spawn(move || supervisor.watch())
@@ -59,8 +65,8 @@ impl Vms {
     pub(super) fn retire(&self, mut run: Run) {
         run.dir.mark_spent();
         run.save_working_set();
-        run.process.kill();
-        if !run.holds_devices {
+        run.process.held.kill();
+        if !run.manifest.holds_devices {
             // Without a thread, the closure drops it here.
             let _ = self.spawn(move || drop(run));
         }
@@ -103,11 +109,22 @@ impl Supervisor {
         self.vms.notice_exit(&self.workspace, &mut self.cell.lock());
     }
 
+    /// Waits for the process to end, the deadline, or a client of the API.
     fn ends_before(&self, deadline: Instant) -> bool {
         let wait = Timespec::try_from(deadline.saturating_duration_since(Instant::now()))
             .unwrap_or_default();
-        poll(&mut [PollFd::new(&self.ended, PollFlags::IN)], Some(&wait))
-            .is_ok_and(|ready| ready > 0)
+        let mut watched =
+            [PollFd::new(&self.ended, PollFlags::IN), PollFd::new(&self.api, PollFlags::IN)];
+        let _ = poll(&mut watched, Some(&wait));
+        let [has_ended, has_client] = watched.map(|fd| !fd.revents().is_empty());
+        if has_client && let Ok((client, _)) = self.api.accept() {
+            let (vms, workspace, pid) =
+                (Arc::downgrade(&self.vms), self.workspace.clone(), self.pid);
+            // Without a thread, the client is hung up on.
+            let _ = std::thread::Builder::new()
+                .spawn(move || api_proxy::serve(&vms, &workspace, pid, &client));
+        }
+        has_ended
     }
 
     fn tidy(&self) {

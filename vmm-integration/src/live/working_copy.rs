@@ -9,15 +9,15 @@ use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::{Objects, Transaction, Writer};
 use sbx_store::{Result, Task};
 use sbx_work::capture::{Capture, Captured, Goal, VmParts};
-use sbx_work::driver::{RestoreOptions, WorkingCopy, interruption};
+use sbx_work::driver::{RestoreOptions, Work, WorkingCopy, interruption};
 
 use super::console;
-use super::launch::Launcher;
+use super::guest::ANSWER_TIMEOUT;
+use super::launch::{Launcher, jail_id};
 use super::record::{Record, VMS, VmState};
 use super::run::{Pending, Run};
 use crate::capture::{Then, storing};
 use crate::error::Error;
-use crate::firecracker::api::RunState;
 use crate::firecracker::program::Program;
 use crate::images::VmCommit;
 use crate::vms::Vms;
@@ -116,6 +116,35 @@ impl LiveVm<'_> {
         }
     }
 
+    /// The agent of a sandbox that is running, once it knows of its restore.
+    pub fn agent(&mut self) -> Result<Option<sbx_guest::Agent>> {
+        let Some(run) = self.run.as_mut() else { return Ok(None) };
+        let Some(guest) = &run.guest else { return Ok(None) };
+        let agent = guest.agent.clone();
+        if !run.progress.is_awake {
+            guest.wake(6 * ANSWER_TIMEOUT)?;
+            run.note(|progress| progress.is_awake = true)?;
+            self.vms.set_awake(&self.workspace, true);
+        }
+        Ok(Some(agent))
+    }
+
+    /// For work that reads the guest's files from a capture and then changes them, so that nothing
+    /// is written in between.
+    pub fn with_programs_held(&mut self, work: Work) -> Result<()> {
+        self.require_running()?;
+        self.agent()?;
+        let outcome =
+            self.run.iter_mut().try_for_each(Run::hold_programs).and_then(|()| work(self));
+        // Programs are not let loose on half of a change: their process is about to be replaced.
+        if (outcome.is_ok() || self.setback.is_none())
+            && let Err(error) = self.run.iter_mut().try_for_each(Run::release_programs)
+        {
+            self.task.warn(format!("the guest's programs are stopped until a rollback: {error}"));
+        }
+        outcome
+    }
+
     /// Refuses what this VM's Firecracker cannot restore here.
     pub fn examine(&self, commit: &Held) -> Result<(VmCommit, Program)> {
         self.vms.examine(self.task, commit, &self.record.settings, self.force)
@@ -126,6 +155,8 @@ impl LiveVm<'_> {
         let (vm, program) = self.examine(commit)?;
         let before = match self.run.take() {
             Some(old) => {
+                self.vms.set_awake(&self.workspace, false);
+                self.hold_ports(&[]);
                 self.vms.retire(old);
                 Setback::Replaced
             }
@@ -156,13 +187,37 @@ impl LiveVm<'_> {
     pub fn end_process(&mut self) {
         self.setback = None;
         self.pending = None;
+        if self.ending == Some(VmState::Suspended) {
+            self.hold_ports(
+                &sbx_sandbox::wake_command(&self.vms.store, &self.workspace.dir)
+                    .unwrap_or_default(),
+            );
+        } else {
+            self.close_network();
+        }
         if let Some(mut run) = self.run.take() {
             run.save_working_set();
             run.dir.mark_spent();
+            let cgroups = run.process.cgroups(&jail_id(&self.workspace));
+            drop(run);
+            cgroups.iter().for_each(|dir| drop(std::fs::remove_dir(dir)));
         }
         self.vms.processes.lock().remove(&self.workspace.tie.id);
         if !self.workspace.is_missing() {
             console::remove_devices(&self.workspace.dir);
+        }
+    }
+
+    /// Keeps a sandbox's published ports for its next process. A connection runs `wake`, if given.
+    fn hold_ports(&self, wake: &[std::ffi::OsString]) {
+        if let Err(error) = sbx_sandbox::network_of(&self.vms.store, &self.workspace).hold(wake) {
+            self.task.warn(format!("the sandbox's ports are closed until it runs again: {error}"));
+        }
+    }
+
+    pub fn close_network(&self) {
+        if let Err(error) = sbx_sandbox::network_of(&self.vms.store, &self.workspace).close() {
+            tracing::warn!(%error, "cannot close a sandbox's network");
         }
     }
 
@@ -175,7 +230,7 @@ impl LiveVm<'_> {
         interruption::clear(&self.vms.store, &self.workspace);
         self.pending = None;
         let outcome = match (self.setback.take(), self.run.as_mut()) {
-            (Some(Setback::Paused), Some(run)) => resume_if_paused(run).map_err(Into::into),
+            (Some(Setback::Paused), Some(run)) => run.let_run(),
             (Some(Setback::Replaced), _) => self.start_again(),
             (Some(Setback::Started(state)), _) => self.end(state, self.record.saved),
             _ => Ok(()),
@@ -211,13 +266,6 @@ impl LiveVm<'_> {
     }
 }
 
-fn resume_if_paused(run: &mut Run) -> Result<(), Error> {
-    match run.api.instance()?.state {
-        RunState::Paused => run.api.resume(),
-        _ => Ok(()),
-    }
-}
-
 impl Capture for LiveVm<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         if self.must_run {
@@ -240,6 +288,10 @@ impl Capture for LiveVm<'_> {
             (then, self.setback) = (Then::StayPaused, Some(Setback::Paused));
         }
         let (captured, pending) = run.capture(&self.vms.store, writer, goal, then)?;
+        if run.progress.is_holding && !pending.is_settled {
+            let why = "the guest's files cannot be changed, since it has not written them out";
+            return Err(Error::Unsupported(why.into()).into());
+        }
         let pause = self.pending.insert(pending).pause;
         Ok(Captured { pause, ..captured })
     }
@@ -277,5 +329,12 @@ impl WorkingCopy for LiveVm<'_> {
     ) -> Result<bool> {
         self.pending = None;
         self.start(to).map(|()| true)
+    }
+
+    fn edit_guest(&mut self, objects: &dyn Objects, from: &Tree, to: &Tree) -> Result<()> {
+        let agent = self.agent()?.ok_or_else(|| self.workspace.wrong_kind())?;
+        // If the work fails from here on, the processes that may have seen a change go back too.
+        self.setback = Some(Setback::Replaced);
+        sbx_sandbox::apply(&agent, objects, self.task, Some(from), to)
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::ioctl::Uffd;
 use crate::PAGE_SIZE;
@@ -17,8 +17,8 @@ const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const HUGE_PAGE_SIZE: u64 = 2 << 20;
 
 /// A run of the memory file and where the VM's process has it.
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub(super) struct Region {
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Region {
     #[serde(rename = "base_host_virt_addr")]
     pub address: u64,
     pub size: u64,

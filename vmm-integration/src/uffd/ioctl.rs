@@ -13,6 +13,7 @@ const EVENT_REMOVE: u8 = 0x15;
 
 // Each argument is a C struct of 64-bit fields, named in the methods below.
 nix::ioctl_read!(uffdio_unregister, MAGIC, 0x01, [u64; 2]);
+nix::ioctl_read!(uffdio_wake, MAGIC, 0x02, [u64; 2]);
 nix::ioctl_readwrite!(uffdio_copy, MAGIC, 0x03, [u64; 5]);
 nix::ioctl_readwrite!(uffdio_zeropage, MAGIC, 0x04, [u64; 4]);
 
@@ -66,6 +67,12 @@ impl Uffd {
         // SAFETY: the kernel writes only `request`, which outlives the call.
         let result = unsafe { uffdio_zeropage(self.0.as_raw_fd(), &mut request) };
         progress(result, request[3])
+    }
+
+    /// Has all who wait in a range fault again.
+    pub fn wake(&self, address: u64, length: u64) -> Result<(), Errno> {
+        // SAFETY: the kernel reads only the start and length that it is given.
+        unsafe { uffdio_wake(self.0.as_raw_fd(), &mut [address, length]) }.map(drop)
     }
 
     /// Makes a range ordinary memory.

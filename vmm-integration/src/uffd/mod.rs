@@ -20,8 +20,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+pub(crate) use self::handshake::Region;
+use self::ioctl::Uffd;
 use self::pager::Pager;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::files;
 use crate::working_set::PageSet;
 
@@ -32,13 +34,24 @@ pub(crate) trait PageSource: Send + Sync {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 }
 
-/// Serves one memory image to every Firecracker that connects.
+/// What a Firecracker hands over, and all that a page server needs of it.
+pub(crate) struct Client {
+    pub uffd: OwnedFd,
+    pub regions: Vec<Region>,
+}
+
+impl Client {
+    pub fn receive(stream: &UnixStream) -> Result<Self> {
+        handshake::receive(stream).map(|(uffd, regions)| Self { uffd: uffd.0, regions })
+    }
+}
+
+/// Serves one memory image to any number of Firecrackers.
 pub(crate) struct PageServer {
     shared: Arc<Shared>,
-    socket: PathBuf,
     /// Closing this wakes every thread.
     stop: Option<PipeWriter>,
-    acceptor: Option<JoinHandle<()>>,
+    acceptor: Option<(PathBuf, JoinHandle<()>)>,
 }
 
 /// Nothing is filled unasked while this lives. Doing so beside a bulk fetch of the same pages would
@@ -58,33 +71,34 @@ struct Shared {
 }
 
 impl PageServer {
-    pub fn start(
-        socket: &Path,
-        source: Arc<dyn PageSource>,
-        prefetch: PageSet,
-    ) -> Result<(Self, Fetching)> {
+    pub fn new(source: Arc<dyn PageSource>, prefetch: PageSet) -> Result<(Self, Fetching)> {
         let (stopped, stop) = io::pipe().doing("make a pipe")?;
         let (fetched, fetching) = io::pipe().doing("make a pipe")?;
-        let listener = files::listen(socket).at("listen on", socket)?;
-        let shared = Arc::new(Shared {
-            source,
-            stopped,
-            fetched,
-            touched: Mutex::new(prefetch),
-            vms: Mutex::default(),
+        let (touched, vms) = (Mutex::new(prefetch), Mutex::default());
+        let shared = Arc::new(Shared { source, stopped, fetched, touched, vms });
+        Ok((Self { shared, stop: Some(stop), acceptor: None }, Fetching { _open: fetching }))
+    }
+
+    /// Serves every Firecracker that connects to `socket`.
+    pub fn listen(&mut self, socket: &Path) -> Result<()> {
+        let (listener, shared) =
+            (files::listen(socket).at("listen on", socket)?, self.shared.clone());
+        let acceptor = spawn(move || shared.accept(&listener)).doing("start a thread")?;
+        self.acceptor = Some((socket.to_owned(), acceptor));
+        Ok(())
+    }
+
+    /// Serves one of sbx's own VMs. Another server can take over with the same `journal`.
+    pub fn serve(&self, client: Client, process: OwnedFd, journal: &Path) -> Result<()> {
+        let (mut pager, shared) = (self.shared.pager(client)?, self.shared.clone());
+        pager.take_over(journal)?;
+        let vm = spawn(move || {
+            shared
+                .serve(pager, process.as_fd())
+                .unwrap_or_else(|error| give_up(Some(process), &error))
         });
-        let accept = {
-            let shared = shared.clone();
-            move || shared.accept(&listener)
-        };
-        let acceptor = thread::Builder::new().name("sbx-uffd".into()).spawn(accept);
-        let server = Self {
-            shared,
-            socket: socket.to_owned(),
-            stop: Some(stop),
-            acceptor: Some(acceptor.doing("start a thread")?),
-        };
-        Ok((server, Fetching { _open: fetching }))
+        self.shared.vms.lock().push(vm.doing("start a thread")?);
+        Ok(())
     }
 
     pub fn touched(&self) -> PageSet {
@@ -100,10 +114,12 @@ impl PageServer {
 
 impl Drop for PageServer {
     fn drop(&mut self) {
-        files::discard(&self.socket);
         self.stop = None;
-        // A thread that panicked has said so, and has nothing more to hand over.
-        let _ = self.acceptor.take().map(JoinHandle::join);
+        if let Some((socket, acceptor)) = self.acceptor.take() {
+            files::discard(&socket);
+            // A thread that panicked has said so, and has nothing more to hand over.
+            let _ = acceptor.join();
+        }
         for vm in std::mem::take(&mut *self.shared.vms.lock()) {
             let _ = vm.join();
         }
@@ -114,10 +130,8 @@ impl Shared {
     fn accept(self: Arc<Self>, listener: &UnixListener) {
         while let Ok([_, false]) = readable([listener.as_fd(), self.stopped.as_fd()], true) {
             let shared = self.clone();
-            let started = listener.accept().and_then(|(stream, _)| {
-                let builder = thread::Builder::new().name("sbx-uffd".into());
-                builder.spawn(move || shared.supervise(&stream))
-            });
+            let started =
+                listener.accept().and_then(|(stream, _)| spawn(move || shared.supervise(&stream)));
             match started {
                 Ok(vm) => {
                     let mut vms = self.vms.lock();
@@ -134,19 +148,20 @@ impl Shared {
 
     fn supervise(&self, stream: &UnixStream) {
         let process = files::peer(stream).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        let (uffd, regions) = match handshake::receive(stream) {
-            Ok(received) => received,
+        let client = match Client::receive(stream) {
+            Ok(client) => client,
             // Not a Firecracker, and so nothing that waits for us.
             Err(error) => return tracing::warn!(%error, "the page server dropped a connection"),
         };
-        let served = handshake::check(&regions, self.source.size()).and_then(|()| {
-            let pager = Pager::new(uffd, regions, self.source.clone());
-            self.serve(pager, process.as_ref().map_or(stream.as_fd(), OwnedFd::as_fd))
-        });
-        if let Err(error) = served {
-            let killed = process.is_some_and(|vm| pidfd_send_signal(vm, Signal::KILL).is_ok());
-            tracing::error!(%error, killed, "cannot serve a VM's memory");
+        let ended = process.as_ref().map_or(stream.as_fd(), OwnedFd::as_fd);
+        if let Err(error) = self.pager(client).and_then(|pager| self.serve(pager, ended)) {
+            give_up(process, &error);
         }
+    }
+
+    fn pager(&self, Client { uffd, regions }: Client) -> Result<Pager> {
+        handshake::check(&regions, self.source.size())?;
+        Ok(Pager::new(Uffd(uffd), regions, self.source.clone()))
     }
 
     /// `ended` becomes readable when the VM's process is gone.
@@ -167,7 +182,19 @@ impl Shared {
     }
 }
 
-fn readable<const N: usize>(fds: [BorrowedFd<'_>; N], wait: bool) -> Result<[bool; N], Errno> {
+fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name("sbx-uffd".into()).spawn(work)
+}
+
+fn give_up(process: Option<OwnedFd>, error: &Error) {
+    let killed = process.is_some_and(|vm| pidfd_send_signal(vm, Signal::KILL).is_ok());
+    tracing::error!(%error, killed, "cannot serve a VM's memory");
+}
+
+pub(crate) fn readable<const N: usize>(
+    fds: [BorrowedFd<'_>; N],
+    wait: bool,
+) -> Result<[bool; N], Errno> {
     let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     let timeout = (!wait).then(Timespec::default);
     rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;

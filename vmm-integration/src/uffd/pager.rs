@@ -1,7 +1,10 @@
 //! Fills one VM's memory, a fault at a time.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use nix::errno::Errno;
@@ -34,6 +37,8 @@ pub(super) struct Pager {
     ahead: VecDeque<Range<u64>>,
     /// Pages that must read as zeros from now on, whatever the snapshot holds.
     removed: PageSet,
+    /// The same, for the pager that takes over from this one.
+    journal: Option<File>,
     /// What is filled ahead will get no second chance.
     is_leaving: bool,
     buffer: Vec<u8>,
@@ -48,9 +53,24 @@ impl Pager {
             faults: VecDeque::new(),
             ahead: VecDeque::new(),
             removed: PageSet::default(),
+            journal: None,
             is_leaving: false,
             buffer: Vec::new(),
         }
+    }
+
+    /// Goes on from where an earlier pager with this journal, if there was one, left off.
+    pub fn take_over(&mut self, journal: &Path) -> Result<()> {
+        let opened = File::options().read(true).append(true).create(true).open(journal);
+        let (mut file, mut bytes) = (opened.at("open", journal)?, Vec::new());
+        file.read_to_end(&mut bytes).at("read", journal)?;
+        for [start, end] in bytes.as_chunks().0.as_chunks().0 {
+            self.removed.insert(u64::from_le_bytes(*start)..u64::from_le_bytes(*end));
+        }
+        self.journal = Some(file);
+        // It may have read faults that it never served.
+        let wake = |region: &Region| self.uffd.wake(region.address, region.size);
+        self.regions.iter().try_for_each(wake).doing("wake a VM")
     }
 
     pub fn fill_ahead(&mut self, ranges: impl IntoIterator<Item = Range<u64>>) {
@@ -67,7 +87,7 @@ impl Pager {
         for event in self.uffd.events().doing("read the userfaultfd")? {
             match event {
                 Event::Fault(address) => self.faults.push_back(self.offset_of(address)?),
-                Event::Removed(range) => self.remove(range),
+                Event::Removed(range) => self.remove(range)?,
             }
         }
         while let Some(&offset) = self.faults.front() {
@@ -132,15 +152,25 @@ impl Pager {
         start..(start + size).min(region.offset + region.size)
     }
 
-    fn remove(&mut self, addresses: Range<u64>) {
+    fn remove(&mut self, addresses: Range<u64>) -> Result<()> {
         for region in &self.regions {
             let start = addresses.start.max(region.address);
             let end = addresses.end.min(region.address + region.size);
             if start < end {
                 let offset = region.offset + (start - region.address);
-                self.removed.insert(offset..offset + (end - start));
+                let range = offset..offset + (end - start);
+                let is_new = range
+                    .clone()
+                    .step_by(PAGE_SIZE as usize)
+                    .any(|page| !self.removed.contains(page));
+                if let Some(journal) = self.journal.as_mut().filter(|_| is_new) {
+                    let record = [range.start, range.end].map(u64::to_le_bytes);
+                    journal.write_all(record.as_flattened()).doing("note a guest's freed pages")?;
+                }
+                self.removed.insert(range);
             }
         }
+        Ok(())
     }
 
     fn fill(&mut self, cluster: Range<u64>) -> Result<Filled> {

@@ -20,6 +20,11 @@ impl View<'_> {
     /// What lies at a path inside a disk, as a tree to read through this view. A directory becomes
     /// the root, and anything else the root's only entry.
     pub fn extract(&self, tree: &Tree, typed: &[u8]) -> Result<Tree> {
+        let found = self.top(tree, typed)?;
+        Ok(Tree { links: self.hard_links(found.root)?, ..found })
+    }
+
+    fn top(&self, tree: &Tree, typed: &[u8]) -> Result<Tree> {
         if !self.is_inside_disk(tree, typed)? {
             return Err(Error::invalid("path", typed, "it is not inside a disk"));
         }
@@ -32,46 +37,28 @@ impl View<'_> {
             let root = DirId(self.keep(dir_object(1, &encoded)));
             return Ok(Tree { meta, root, links: Blob::default() });
         };
-        Ok(Tree { meta: entry.meta, root, links: self.hard_links(root)? })
+        Ok(Tree { meta: entry.meta, root, links: Blob::default() })
     }
 
     /// As [`extract`](Self::extract), but written to the store like any other tree.
-    pub(crate) fn copy(&self, writer: &Writer, tree: &Tree, typed: &[u8]) -> Result<Tree> {
-        let found = self.extract(tree, typed)?;
-        let root = parallel::run(|| self.copy_dir(writer, found.root, &mut HashMap::new(), 0))?;
-        Ok(Tree { root, links: links::write(writer, links::load(self, &found)?)?, ..found })
+    pub fn copy(&self, writer: &Writer, tree: &Tree, typed: &[u8]) -> Result<Tree> {
+        self.copy_some(writer, tree, typed, &|_| true)
     }
 
-    /// `copied` keeps a file with several names from being read once for each.
-    fn copy_dir(
+    /// Leaves out the paths, from the new root, that are not `wanted`.
+    pub(super) fn copy_some(
         &self,
         writer: &Writer,
-        dir: DirId,
-        copied: &mut HashMap<u32, Blob>,
-        depth: usize,
-    ) -> Result<DirId> {
-        path::check_depth(depth)?;
-        let mut entries = dir::load(self, dir)?;
-        for entry in &mut entries {
-            match Handle::of_body(&entry.body) {
-                Some(handle @ Handle::Dir { .. }) => {
-                    let inner = self.copy_dir(writer, DirId(handle.id()), copied, depth + 1)?;
-                    entry.body = Body::Dir(inner);
-                }
-                Some(handle @ Handle::Span { disk, inode, .. }) => {
-                    let filesystem = self.disk(disk, handle.id())?.filesystem;
-                    let inode = filesystem.inode(inode)?;
-                    let blob = match copied.get(&inode.number) {
-                        Some(blob) => *blob,
-                        None => blob::write(writer, &filesystem.file(&inode)?, None)?,
-                    };
-                    copied.extend((inode.links() > 1).then_some((inode.number, blob)));
-                    entry.body = Body::File(Content::Blob(blob));
-                }
-                _ => {}
-            }
-        }
-        dir::write(writer, &entries, None)
+        tree: &Tree,
+        typed: &[u8],
+        wanted: Wanted,
+    ) -> Result<Tree> {
+        let found = self.top(tree, typed)?;
+        let mut copier =
+            Copier { view: self, writer, wanted, linked: HashMap::new(), linked_bytes: 0 };
+        let root = parallel::run(|| copier.dir(b"", found.root))?;
+        let groups = copier.linked.into_values().map(|(_, paths)| paths).collect();
+        Ok(Tree { root, links: links::write(writer, groups)?, ..found })
     }
 
     /// The table of hard links under a guest's directory.
@@ -109,5 +96,52 @@ impl View<'_> {
             0 => Blob::default(),
             len => Blob { len, data: Data::Chunk(ChunkId(self.keep(table))) },
         })
+    }
+}
+
+type Wanted<'a> = &'a (dyn Fn(&[u8]) -> bool + Sync);
+
+struct Copier<'a, 'v> {
+    view: &'a View<'v>,
+    writer: &'a Writer<'a>,
+    wanted: Wanted<'a>,
+    /// By inode, the files with several names. Each is read once.
+    linked: HashMap<u32, (Blob, links::Group)>,
+    linked_bytes: usize,
+}
+
+impl Copier<'_, '_> {
+    fn dir(&mut self, at: &[u8], dir: DirId) -> Result<DirId> {
+        check_path(at)?;
+        let mut entries = dir::load(self.view, dir)?;
+        entries.retain(|entry| (self.wanted)(&path::join(at, &entry.name)));
+        for entry in &mut entries {
+            let path = path::join(at, &entry.name);
+            match Handle::of_body(&entry.body) {
+                Some(handle @ Handle::Dir { .. }) => {
+                    entry.body = Body::Dir(self.dir(&path, DirId(handle.id()))?)
+                }
+                Some(handle @ Handle::Span { disk, inode, .. }) => {
+                    let filesystem = self.view.disk(disk, handle.id())?.filesystem;
+                    let inode = filesystem.inode(inode)?;
+                    let blob = match self.linked.get(&inode.number) {
+                        Some((blob, _)) => *blob,
+                        None => blob::write(self.writer, &filesystem.file(&inode)?, None)?,
+                    };
+                    if inode.is_linked() {
+                        self.linked_bytes += path.len() + size_of::<BString>();
+                        check_limit(
+                            self.linked_bytes,
+                            MAX_LINKED_BYTES,
+                            "bytes in the paths of hard links",
+                        )?;
+                        self.linked.entry(inode.number).or_insert((blob, Vec::new())).1.push(path);
+                    }
+                    entry.body = Body::File(Content::Blob(blob));
+                }
+                _ => {}
+            }
+        }
+        dir::write(self.writer, &entries, None)
     }
 }

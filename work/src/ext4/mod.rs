@@ -8,7 +8,9 @@ mod device;
 mod diff;
 mod directory;
 mod dirty;
+mod discard;
 mod error;
+mod excerpt;
 mod extents;
 mod extract;
 mod fast_commit;
@@ -24,6 +26,12 @@ mod view;
 mod xattrs;
 
 pub(crate) use changes::Descent;
+pub use discard::discard_free_blocks;
 pub(crate) use error::{DiskError, check_path};
+pub(crate) use excerpt::Excerpt;
 pub use handle::is_guest;
 pub use view::{View, view};
+
+/// The id of the disk of a VM that was made from an image, and that disk's path in a commit.
+pub const ROOT_DISK: &str = "rootfs";
+pub const GUEST_ROOT: &str = "disks/rootfs";

@@ -12,6 +12,7 @@ mod edit;
 mod error;
 mod git;
 mod graft;
+mod guest;
 mod ignored;
 mod links;
 mod machine;

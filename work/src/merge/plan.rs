@@ -16,6 +16,7 @@ use super::text::Markers;
 use super::tree::{Merger, Report};
 use super::{Choices, MergeError, Three, bases, links};
 use crate::capture::Captured;
+use crate::ext4::Excerpt;
 use crate::relocate::{Home, rehome};
 
 /// Past this many merges of bases, the newest base stands for the rest.
@@ -47,6 +48,8 @@ pub(super) struct Planner<'a> {
     base_merges: usize,
     /// That of ours. The other commits are made to name it too.
     home: Option<Home>,
+    /// Stands for each commit's machine, when the files of a guest are merged.
+    pub excerpt: Option<&'a Excerpt<'a>>,
 }
 
 pub(super) fn contents(commit: &Held) -> Captured {
@@ -55,7 +58,7 @@ pub(super) fn contents(commit: &Held) -> Captured {
 
 impl<'a> Planner<'a> {
     pub fn new(store: &'a Store, writer: &'a Writer<'a>) -> Self {
-        Self { store, writer, held: Vec::new(), base_merges: 0, home: None }
+        Self { store, writer, held: Vec::new(), base_merges: 0, home: None, excerpt: None }
     }
 
     pub fn plan(&mut self, ours: CommitId, recipe: &Recipe, choices: &Choices) -> Result<Plan> {
@@ -92,6 +95,9 @@ impl<'a> Planner<'a> {
     pub fn load(&mut self, id: CommitId) -> Result<Captured> {
         let commit = self.store.hold(id)?;
         self.held.push(commit.clone());
+        if let Some(excerpt) = self.excerpt {
+            return excerpt.take_from(&commit.tree).map(Captured::from);
+        }
         let Some(home) = &self.home else { return Ok(contents(&commit)) };
         Ok(Captured { tree: rehome(self.writer, &commit, &home.dir)?, ..contents(&commit) })
     }

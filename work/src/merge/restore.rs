@@ -13,7 +13,7 @@ use super::edit::{Edit, Rewrite, edit_workspace};
 use super::graft::{self, Grafter};
 use super::machine::Machine;
 use super::plan::contents;
-use super::{MergeError, links};
+use super::{MergeError, guest, links};
 use crate::capture::{Capture, Captured, Goal};
 use crate::driver::{Purpose, Request};
 use crate::ext4::View;
@@ -80,6 +80,11 @@ pub fn restore(
     if context.workspace.is_some() {
         let (_guard, workspace) = store.lock_workspace(task, context)?;
         let intent = context.intent("restore", description);
+        if guest::has_guest(store, &workspace)? {
+            return request.with_copy(&workspace, Purpose::Edit, |copy| {
+                guest::restore((store, task), &workspace, copy, source, paths, intent)
+            });
+        }
         let rewrite = Rewrite { edit: &edit, source, touch, intent };
         let switched = request.with_copy(&workspace, Purpose::Edit, |copy| {
             edit_workspace(store, task, &workspace, copy, rewrite)

@@ -1,5 +1,7 @@
 //! `merge` and `revert`, in a workspace or on a branch alone.
 
+mod guest;
+
 use std::collections::{BTreeMap, HashSet};
 
 use bstr::BString;
@@ -7,13 +9,15 @@ use sbx_store::history::{
     Context, HEADS, Head, Held, RefKind, Role, Workspace, WorkspaceError, ref_key,
 };
 use sbx_store::objects::CommitId;
-use sbx_store::storage::Transaction;
+use sbx_store::storage::{Intent, Transaction};
 use sbx_store::{Error, Result, Store, Task, parallel};
 
 use super::choices::Chooser;
 use super::edit::rehearse;
+use super::guest::has_guest;
 use super::pending::Pending;
 use super::plan::{Plan, Planner, Recipe};
+use super::tree::Report;
 use super::{Choices, Conflict, ConflictKind, MergeError, bases};
 use crate::capture::{Description, Ingest, Written};
 use crate::driver::{Purpose, Request, WorkingCopy};
@@ -161,7 +165,12 @@ fn run_merge(
     let label: String = revision.trim().chars().filter(|c| !c.is_control()).collect();
     let label = if label.is_empty() { other.short() } else { label };
     let job = Job { store, task, context, options, action, other, label: &label, tip };
+    let in_guest = workspace.map_or(Ok(false), |workspace| has_guest(store, workspace))?;
     match workspace.filter(|_| !options.dry_run) {
+        None if in_guest => parallel::run(|| job.run_in_guest(ours, None)),
+        Some(workspace) if in_guest => request.with_copy(workspace, Purpose::Edit, |copy| {
+            parallel::run(|| job.run_in_guest(ours, Some((workspace, copy))))
+        }),
         None => parallel::run(|| job.run(ours, None)),
         Some(workspace) => request.with_copy(workspace, Purpose::Edit, |copy| {
             parallel::run(|| job.run_in(workspace, ours, copy))
@@ -240,6 +249,28 @@ impl Job<'_> {
         })
     }
 
+    fn unchanged(&self, ours: CommitId, recipe: &Recipe) -> Merged {
+        Merged {
+            id: Some(ours),
+            branch: self.context.branch.clone(),
+            ours: Some(ours),
+            theirs: recipe.theirs,
+            bases: recipe.bases.clone(),
+            ..Merged::default()
+        }
+    }
+
+    fn take_report(&self, merged: &mut Merged, report: Report) -> Result<()> {
+        let settled: HashSet<_> = report.settled.iter().map(|conflict| &conflict.path).collect();
+        let mut chosen = self.options.choices.resolutions.keys();
+        if let Some(unused) = chosen.find(|path| !settled.contains(path)) {
+            return Err(MergeError::NotInConflict(unused.clone()).into());
+        }
+        (merged.conflicts, merged.settled, merged.notes) =
+            (report.open, report.settled, report.notes);
+        Ok(())
+    }
+
     fn run(
         &self,
         ours: CommitId,
@@ -248,14 +279,7 @@ impl Job<'_> {
         let Self { store, task, options, .. } = *self;
         let ingest = Ingest::new(store, task, options.dry_run)?;
         let (ours, recipe) = (store.hold(ours)?, self.recipe(ours)?);
-        let mut merged = Merged {
-            id: Some(ours.id),
-            branch: self.context.branch.clone(),
-            ours: Some(ours.id),
-            theirs: recipe.theirs,
-            bases: recipe.bases.clone(),
-            ..Merged::default()
-        };
+        let mut merged = self.unchanged(ours.id, &recipe);
         if self.action == Action::Merge && recipe.bases == [self.other] {
             return Ok(merged);
         }
@@ -273,16 +297,8 @@ impl Job<'_> {
         } else {
             let Plan { merged: mut result, report } =
                 planner.plan(ours.id, &recipe, &options.choices)?;
-            let settled: HashSet<_> =
-                report.settled.iter().map(|conflict| &conflict.path).collect();
-            if let Some(unused) =
-                options.choices.resolutions.keys().find(|path| !settled.contains(path))
-            {
-                return Err(MergeError::NotInConflict(unused.clone()).into());
-            }
             merged.changes = Described::between(&ingest.writer, Some(&ours.tree), &result.tree)?;
-            (merged.conflicts, merged.settled, merged.notes) =
-                (report.open, report.settled, report.notes);
+            self.take_report(&mut merged, report)?;
             let has_conflicts = !merged.conflicts.is_empty();
             let needs_pick =
                 merged.conflicts.iter().any(|conflict| conflict.kind == ConflictKind::Machine);
@@ -324,16 +340,18 @@ impl Job<'_> {
             merged.id = (!has_conflicts).then_some(commit.id);
             Target { commit, written: Some(written), has_conflicts }
         };
-        merged.saved = self.land(ours.id, &target, place)?;
+        merged.saved = self.land(ours.id, &target, place, None)?;
         Ok(merged)
     }
 
     /// Moves the files, if any, and then the refs, in one operation. Returns the safety commit.
+    /// `files_before` is for files that have moved already.
     fn land(
         &self,
         ours: CommitId,
         target: &Target,
         place: Option<(&Workspace, &mut dyn WorkingCopy)>,
+        files_before: Option<CommitId>,
     ) -> Result<Option<CommitId>> {
         let Self { store, task, context, options, .. } = *self;
         let (repo, branch, id) = (context.repo()?, &context.branch, target.commit.id);
@@ -359,7 +377,7 @@ impl Job<'_> {
                 .iter()
                 .try_for_each(|workspace| transaction.set(&HEADS, &workspace.key(), &head))
         };
-        let intent = context.intent(self.command(), self.label);
+        let intent = Intent { files_before, ..context.intent(self.command(), self.label) };
         let Some((workspace, copy)) = place else {
             let update = |transaction: &mut Transaction| {
                 update(transaction).and_then(|()| push_undo(transaction))
