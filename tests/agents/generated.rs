@@ -1,6 +1,6 @@
 //! Paths that `.gitignore` covers, in merges and in lists of changes.
 
-use crate::common::{assert_contains, assert_lacks};
+use crate::common::{assert_contains, assert_lacks, exit};
 use crate::{Forked, new_env};
 
 #[test]
@@ -98,4 +98,25 @@ fn lists_fold_them_into_a_count() {
         ws.sh("mkdir .git; touch .git/{HEAD,config}; sbx status -q"),
         format!("A\t.git/\n# .git/: 2 paths changed (--all lists them)\n{COUNT}")
     );
+}
+
+#[test]
+fn unsaved_ones_go_into_a_merge_and_unsaved_sources_still_stop_it() {
+    let forked =
+        Forked::new("echo build > .gitignore; echo 0 > a", "echo 1 > a", "echo 2 > a; touch b");
+    let ws = &forked.ours;
+    ws.sh("mkdir build; echo made > build/out; touch source");
+    assert_contains(&ws.sbx("merge side/1").fails(exit::REFUSED), "unsaved");
+    ws.sh("rm source");
+    let before = ws.snapshot().without_mtimes();
+    for args in ["merge side/1 --theirs", "revert HEAD"] {
+        ws.sbx(args).ok();
+        assert_eq!(ws.sh("sbx status -q; cat build/out"), "made\n");
+        assert_ne!(ws.read("a"), "1\n");
+        ws.sbx("undo").ok();
+        ws.snapshot().without_mtimes().assert_eq(&before);
+    }
+    assert_eq!(forked.conflicts("merge side/1"), ["a content"]);
+    ws.sbx("merge --continue --theirs").ok();
+    assert_eq!(ws.sh("sbx status -q; cat a b build/out"), "2\nmade\n");
 }

@@ -19,6 +19,7 @@ mod machine;
 mod moved_dirs;
 mod pending;
 mod plan;
+mod rebuilt;
 mod renames;
 mod restore;
 mod text;

@@ -18,7 +18,7 @@ use super::guest::has_guest;
 use super::pending::Pending;
 use super::plan::{Plan, Planner, Recipe};
 use super::tree::Report;
-use super::{Choices, Conflict, ConflictKind, MergeError, bases};
+use super::{Choices, Conflict, ConflictKind, MergeError, bases, rebuilt};
 use crate::capture::{Description, Ingest, Written};
 use crate::driver::{Purpose, Request, WorkingCopy};
 use crate::verbs::switch::Move;
@@ -188,18 +188,28 @@ impl Job<'_> {
         let outcome = self.run(head, Some((workspace, copy)));
         let is_unsaved =
             |error: &Error| matches!(error.fault(), Some(WorkspaceError::Unsaved { .. }));
+        if !outcome.as_ref().is_err_and(is_unsaved) {
+            return outcome;
+        }
+        let run_from = |start: CommitId, copy: &mut dyn WorkingCopy| {
+            let head = Head { commit: Some(start), ..workspace.head.clone() };
+            self.run(start, Some((&Workspace { head, ..workspace.clone() }, copy)))
+        };
         // A fork takes unsaved work along as a commit after HEAD. While the workspace still holds
         // just that, nothing is at risk in merging the fork back.
-        if outcome.as_ref().is_err_and(is_unsaved)
-            && self.is_whole_merge()
+        if self.is_whole_merge()
             && let Some(forked) = bases::step_towards(self.store, head, self.other)?
             && forked != self.other
         {
-            let head = Head { commit: Some(forked), ..workspace.head.clone() };
-            let second = self.run(forked, Some((&Workspace { head, ..workspace.clone() }, copy)));
+            let second = run_from(forked, copy);
             if !second.as_ref().is_err_and(is_unsaved) {
                 return second;
             }
+        }
+        if self.tip == Some(head)
+            && let Some(saved) = rebuilt::save(self.store, self.task, workspace, copy)?
+        {
+            return run_from(saved, copy);
         }
         outcome
     }
@@ -371,6 +381,9 @@ impl Job<'_> {
             if !target.has_conflicts {
                 store.set_ref(transaction, repo, RefKind::Branch, branch, id)?;
                 (head.commit, head.merging) = (Some(id), None);
+            } else if context.workspace.as_ref().is_some_and(|it| it.head.commit != Some(ours)) {
+                // Ours is a commit of unsaved work, and the merge will end on top of it.
+                store.set_ref(transaction, repo, RefKind::Branch, branch, ours)?;
             }
             context
                 .workspace
