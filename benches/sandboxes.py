@@ -8,7 +8,7 @@ from statistics import median
 from harness import Bench, Row, Sbx, Skip, at_most, check, command, timed
 
 BARE = "bubblewrap"
-COMMIT = "commit"
+COMMIT = "commit --allow-empty"
 ECHO = ("/bin/busybox", "echo", "hello")
 
 
@@ -74,6 +74,8 @@ def empty_step(bench: Bench, sbx: Sbx, tree: Path) -> None:
         return
     box, _ = start(bench, sbx, tree)
     step = typical(bench, lambda: sbx.timed("exec", "--", ECHO[0], "true", cwd=box).seconds)
-    peers = {COMMIT: typical(bench, lambda: sbx.timed("commit", cwd=box).seconds)}
+    # A step always writes a commit; a plain `commit` of no change writes nothing.
+    peers = {COMMIT: typical(bench, lambda: sbx.timed(*COMMIT.split(), cwd=box).seconds)}
+    peers["commit"] = typical(bench, lambda: sbx.timed("commit", cwd=box).seconds)
     title = "`exec true` in a container, with its commit"
     bench.report(Row("exec", title, step, peers, [at_most(2, COMMIT)]))

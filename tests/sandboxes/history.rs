@@ -5,7 +5,11 @@ use serde_json::{Value, json};
 use crate::common::{TestEnv, assert_contains, exit};
 use crate::{container, for_both_users, state};
 
-for_both_users!(forks_are_merged_and_rolled_back, a_rollback_ends_what_would_write_afterwards);
+for_both_users!(
+    the_images_owners_stay,
+    forks_are_merged_and_rolled_back,
+    a_rollback_ends_what_would_write_afterwards
+);
 
 fn forks_are_merged_and_rolled_back(env: &TestEnv) {
     let sandbox = container(env, "-w /work");
@@ -24,6 +28,16 @@ fn forks_are_merged_and_rolled_back(env: &TestEnv) {
     assert!(!env.has("try/1"));
     assert_eq!(env.sbx("sandbox list -q").ok().lines().count(), 2);
     env.sbx("verify").ok();
+}
+
+fn the_images_owners_stay(env: &TestEnv) {
+    let sandbox = container(env, "");
+    sandbox.exec("", "touch /home/app/new").ok();
+    assert_eq!(sandbox.sbx("diff -q HEAD~1 HEAD").line(), "home/app/new");
+    sandbox.exec("", "rm -r /home").ok();
+    sandbox.sbx("rollback HEAD~1").ok();
+    assert_eq!(sandbox.sbx("diff").ok(), "");
+    assert_eq!(sandbox.sbx("ls HEAD:/home").json()["entries"][0]["uid"], 1000);
 }
 
 fn a_rollback_ends_what_would_write_afterwards(env: &TestEnv) {
