@@ -96,8 +96,11 @@ pub fn run(cx: &Context, args: Args) -> Result {
 pub(super) fn start_logging(cx: &Context, level: LevelFilter, format: Option<LogFormat>) {
     let terminal = io::stderr().is_terminal();
     let level = if cx.quiet { level.min(LevelFilter::WARN) } else { level };
-    let filter =
-        Targets::new().with_target("sbx", level).with_default(level.min(LevelFilter::WARN));
+    let filter = Targets::new()
+        .with_target("sbx", level)
+        // It warns of each optional request that a filesystem leaves to the kernel.
+        .with_target("fuser", level.min(LevelFilter::ERROR))
+        .with_default(level.min(LevelFilter::WARN));
     let logs = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
         .with_target(false)

@@ -276,6 +276,13 @@ impl Merger<'_> {
                     Some((from.len(), path::join(to, path::below(from, old)?)))
                 });
                 let path = moved.max().map_or_else(|| old.clone(), |(_, path)| path);
+                let origins = moves.iter().filter_map(|(from, to)| {
+                    Some((to.len(), path::join(from, path::below(to, &path)?)))
+                });
+                // Another directory has taken its directory's place.
+                if origins.max().is_some_and(|(_, origin)| origin != *old) {
+                    continue;
+                }
                 let top = path::names(&path).next().unwrap_or_default();
                 let untouched = !self.dialect.has_marker_files()
                     && dir::find(self.writer, layer.root, top)?.is_none();

@@ -95,6 +95,18 @@ fn random_edits_commit_and_roll_back_as_the_kernel_shows_them() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_directory_that_takes_anothers_place_does_not_take_its_hard_links() {
+    for make_env in [TestEnv::new, TestEnv::with_fuse_overlay] {
+        let env = make_env();
+        varied(&env).sh("echo unlinked > many/second; sbx commit");
+        let ws = lazy_checkout(&env, "src", "ws");
+        ws.sh("rm -r dir; mv many dir");
+        assert_commits_as_shown(&ws);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn forks_share_one_lower_and_status_reads_none_of_it() {
     let env = TestEnv::direct();
     varied(&env);
