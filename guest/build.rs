@@ -9,6 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=src");
     println!("cargo:rerun-if-changed=Cargo.toml");
     println!("cargo:rerun-if-changed=../net/src/inside.rs");
+    println!("cargo:rerun-if-changed=../net/src/mux.rs");
     if env::var_os("CARGO_FEATURE_AGENT").is_some() {
         return Ok(());
     }

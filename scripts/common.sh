@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sbx
-export PATH=$cache/venv/bin:$cache/tools/bin:$PATH:/usr/sbin:/sbin
+export PATH=$cache/venv/bin:$cache/tools/bin:$cache/runsc:$PATH:/usr/sbin:/sbin
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }

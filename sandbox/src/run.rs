@@ -37,7 +37,8 @@ pub fn check_run(
     if let Some((detail, fix)) = checks.into_iter().find_map(|it| Some((it.detail, it.fix?))) {
         return Err(SandboxError::Lacking { kind, detail, fix }.into());
     }
-    if !settings.network.is_off() {
+    // gVisor is linked by pipes.
+    if !settings.network.is_off() && kind != Kind::Gvisor {
         sbx_net::check_host()?;
     }
     request.require_server()

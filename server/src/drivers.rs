@@ -21,7 +21,8 @@ impl Runtimes for Service {
         match kind {
             Kind::Vm => Some(&self.vms.driver),
             Kind::Container => Some(&self.sandboxes.containers),
-            Kind::Directory | Kind::Overlay | Kind::Lazy | Kind::Gvisor => None,
+            Kind::Gvisor => Some(&self.sandboxes.gvisor),
+            Kind::Directory | Kind::Overlay | Kind::Lazy => None,
         }
     }
 }

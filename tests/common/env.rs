@@ -168,7 +168,8 @@ fn search_path() -> Vec<PathBuf> {
         dir if dir.is_empty() => Path::new(&var("HOME")).join(".cache"),
         dir => dir.into(),
     };
-    let mut dirs = vec![cache.join("sbx/venv/bin"), cache.join("sbx/tools/bin")];
+    let mut dirs =
+        vec![cache.join("sbx/venv/bin"), cache.join("sbx/tools/bin"), cache.join("sbx/runsc")];
     // Debian keeps PostgreSQL's server off the path.
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     dirs.extend(versions.map(|version| version.path().join("bin")));

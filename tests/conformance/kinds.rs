@@ -113,3 +113,11 @@ pub fn lazy() -> Subject {
 pub fn lazy_without_root() -> Subject {
     mounted(TestEnv::with_fuse_overlay())
 }
+
+pub fn gvisor() -> Subject {
+    let env = TestEnv::new();
+    env.sandbox("ws", "--kind gvisor");
+    let place =
+        Place { dir: env.dir("ws"), work: "/work", keeps_memory: true, can_be_deleted: true };
+    Subject { place, _mount: None, env }
+}

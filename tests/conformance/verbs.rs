@@ -81,6 +81,12 @@ pub fn conflict(ws: &Place) {
     one.step("echo theirs >a");
     ws.step("echo ours >a");
     ws.sbx("merge try/1").fails(exit::REFUSED);
+    if ws.keeps_memory {
+        // Running programs never see conflict markers.
+        assert_eq!(ws.files(), ["a=ours"]);
+        ws.sbx("merge try/1 --theirs").ok();
+        return assert_eq!([ws.run("cat a").trim(), &ws.stored("main", "a")], ["theirs"; 2]);
+    }
     assert_contains(&ws.run("cat a"), "=======");
     ws.sbx("merge --abort").ok();
     assert_eq!(ws.files(), ["a=ours"]);

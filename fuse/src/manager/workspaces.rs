@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use sbx_store::history::{Kind, Workspace};
+use sbx_store::history::{Held, Kind, Workspace};
 use sbx_store::storage::Transaction;
 use sbx_store::{Error, Result, Store};
 use sbx_work::driver::{
@@ -49,7 +49,7 @@ impl Driver for Mounts {
     }
 
     fn create(&self, request: &Request, batch: &Batch) -> Result<Vec<Workspace>> {
-        self.create_as(request, batch, Kind::Lazy, &|_, _| Ok(()))
+        self.create_as(request, batch, batch.commit, Kind::Lazy, &|_, _| Ok(()))
     }
 
     fn has_contents(&self, _: &Workspace) -> bool {
@@ -78,13 +78,14 @@ impl Driver for Mounts {
 }
 
 impl Mounts {
-    /// Makes workspaces of `kind`, and lets `also` add to the operation that records each.
+    /// Makes workspaces of `kind` that show `base`, and lets `also` add to the operation that records each.
     ///
     /// All are mounted before any is recorded, so a failure leaves neither branches nor mounts.
     pub fn create_as(
         &self,
         request: &Request,
         batch: &Batch,
+        base: &Held,
         kind: Kind,
         also: &dyn Fn(&mut Transaction, &Workspace) -> Result<()>,
     ) -> Result<Vec<Workspace>> {
@@ -93,7 +94,7 @@ impl Mounts {
         for (dir, head) in batch.places() {
             workspaces.push(Workspace {
                 dir: dir.into(),
-                tie: self.host.tie(batch.repo, batch.commit, kind)?,
+                tie: self.host.tie(batch.repo, base, kind)?,
                 head,
             });
         }

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -25,6 +25,9 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 /// So many detached jobs that have ended stay known, and as many whose readers are done, so that
 /// requests can be repeated.
 const MAX_ENDED: usize = 32;
+
+/// More defaults for every command's environment.
+pub static RUNTIME_ENV: OnceLock<&[(&str, &str)]> = OnceLock::new();
 
 /// Oldest first.
 static JOBS: Mutex<Vec<(u64, Arc<Process>)>> = Mutex::new(Vec::new());
@@ -124,10 +127,10 @@ fn run(command: &Command, detach: bool) -> io::Result<Arc<Process>> {
     if !dir.is_dir() {
         return Err(io::Error::other(format!("there is no directory {dir:?} to run it in")));
     }
-    let mut env = BTreeMap::from(
-        [("PATH", DEFAULT_PATH), ("HOME", &user.home)]
-            .map(|(name, value)| (OsStr::new(name), OsStr::new(value))),
-    );
+    let defaults = [("PATH", DEFAULT_PATH), ("HOME", &user.home)];
+    let defaults = defaults.iter().chain(RUNTIME_ENV.get().copied().unwrap_or_default());
+    let mut env =
+        BTreeMap::from_iter(defaults.map(|(name, value)| (OsStr::new(name), OsStr::new(value))));
     env.extend(command.env.iter().filter_map(|pair| {
         let at = pair.0.iter().position(|byte| *byte == b'=')?;
         Some((OsStr::from_bytes(&pair.0[..at]), OsStr::from_bytes(&pair.0[at + 1..])))

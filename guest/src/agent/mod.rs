@@ -5,6 +5,7 @@
 //! sbx-agent unix:PATH    listens there
 //! sbx-agent stdin        accepts from the listening socket that is its stdin
 //! sbx-agent container N  the same, once it has confined itself, to N CPUs unless that is 0
+//! sbx-agent piped DIR    process 1 under gVisor, which has lent it this program at DIR
 //! sbx-agent relay PATH   joins its stdin and stdout to the agent that listens at PATH
 //! ```
 
@@ -12,6 +13,7 @@ mod children;
 mod confine;
 mod files;
 mod jobs;
+mod piped;
 mod process;
 mod sys;
 mod users;
@@ -36,6 +38,7 @@ pub fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let ended = match arguments.as_slice() {
         [mode, path] if mode == "relay" => relay(path),
+        [mode, lent] if mode == "piped" => piped::run(lent),
         [mode, cpus] if mode == "container" => confine::confine(cpus.parse().unwrap_or(0))
             .and_then(|()| listen("stdin"))
             .and_then(serve),

@@ -21,7 +21,7 @@ fn own(seen_as: &str) -> PathBuf {
     Path::new(DIR).join(Path::new(seen_as).file_name().unwrap_or_default())
 }
 
-pub(super) fn mount() -> io::Result<()> {
+pub(crate) fn mount() -> io::Result<()> {
     fs::create_dir_all(DIR).and(fs::create_dir_all("/etc"))?;
     let hosts = fs::read_to_string(HOSTS).unwrap_or_default();
     for (path, text) in [

@@ -13,6 +13,7 @@ use std::io;
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 
+pub(crate) use self::identity::mount as mount_identity;
 pub(crate) use self::init::init;
 use crate::wire::Bytes;
 
@@ -27,11 +28,14 @@ wire! {
         /// Stops every program but the agent, until `Release` or `Wake`.
         3 => Hold,
         4 => Release,
+        /// All that is needed of `Wake` under gVisor, whose clock and randomness are the host's.
+        5 => Assume { identity: String },
     }
 }
 
 pub(crate) fn handle(request: Request) -> io::Result<()> {
     match request {
+        Request::Assume { identity } => identity::assume(&identity),
         _ if !init::has_run() => Err(io::Error::other("it has no kernel of its own")),
         Request::Freeze => freeze::freeze(),
         Request::Thaw => freeze::thaw(),

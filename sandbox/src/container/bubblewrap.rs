@@ -14,8 +14,8 @@ use sbx_guest::{Agent, printable};
 use sbx_holder::{Holder, Process};
 use sbx_store::{IoContext, Result};
 
-use super::memory;
-use crate::{Check, HOSTNAME, SandboxError, Spec};
+use crate::{Check, HOSTNAME, SandboxError, Spec, cgroup};
+use sbx_store::history::Kind;
 
 const PROGRAM: &str = "bwrap";
 const SOCKET: &str = "agent.sock";
@@ -114,7 +114,9 @@ impl Run {
         let run = pid.and_then(|pid| Self::of(bubblewrap, pid)).ok_or_else(failure)?;
         fs::write(folder.join(PID), run.pid.as_raw_pid().to_string())
             .context("write to", folder)?;
-        spec.memory_bytes.iter().try_for_each(|bytes| memory::limit(folder, run.pid, *bytes))?;
+        spec.memory_bytes
+            .iter()
+            .try_for_each(|bytes| cgroup::limit(Kind::Container, folder, run.pid, *bytes))?;
         agent(folder).wait_ready(TIME_TO_START).map_err(|_| failure())?;
         Ok(run)
     }

@@ -2,7 +2,6 @@
 
 mod bubblewrap;
 mod copy;
-mod memory;
 
 use std::collections::HashMap;
 use std::fs;
@@ -26,7 +25,7 @@ use serde::{Deserialize, Serialize};
 use self::bubblewrap::Run;
 use self::copy::ContainerCopy;
 use crate::folder::{agent_program, create_folder, folder, network_of};
-use crate::{Boot, Check, Runtime, SandboxError, Settings, Spec, wake_command};
+use crate::{Boot, Check, Runtime, SandboxError, Settings, Spec, cgroup, wake_command};
 
 /// By workspace id.
 const CONTAINERS: Table<Record> = Table::new("container");
@@ -70,7 +69,7 @@ impl Containers {
 
     /// For `doctor`: more than [`Runtime::checks`], and slower.
     pub fn examine(&self) -> [Check; 3] {
-        [bubblewrap::is_installed(), bubblewrap::can_unshare(), memory::check()]
+        [bubblewrap::is_installed(), bubblewrap::can_unshare(), cgroup::check()]
     }
 
     fn record(&self, workspace: &Workspace) -> Result<Record> {
@@ -123,7 +122,7 @@ impl Containers {
     fn end(&self, id: u64) {
         let run = self.runs.lock().remove(&id);
         drop(run);
-        memory::release(&folder(&self.store, id));
+        cgroup::release(&folder(&self.store, id));
     }
 
     /// Ends it so that it keeps its ports.
@@ -172,7 +171,7 @@ impl Containers {
                 .try_for_each(|first| first.enrol(transaction, batch.repo, Role::Normal))?;
             transaction.set(&CONTAINERS, &workspace.key(), record)
         };
-        let made = self.mounts.create_as(request, batch, Kind::Container, &also)?;
+        let made = self.mounts.create_as(request, batch, batch.commit, Kind::Container, &also)?;
         let started = made.iter().try_for_each(|workspace| self.resume(request, workspace));
         if started.is_err() {
             let options = RemoveOptions { discard: true, with_branch: true, ..Default::default() };

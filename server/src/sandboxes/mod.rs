@@ -12,7 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use sbx_fuse::Mounts;
-use sbx_sandbox::{Containers, Runtimes, Uses};
+use sbx_sandbox::{Containers, Gvisor, Runtimes, Uses};
 use sbx_store::Store;
 use sbx_store::history::Workspace;
 
@@ -34,6 +34,7 @@ const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) struct State {
     pub containers: Containers,
+    pub gvisor: Gvisor,
     uses: Uses,
     /// Some running sandbox is to be suspended once it is idle.
     is_watching: AtomicBool,
@@ -43,13 +44,14 @@ impl State {
     /// Runs for every command, so it must be cheap.
     pub fn new(store: &Arc<Store>, mounts: &Arc<Mounts>) -> Result<Self> {
         let containers = Containers::new(Arc::clone(store), Arc::clone(mounts));
-        Ok(Self { containers, uses: Uses::default(), is_watching: AtomicBool::new(false) })
+        let gvisor = Gvisor::new(Arc::clone(store), Arc::clone(mounts));
+        Ok(Self { containers, gvisor, uses: Uses::default(), is_watching: AtomicBool::new(false) })
     }
 
     pub fn start(&self, service: &Service) -> Result<()> {
         let service = Arc::downgrade(&service.handle());
         thread::spawn(move || watch_idle(&service));
-        Ok(self.containers.adopt()?)
+        Ok(self.containers.adopt().and(self.gvisor.adopt())?)
     }
 
     pub fn holds_server(&self) -> bool {
@@ -58,6 +60,7 @@ impl State {
 
     pub fn shut_down(&self) {
         self.containers.shut_down();
+        self.gvisor.shut_down();
     }
 }
 

@@ -51,6 +51,17 @@ pub fn load(objects: &dyn Objects, tree: &Tree) -> Result<Vec<Group>> {
     Ok(groups)
 }
 
+/// The directory at `top` as a tree of its own, with the links inside it.
+pub fn subtree(writer: &Writer, tree: &Tree, top: &[u8]) -> Result<Option<Tree>> {
+    let found = dir::lookup(writer, tree, top)?.and_then(|entry| Some((entry.dir()?, entry.meta)));
+    let Some((root, meta)) = found else { return Ok(None) };
+    let inner = |group: &Group| {
+        group.iter().filter_map(|link| path::below(top, link).map(BString::from)).collect()
+    };
+    let links = write(writer, load(writer, tree)?.iter().map(inner).collect())?;
+    Ok(Some(Tree { meta, root, links }))
+}
+
 /// Splits each group into those of its paths that exist in `tree` and are alike, for use after
 /// entries were changed one by one.
 pub fn regroup(objects: &dyn Objects, tree: &Tree, groups: Vec<Group>) -> Result<Vec<Group>> {

@@ -10,6 +10,7 @@ mod ignore;
 pub mod image;
 mod layer;
 pub mod links;
+pub mod pages;
 pub mod patch;
 pub mod path;
 pub mod read;

@@ -91,6 +91,13 @@ impl Drop for Pin {
     }
 }
 
+impl Held {
+    /// The same commit with `part`, which is made of its own objects, as its tree.
+    pub fn showing(&self, part: Tree) -> Self {
+        Self { commit: Arc::new(Commit { tree: part, ..Commit::clone(self) }), ..self.clone() }
+    }
+}
+
 impl Deref for Held {
     type Target = Commit;
 

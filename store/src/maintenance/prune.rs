@@ -7,7 +7,7 @@ use super::policy::Tally;
 use super::{OPERATION_ITEMS, Policy, roots};
 use crate::content::{TreeEditor, dir};
 use crate::history::{Cause, RefKind, Remains, Thinning};
-use crate::objects::{CommitId, Content, MEMORY, Timestamp, VMSTATE};
+use crate::objects::{Body, CommitId, Content, FILES, MEMORY, Timestamp, VMSTATE};
 use crate::storage::{Intent, Lookup, Table, Writer, key};
 use crate::{Error, ErrorKind, Fault, Result, Store, Task};
 
@@ -224,13 +224,20 @@ impl Store {
     fn without_memory(&self, writer: &Writer, id: CommitId) -> Result<Option<Thinning>> {
         let Some(commit) = self.contents(id)? else { return Ok(None) };
         let memory = dir::find(writer, commit.tree.root, MEMORY.as_bytes())?;
-        if !matches!(memory.and_then(|entry| entry.content()), Some(Content::Image(_))) {
-            return Ok(None);
-        }
+        let names = || {
+            dir::load(writer, commit.tree.root)
+                .map(|all| Vec::from_iter(all.into_iter().map(|it| it.name)))
+        };
+        // A gVisor sandbox's memory is a directory, and its record also describes its files.
+        let keeps_record = match memory.map(|entry| entry.body) {
+            Some(Body::File(Content::Image(_))) => false,
+            Some(Body::Dir(_)) if commit.machine.is_some() && names()? == [FILES, MEMORY] => true,
+            _ => return Ok(None),
+        };
         let mut editor = TreeEditor::new(writer, Some(&commit.tree))?;
         editor.remove(MEMORY.as_bytes())?;
         editor.remove(VMSTATE.as_bytes())?;
         let cause = self.thinning(id)?.map_or(Cause::Pruned, |earlier| earlier.cause);
-        Ok(Some(Thinning { cause, remains: Some(Remains::new(&editor.finish()?, false)) }))
+        Ok(Some(Thinning { cause, remains: Some(Remains::new(&editor.finish()?, keeps_record)) }))
     }
 }

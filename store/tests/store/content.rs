@@ -1,6 +1,6 @@
 //! Files and images against a plain vector.
 
-use sbx_store::content::{PAGE_BYTES, blob, image, read};
+use sbx_store::content::{PAGE_BYTES, blob, image, pages, read};
 use sbx_store::objects::Content;
 
 use crate::{Fixture, Sparse, dense, noise};
@@ -133,4 +133,33 @@ fn an_insertion_stores_only_the_chunks_around_it() {
     let second = fixture.writer();
     blob::write(&second, &dense(&bytes), None).unwrap();
     assert!(second.flush().unwrap().bytes < 300_000);
+}
+
+#[test]
+fn packed_pages_cost_what_changed_wherever_they_move() {
+    let (fixture, mut random) = (Fixture::new(), fastrand::Rng::with_seed(6));
+    let (mut bytes, mut like) = (noise("packed", 3000 * PAGE_BYTES + 77), None);
+    for round in 0..12 {
+        let page = |random: &mut fastrand::Rng| random.usize(..2900) * PAGE_BYTES;
+        let (cut, put, zeros) = (page(&mut random), page(&mut random), page(&mut random));
+        bytes.drain(cut..cut + 3 * PAGE_BYTES);
+        bytes.splice(put..put, noise(&round.to_string(), PAGE_BYTES));
+        bytes[zeros..][..2 * PAGE_BYTES].fill(0);
+        (0..50).for_each(|_| bytes[page(&mut random) + 9] ^= 1);
+
+        let writer = fixture.writer();
+        let file = pages::write(&writer, &dense(&bytes), like).unwrap();
+        let stored = writer.flush().unwrap().stored_bytes;
+        // Whole, the changed pages would take 200 KiB, and new nodes for all 100 KiB.
+        assert!(like.is_none() || stored < 40 << 10, "round {round} stored {stored} bytes");
+        assert_eq!(pages::write(&writer, &dense(&bytes), None).unwrap(), file);
+        like = Some(Content::Blob(file));
+        assert_reads_as(&fixture, Content::Blob(file), &bytes, &mut random);
+    }
+    for _ in 0..20 {
+        let (bytes, writer) = (patchy(&mut random, 400_000).0, fixture.writer());
+        let file = Content::Blob(pages::write(&writer, &dense(&bytes), like).unwrap());
+        writer.flush().unwrap();
+        assert_reads_as(&fixture, file, &bytes, &mut random);
+    }
 }

@@ -61,6 +61,7 @@ impl<'a> DirectorySource<'a> {
             discarding: goal.discarding,
             lossy: self.lossy,
             owners: &goal.owners,
+            standstill: goal.standstill.as_deref().filter(|_| !writer.is_dry()),
             store: self.store.path(),
             seen_at: &self.seen_at,
         };

@@ -5,6 +5,7 @@ pub(crate) mod overlay;
 mod snapshot;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
@@ -43,6 +44,17 @@ pub struct Goal {
     pub discarding: bool,
     pub allow_changing: bool,
     pub owners: Owners,
+    /// The instant to read a directory at. A dry writer does without.
+    pub standstill: Option<Arc<dyn Standstill>>,
+}
+
+/// A time in which the programs that use a directory do not run. If a capture fails, it is for
+/// the owner to end.
+pub trait Standstill: Send + Sync {
+    fn begin(&self) -> Result<()>;
+
+    /// Every changed file has been read, or copied to be stored later.
+    fn end(&self) -> Result<()>;
 }
 
 impl Goal {

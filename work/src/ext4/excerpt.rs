@@ -1,11 +1,12 @@
 //! The guest files in which some commits of a sandbox differ, as ordinary trees. Merging those
-//! costs what has changed, whatever the size of the disk.
+//! costs what has changed, whatever the size of the disk. A gVisor sandbox has no disk, and its
+//! excerpt is all of `files/`.
 
 use std::collections::HashSet;
 
 use bstr::{BString, ByteSlice};
 use sbx_store::content::{TreeEditor, dir, links, path};
-use sbx_store::objects::{Body, Image, Tree};
+use sbx_store::objects::{Body, FILES, Image, Tree};
 use sbx_store::storage::Writer;
 use sbx_store::{Error, Result};
 
@@ -21,25 +22,31 @@ const COMPANIONS: [&str; 3] = ["-wal", "-shm", "-journal"];
 pub(crate) struct Excerpt<'a> {
     writer: &'a Writer<'a>,
     view: View<'a>,
+    /// Where the guest's `/` is.
+    root: &'static str,
     /// From the top of the commit, with all of their parents.
     paths: HashSet<BString>,
 }
 
 impl<'a> Excerpt<'a> {
-    /// Of the paths at or under `within` in which any of `others` differs from `ours`.
+    /// Of the paths at or under `within` in which any of `others` differs from `ours`. With
+    /// none named, of all.
     pub fn of(
         writer: &'a Writer<'a>,
         ours: &Tree,
         others: &[&Tree],
         within: &[BString],
     ) -> Result<Self> {
-        let mut excerpt =
-            Self { writer, view: View::new(writer, writer.task()), paths: HashSet::new() };
-        for wanted in within {
+        let has_disk = dir::lookup(writer, ours, GUEST_ROOT.as_bytes())?.is_some();
+        let (root, view) =
+            (if has_disk { GUEST_ROOT } else { FILES }, View::new(writer, writer.task()));
+        let (mut excerpt, all) =
+            (Self { writer, view, root, paths: HashSet::new() }, [root.into()]);
+        for wanted in if within.is_empty() { &all } else { within } {
             let outside = || Error::invalid("path", wanted, "it is not one of the guest's files");
-            let inner = path::below(GUEST_ROOT.as_bytes(), wanted).ok_or_else(outside)?;
+            let inner = path::below(root.as_bytes(), wanted).ok_or_else(outside)?;
             excerpt.add(wanted);
-            for other in others {
+            for other in others.iter().filter(|_| has_disk) {
                 let disks = [Some(excerpt.disk(ours)?), Some(excerpt.disk(other)?)];
                 let changes = excerpt.view.diff_disk(GUEST_ROOT.as_bytes(), disks, inner, false)?;
                 changes.iter().for_each(|change| excerpt.add(&change.path));
@@ -74,10 +81,15 @@ impl<'a> Excerpt<'a> {
 
     /// What `commit` has of those paths, with a directory in the place of the disk.
     pub fn take_from(&self, commit: &Tree) -> Result<Tree> {
-        self.disk(commit)?;
-        let root = GUEST_ROOT.as_bytes();
-        let wanted = |inner: &[u8]| self.wants(&path::join(root, inner));
-        let files = self.view.copy_some(self.writer, commit, &[root, b"/"].concat(), &wanted)?;
+        let root = self.root.as_bytes();
+        let files = if self.root == FILES {
+            let lacking = || Error::invalid("commit", "", "it is not of a gVisor sandbox");
+            links::subtree(self.writer, commit, root)?.ok_or_else(lacking)?
+        } else {
+            self.disk(commit)?;
+            let wanted = |inner: &[u8]| self.wants(&path::join(root, inner));
+            self.view.copy_some(self.writer, commit, &[root, b"/"].concat(), &wanted)?
+        };
         self.writer.flush()?;
         let mut editor = TreeEditor::new(self.writer, None)?;
         editor.set(root, files.meta.clone(), Body::Dir(files.root))?;
@@ -89,17 +101,9 @@ impl<'a> Excerpt<'a> {
 
     /// An excerpt as its guest sees it.
     pub fn inside(&self, excerpt: &Tree) -> Result<Tree> {
-        let top = GUEST_ROOT.as_bytes();
-        let entry = dir::lookup(self.writer, excerpt, top)?;
-        let found = entry.and_then(|entry| Some((entry.dir()?, entry.meta)));
-        let (root, meta) =
-            found.ok_or_else(|| Error::invalid("path", top, "a guest keeps its root"))?;
-        let inner = |group: links::Group| {
-            group.iter().filter_map(|link| path::below(top, link).map(BString::from)).collect()
-        };
-        let groups = links::load(self.writer, excerpt)?.into_iter().map(inner).collect();
-        let links = links::write(self.writer, groups)?;
-        self.writer.flush().map(|_| Tree { meta, root, links })
+        let files = links::subtree(self.writer, excerpt, self.root.as_bytes())?;
+        self.writer.flush()?;
+        files.ok_or_else(|| Error::invalid("path", self.root, "a guest keeps its root"))
     }
 
     /// Whether `commit` has anything at `path`.

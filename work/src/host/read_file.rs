@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use sbx_store::content::{FileSource, PAGE_BYTES, Source, blob, image};
+use sbx_store::content::{FileSource, PAGE_BYTES, Source, blob, image, pages};
 use sbx_store::objects::Content;
 use sbx_store::storage::Writer;
 use sbx_store::{Error, IoContext, Result, writeback};
@@ -58,6 +58,11 @@ pub(super) fn store(
     let content = match content {
         Some(Content::Image(like)) => {
             image::write(writer, source, reusable.then_some(like)).map(Content::Image)
+        }
+        like if source.path.ends_with(pages::FILE_NAME)
+            && like.is_none_or(|like| pages::is_paged(writer, like)) =>
+        {
+            pages::write(writer, source, like.filter(|_| reusable)).map(Content::Blob)
         }
         like => blob::write(writer, source, like.filter(|_| reusable)).map(Content::Blob),
     };

@@ -1,4 +1,4 @@
-//! Changing the files of a running VM from inside, so that its processes are kept.
+//! Changing the files of a VM or a gVisor sandbox from inside, so that its processes are kept.
 
 use bstr::BString;
 use sbx_store::history::{Context, Held, Kind, Role, Workspace};
@@ -13,10 +13,10 @@ use crate::ext4::Excerpt;
 use crate::verbs;
 use crate::verbs::undo::push_undo_always;
 
-/// Whether a workspace's files are on a disk, which an agent in the guest can change.
+/// Whether a workspace's processes go on while an agent among them changes its files.
 pub(super) fn has_guest(store: &Store, workspace: &Workspace) -> Result<bool> {
     let Some(head) = workspace.head.commit.filter(|_| workspace.kind() == Kind::Vm) else {
-        return Ok(false);
+        return Ok(workspace.kind() == Kind::Gvisor);
     };
     let machine = store.read_commit(head)?.machine.unwrap_or_default();
     Ok(serde_json::from_str(&machine).is_ok_and(|it: serde_json::Value| it["sandbox"].is_object()))

@@ -3,6 +3,8 @@
 //! A pass that finds every ctime older than its own start has read the state at that start. One
 //! that does not is spoilt, and the next reads only what it lacks; from the third on, with the
 //! writers paused. Pausing only makes a good pass likely: it is the times that prove one.
+//!
+//! With a `Standstill`, the first pass only spares the second its work, and that one is within it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
@@ -222,12 +224,17 @@ pub(super) fn scan(
     // Nothing is kept of a dry reading.
     let (mut number, mut is_last, mut paused) = (1, writer.is_dry(), Duration::ZERO);
     loop {
+        let standstill = options.standstill.filter(|_| number > 1);
+        if let Some(standstill) = standstill.filter(|_| number == 2) {
+            standstill.begin()?;
+        }
         let pause = (number > UNPAUSED_PASSES && !is_last)
             .then(|| writers.pause(recent.keys()))
             .transpose()?;
         let manner = match &pause {
             _ if is_last => Manner::Once,
             Some((_, _, manner)) => *manner,
+            None if standstill.is_some() => Manner::Paused,
             None => Manner::Unpaused,
         };
         if number > 1 {
@@ -249,7 +256,8 @@ pub(super) fn scan(
         if let Some((_pause, start, _)) = pause.filter(|(.., manner)| *manner != Manner::Alone) {
             paused += start.elapsed();
         }
-        if scanner.pass.is_good() {
+        if scanner.pass.is_good() && standstill.is_some() == options.standstill.is_some() {
+            standstill.map_or(Ok(()), |standstill| standstill.end())?;
             return scanner.finish(top, paused);
         }
 

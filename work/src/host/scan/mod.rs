@@ -33,6 +33,7 @@ use super::mounts::Filesystem;
 use super::stat::{Stamp, Stat, file_clock};
 use super::stat_cache::{PathKey, Seen, StatCache, path_key};
 use super::{Owners, beneath, mounts};
+use crate::capture::Standstill;
 
 /// The names that one thread glances at in a row.
 const GLANCES: usize = 128;
@@ -58,6 +59,7 @@ pub(crate) struct ScanOptions<'a> {
     /// Owners, devices and xattrs that could not be restored are carried over from `previous`.
     pub lossy: bool,
     pub owners: &'a Owners,
+    pub standstill: Option<&'a dyn Standstill>,
     pub store: &'a Path,
     /// Where programs see the files: for an overlay's upper, the mount.
     pub seen_at: &'a Path,

@@ -1,4 +1,4 @@
-//! `merge` and `revert` in a running VM: its files are merged, and its processes go on.
+//! `merge` and `revert` in a VM or a gVisor sandbox: its files are merged, and its processes go on.
 
 use sbx_store::Result;
 use sbx_store::history::Workspace;
@@ -7,7 +7,7 @@ use sbx_store::objects::CommitId;
 use super::{Action, Job, Merged, Outcome, Target};
 use crate::capture::{Description, Goal, Ingest};
 use crate::driver::WorkingCopy;
-use crate::ext4::{Excerpt, GUEST_ROOT};
+use crate::ext4::Excerpt;
 use crate::merge::guest::{apply, save};
 use crate::merge::plan::{Plan, Planner};
 use crate::verbs::Described;
@@ -38,7 +38,7 @@ impl Job<'_> {
         // Even a dry run stores the files, since they are read back to be merged.
         let ingest = Ingest::new(store, task, false)?;
         let trees: Vec<_> = others.iter().map(|commit| &commit.tree).collect();
-        let mut excerpt = Excerpt::of(&ingest.writer, &ours.tree, &trees, &[GUEST_ROOT.into()])?;
+        let mut excerpt = Excerpt::of(&ingest.writer, &ours.tree, &trees, &[])?;
         recipe.paths.iter().for_each(|path| excerpt.add(path));
         let mut planner = Planner::new(store, &ingest.writer);
         planner.excerpt = Some(&excerpt);

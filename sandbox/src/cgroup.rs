@@ -1,4 +1,4 @@
-//! A container's limit on memory, which is a cgroup of its own.
+//! A sandbox's limit on memory, which is a cgroup of its own.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -12,7 +12,7 @@ use sbx_store::{IoContext, Result};
 use crate::{Check, SandboxError};
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// In the container's folder, a link to its cgroup.
+/// In the sandbox's folder, a link to its cgroup.
 const LINK: &str = "cgroup";
 const LACK: &str = "this user may make no cgroup that limits memory";
 const FIX: &str =
@@ -35,7 +35,7 @@ fn parent() -> Option<PathBuf> {
     own.ancestors().find(|dir| passes_it_on(dir) && is_writable(dir)).map(Path::to_owned)
 }
 
-pub(super) fn check() -> Check {
+pub(crate) fn check() -> Check {
     let parent = parent();
     Check {
         name: "cgroups",
@@ -44,9 +44,8 @@ pub(super) fn check() -> Check {
     }
 }
 
-pub(super) fn limit(folder: &Path, pid: Pid, bytes: u64) -> Result<()> {
-    let lack =
-        SandboxError::Lacking { kind: Kind::Container, detail: LACK.into(), fix: FIX.into() };
+pub(crate) fn limit(kind: Kind, folder: &Path, pid: Pid, bytes: u64) -> Result<()> {
+    let lack = SandboxError::Lacking { kind, detail: LACK.into(), fix: FIX.into() };
     let name = format!("sbx-{}", folder.file_name().unwrap_or_default().display());
     let group = parent().ok_or(lack)?.join(name);
     release(folder);
@@ -63,8 +62,8 @@ pub(super) fn limit(folder: &Path, pid: Pid, bytes: u64) -> Result<()> {
     write("cgroup.procs", pid.as_raw_pid() as u64).context("join", &group)
 }
 
-/// For a container that has ended.
-pub(super) fn release(folder: &Path) {
+/// For a sandbox that has ended.
+pub(crate) fn release(folder: &Path) {
     let link = folder.join(LINK);
     let _ = fs::read_link(&link).and_then(fs::remove_dir);
     let _ = fs::remove_file(link);
