@@ -38,6 +38,9 @@ pub struct Args {
     /// [default: by the ending of FILE: .gz, .tgz, .zst, .tzst]
     #[arg(long, value_enum)]
     compress: Option<Compression>,
+    /// Encrypt a bundle with the key in this file
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -77,6 +80,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         format: format.into(),
         base: args.base.unwrap_or_default(),
         compression: compression.into(),
+        key_file: cx.optional_host_path(args.key)?,
         output: if stream.is_some() { Vec::new() } else { cx.host_path(&args.output)? },
     };
     cx.stream(request, |reply| match &mut stream {

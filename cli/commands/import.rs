@@ -49,6 +49,9 @@ pub struct Args {
     /// The parent of a new branch's first commit
     #[arg(long, value_name = "REV", value_parser = parse::revision)]
     parent: Option<String>,
+    /// The key to an encrypted bundle
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -79,6 +82,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         reference: reference.unwrap_or_default().to_owned(),
         docker_config: cx.optional_host_path(reference.and_then(|_| parse::docker_config()))?,
         format: format.into(),
+        key_file: cx.optional_host_path(args.key)?,
         base: args.base.unwrap_or_default(),
         image: args.image.unwrap_or_default(),
         message: args.message.unwrap_or_default(),

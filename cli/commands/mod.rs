@@ -1,11 +1,13 @@
 //! One file for each command: its arguments, its help, its call and its output.
 
 mod annotate;
+mod attest;
 mod bisect;
 mod blame;
 mod branch;
 mod cat;
 mod checkout;
+mod clone;
 mod commit;
 mod completions;
 mod config;
@@ -22,6 +24,7 @@ mod gc_remote;
 mod holder;
 mod import;
 mod init;
+mod key;
 mod log;
 mod ls;
 mod man;
@@ -111,7 +114,9 @@ commands! {
     #[command(visible_alias = "vm")]
     Sandbox(vm),
     Doctor(doctor),
+    Clone(clone),
     Remote(remote),
+    Key(key),
     Push(push),
     Pull(pull),
     Export(export),
@@ -121,6 +126,7 @@ commands! {
     Workspace(workspace),
     Config(config),
     Verify(verify),
+    Attest(attest),
     Du(du),
     Prune(prune),
     Gc(gc),

@@ -1,10 +1,11 @@
 use std::io::Write;
 
-use sbx_proto::PruneRequest;
+use sbx_proto::{PruneRemoteRequest, PruneRequest};
 
 use crate::context::Context;
 use crate::failure::Result;
 use crate::parse;
+use crate::print::transfer;
 use crate::text::{Text, count, short};
 
 /// Drop the contents of old commits, and keep their ids, messages and graph
@@ -17,7 +18,8 @@ use crate::text::{Text, count, short};
 #[command(after_help = "\
 Examples:
   sbx prune --keep-last 10 --keep-hourly 24 --keep-daily 30 --dry-run
-  sbx prune --repo vm-7 --keep-within 2h --memory-only")]
+  sbx prune --repo vm-7 --keep-within 2h --memory-only
+  sbx prune --remote origin && sbx gc --remote origin")]
 pub struct Args {
     /// Keep the newest N commits
     #[arg(long, value_name = "N")]
@@ -34,13 +36,16 @@ pub struct Args {
     /// Drop only memory and vmstate, and keep the disks
     #[arg(long)]
     memory_only: bool,
+    /// Do it on this remote of the repo instead [default: the only one, else origin]
+    #[arg(long, value_name = "REMOTE", num_args = 0..=1, default_missing_value = "")]
+    remote: Option<String>,
     /// List what would be thinned, and change nothing
     #[arg(short = 'n', long)]
     dry_run: bool,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(PruneRequest {
+    let request = PruneRequest {
         scope: cx.scope(),
         keep_last: args.keep_last,
         keep_within: args.keep_within.unwrap_or_default(),
@@ -48,7 +53,16 @@ pub fn run(cx: &Context, args: Args) -> Result {
         keep_daily: args.keep_daily,
         memory_only: args.memory_only,
         dry_run: args.dry_run,
-    })?;
+    };
+    let gc = if args.remote.is_some() { "gc --remote" } else { "gc" };
+    let reply = match args.remote {
+        Some(remote) => cx.call(PruneRemoteRequest {
+            prune: Some(request),
+            remote,
+            credentials: transfer::credentials(),
+        })?,
+        None => cx.call(request)?,
+    };
     cx.print(&reply, &reply.thinned.join("\n"), |out| {
         if args.dry_run {
             reply.thinned.iter().try_for_each(|id| writeln!(out, "{}", short(id)))?;
@@ -59,11 +73,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
         if reply.shared_count > 0 {
             write!(out, ", {} of them until other repos prune them too", reply.shared_count)?;
         }
-        let next = if args.dry_run || reply.thinned_count == 0 {
-            ""
-        } else {
-            "; `sbx gc` frees the space"
-        };
-        writeln!(out, "{next}")
+        if !args.dry_run && reply.thinned_count > 0 {
+            write!(out, "; `sbx {gc}` frees the space")?;
+        }
+        writeln!(out)
     })
 }

@@ -1,24 +1,26 @@
 use std::ffi::OsString;
 use std::io::Write;
 
-use sbx_proto::PurgeRequest;
+use sbx_proto::{PurgeRemoteRequest, PurgeRequest};
 use sbx_server::Error;
 
 use crate::context::{Context, bytes};
 use crate::failure::Result;
 use crate::parse;
+use crate::print::transfer;
 use crate::text::{Text, count};
 
 /// Remove a leaked file from every commit, and from the disk
 ///
 /// Every version that PATH has had in the repo goes, under any name and from every repo. Commits
 /// keep their ids and their other files. Without --yes it only shows what it would touch. Change the
-/// secret all the same: VM images, remotes and backups are out of reach.
+/// secret all the same: VM images and backups are out of reach, and each remote takes a run of its own.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   sbx purge .env
   sbx purge .env --yes
+  sbx purge .env --remote origin --yes
   sbx purge config/keys.json --rev main~3 --yes")]
 pub struct Args {
     /// A file or a directory
@@ -26,6 +28,9 @@ pub struct Args {
     /// Take only the version in this commit, where PATH starts at the root
     #[arg(long, value_name = "REV", value_parser = parse::revision)]
     rev: Option<String>,
+    /// Do it on this remote of the repo instead [default: the only one, else origin]
+    #[arg(long, value_name = "REMOTE", num_args = 0..=1, default_missing_value = "")]
+    remote: Option<String>,
     /// Do it; this cannot be undone
     #[arg(short, long)]
     yes: bool,
@@ -35,12 +40,20 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
-    let reply = cx.call(PurgeRequest {
+    let request = PurgeRequest {
         scope: cx.scope(),
         path: bytes(args.path),
         rev: args.rev.unwrap_or_default(),
         confirm: args.yes && !args.dry_run,
-    })?;
+    };
+    let reply = match args.remote {
+        Some(remote) => cx.call(PurgeRemoteRequest {
+            purge: Some(request),
+            remote,
+            credentials: transfer::credentials(),
+        })?,
+        None => cx.call(request)?,
+    };
     let is_unconfirmed = !args.yes && !args.dry_run;
     let commits = count(reply.commit_count, "commit");
     // With --json the output is one value, which here is the error.

@@ -1,4 +1,5 @@
 use std::io::Write;
+use std::path::PathBuf;
 
 use sbx_proto::VerifyRequest;
 use sbx_server::{Error, ErrorKind};
@@ -17,6 +18,7 @@ use crate::text::{Text, count, short, size};
 Examples:
   sbx verify
   sbx verify --local
+  sbx verify --attestation release.txt --signers allowed_signers
   sbx verify --op \"$(cat yesterday.hash)\"")]
 pub struct Args {
     /// Also check that the operation log still holds the operation with this hash
@@ -25,9 +27,18 @@ pub struct Args {
     /// Download nothing, and only count the data that is on a remote
     #[arg(long)]
     local: bool,
+    /// Check only who vouched for a commit with `sbx attest`, and that the store matches
+    #[arg(long, value_name = "FILE", requires = "signers", conflicts_with_all = ["op", "local"])]
+    attestation: Option<PathBuf>,
+    /// The keys to trust, in the allowed_signers format of ssh-keygen
+    #[arg(long, value_name = "FILE", requires = "attestation")]
+    signers: Option<PathBuf>,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
+    if let Some((attestation, signers)) = args.attestation.zip(args.signers) {
+        return super::attest::verify(cx, &attestation, &signers);
+    }
     let operation_hash = args.op.unwrap_or_default();
     let reply = cx.call(VerifyRequest { operation_hash, local: args.local })?;
     let printed = cx.print_with(&reply, |out| {

@@ -172,6 +172,7 @@ impl From<store::Error> for Error {
     fn from(source: store::Error) -> Self {
         let kind = match (&source, source.kind()) {
             _ if source.fault::<NeedsServer>().is_some() => ErrorKind::Unavailable,
+            _ if source.is_passing() => ErrorKind::Unavailable,
             (store::Error::BranchMoved { .. }, _) => ErrorKind::Conflict,
             (store::Error::Exists { .. }, _) => ErrorKind::Exists,
             (store::Error::Limit { .. }, _) | (_, store::ErrorKind::NoSpace) => {
@@ -201,6 +202,7 @@ impl From<store::Error> for Error {
             store::Error::OutOfReach(_) => error.with_reason("PATH_DENIED"),
             store::Error::Limit { limit, .. } => error.with_detail("limit", limit),
             _ if source.fault::<NeedsServer>().is_some() => error.with_reason(NEEDS_SERVER),
+            _ if source.is_passing() => error.with_reason("REMOTE_UNAVAILABLE"),
             _ if source.kind() == store::ErrorKind::NoSpace => error.with_reason("NO_SPACE"),
             _ => error,
         }

@@ -207,13 +207,13 @@ pub fn unless_lost<T>(result: Result<T>, may_lack: bool) -> Result<Option<T>> {
     }
 }
 
-/// Runs `read` until a remote's outage has passed, for up to ten minutes. It is for the reads behind
+/// Runs `read` until a remote's outage has passed, for up to a quarter of an hour. It is for the reads behind
 /// a mount or a sandbox, whose programs can wait but cannot try again.
 pub fn patiently<T>(mut read: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match read() {
-            Err(error) if error.is_passing() && start.elapsed() < Duration::from_secs(600) => {
+            Err(error) if error.is_passing() && start.elapsed() < Duration::from_secs(900) => {
                 tracing::warn!(%error, "a read waits for its remote");
                 std::thread::sleep(Duration::from_secs(1));
             }

@@ -60,7 +60,11 @@ async fn a_token_chooses_no_host_and_no_path() {
     let mut client = tenant.client.clone();
     let remote = Remote { name: "own".into(), url: tenant.place.address(), ..Remote::default() };
     let added = client
-        .add_remote(tenant.request(AddRemoteRequest { scope: scope(), remote: Some(remote) }))
+        .add_remote(tenant.request(AddRemoteRequest {
+            scope: scope(),
+            remote: Some(remote),
+            for_new_repos: false,
+        }))
         .await;
     assert_eq!(added.unwrap_err().code(), Code::PermissionDenied);
     let credentials =

@@ -79,6 +79,12 @@ impl Metrics {
                 self.received_bytes.load(Relaxed),
             ),
             ("sbx_sent_bytes_total", "counter", "Bytes of replies.", self.sent_bytes.load(Relaxed)),
+            (
+                "sbx_auto_push_failing_repos",
+                "gauge",
+                "Repos whose last automatic push failed.",
+                sbx_sync::remote::auto_push_failures(&service.store),
+            ),
             ("sbx_disk_free_bytes", "gauge", "Room left on the store's filesystem.", free),
         ] {
             describe(out, name, kind, help)?;

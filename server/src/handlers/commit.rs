@@ -23,7 +23,7 @@ use crate::call::Call;
 use crate::error::Relay;
 use crate::grant::Need;
 use crate::service::Service;
-use crate::{Error, Result};
+use crate::{Error, Result, remotes};
 
 /// Each is an open file.
 pub(super) const MAX_DISKS: usize = 256;
@@ -56,7 +56,7 @@ pub(super) fn commit(
             service.vms.vms.commit_foreign(&call.task, &context, &options, &socket, source.diff)?
         }
     };
-    reply(call, &context, committed)
+    reply(service, call, &context, committed)
 }
 
 /// Everything that a request says but its source.
@@ -88,7 +88,13 @@ pub(crate) fn options(
     })
 }
 
-pub(crate) fn reply(call: &Call, context: &Context, committed: Committed) -> Result<CommitReply> {
+pub(crate) fn reply(
+    service: &Service,
+    call: &Call,
+    context: &Context,
+    committed: Committed,
+) -> Result<CommitReply> {
+    remotes::check_auto_push(service, call, context.repo()?);
     Ok(CommitReply {
         id: convert::id(committed.id),
         repo: context.repo()?.to_owned(),

@@ -19,7 +19,7 @@ use crate::grant::Need;
 use crate::service::Service;
 use crate::{Error, Result, remotes};
 
-pub(super) fn checkout(
+pub(crate) fn checkout(
     service: &Service,
     call: &Call,
     request: CheckoutRequest,

@@ -43,7 +43,7 @@ pub(super) fn upload(
     let mut upload = Upload { store: &service.store, header, parts, relay: Relay::default() };
     let committed =
         verbs::commit_to_branch(&service.store, &call.task, &context, &options, &mut upload);
-    commit::reply(call, &context, upload.relay.finish(committed)?)
+    commit::reply(service, call, &context, upload.relay.finish(committed)?)
 }
 
 struct Parts<'a> {

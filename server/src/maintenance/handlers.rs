@@ -3,7 +3,9 @@ use sbx_proto::{
     RepairReply, RepairRequest,
 };
 use sbx_store::history::parse_duration;
-use sbx_store::maintenance::{Found, GcOptions, Policy, PruneOptions, PurgeOptions};
+use sbx_store::maintenance::{
+    Found, GcOptions, Policy, PruneOptions, Pruned, PurgeOptions, Purged,
+};
 use sbx_store::objects::CommitId;
 
 use crate::Result;
@@ -20,6 +22,17 @@ fn listed(ids: &[CommitId]) -> Vec<String> {
 }
 
 pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Result<PruneReply> {
+    prune_with(service, call, request, |repo, options| {
+        service.store.prune(&call.task, repo, options)
+    })
+}
+
+pub(crate) fn prune_with(
+    service: &Service,
+    call: &Call,
+    request: PruneRequest,
+    prune: impl FnOnce(&str, &PruneOptions) -> sbx_store::Result<Pruned>,
+) -> Result<PruneReply> {
     let context = place::context(service, call, &request.scope)?;
     let options = PruneOptions {
         policy: Policy {
@@ -33,7 +46,7 @@ pub(super) fn prune(service: &Service, call: &Call, request: PruneRequest) -> Re
         dry_run: request.dry_run,
     };
     let repo = context.repo()?;
-    let pruned = service.store.prune(&call.task, repo, &options)?;
+    let pruned = prune(repo, &options)?;
     Ok(PruneReply {
         repo: repo.to_owned(),
         thinned: listed(&pruned.thinned),
@@ -57,10 +70,17 @@ pub(super) fn gc(service: &Service, call: &Call, request: GcRequest) -> Result<G
     })
 }
 
-pub(super) fn purge(
+pub(super) fn purge(service: &Service, call: &Call, request: PurgeRequest) -> Result<PurgeReply> {
+    purge_with(service, call, request, |repo, path, options| {
+        service.store.purge(&call.task, repo, path, options)
+    })
+}
+
+pub(crate) fn purge_with(
     service: &Service,
     call: &Call,
     mut request: PurgeRequest,
+    purge: impl FnOnce(&str, &[u8], &PurgeOptions) -> sbx_store::Result<Purged>,
 ) -> Result<PurgeReply> {
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let resolved =
@@ -80,7 +100,7 @@ pub(super) fn purge(
         commit: resolved.as_ref().map(|resolved| resolved.id),
         dry_run: !request.confirm,
     };
-    let purged = store.purge(&call.task, repo, &path, &options)?;
+    let purged = purge(repo, &path, &options)?;
     let describe = |Found { repo, path, commits }| PurgedPath { repo, path: path.into(), commits };
     Ok(PurgeReply {
         purged: request.confirm,

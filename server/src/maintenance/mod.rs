@@ -1,6 +1,6 @@
 //! Space, retention and repair.
 
-mod handlers;
+pub(crate) mod handlers;
 mod usage;
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};

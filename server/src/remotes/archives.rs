@@ -16,7 +16,7 @@ use sbx_sync::archive::{Compression, Export, Format, ImportOptions, Imported};
 use sbx_sync::{archive, registry};
 use sbx_work::verbs::CommitOptions;
 
-use super::is_behind;
+use super::{is_behind, read_key};
 use crate::call::Call;
 use crate::error::Relay;
 use crate::grant::Need;
@@ -61,7 +61,9 @@ pub(super) fn export(
         }
     };
     let format = format(request.format)?.unwrap_or(Format::Tar);
+    let key = read_key(call, &request.key_file)?;
     let export = Export {
+        key: key.as_ref(),
         revision: &request.rev,
         path: &request.path,
         base: given(&request.base),
@@ -195,6 +197,7 @@ fn import_with(
     let (base, parent) = (hold(&request.base)?, hold(&request.parent)?);
     let options = ImportOptions {
         format: format(request.format)?,
+        key: read_key(call, &request.key_file)?,
         base,
         image: given(&request.image).map(str::to_owned),
         branch_is_named: request.scope.as_ref().is_some_and(|scope| !scope.branch.is_empty()),

@@ -1,10 +1,14 @@
 //! Remotes, export and import.
 
 mod archives;
+mod attest;
 mod background;
+mod clone;
 mod registry;
+mod retention;
 mod transfer;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -12,7 +16,7 @@ use sbx_proto::{self as proto, AwsCredentials};
 use sbx_store::Store;
 use sbx_store::history::{Context, RefKind};
 use sbx_sync::remote;
-use sbx_sync::remote::Credentials;
+use sbx_sync::remote::{Credentials, Key};
 
 use crate::Result;
 use crate::call::Call;
@@ -28,6 +32,12 @@ rpcs! { "Remotes";
     unary Push(PushRequest) -> TransferReply, Write, transfer::push;
     unary Pull(PullRequest) -> TransferReply, Write, transfer::pull;
     unary CollectRemote(CollectRemoteRequest) -> CollectRemoteReply, Admin, transfer::collect;
+    unary PruneRemote(PruneRemoteRequest) -> PruneReply, Admin, retention::prune;
+    unary PurgeRemote(PurgeRemoteRequest) -> PurgeReply, Owner, retention::purge;
+    unary Keys(KeysRequest) -> KeysReply, Owner, registry::keys;
+    unary CloneRepo(CloneRequest) -> CloneReply, Owner, clone::clone;
+    unary Attest(AttestRequest) -> AttestReply, Read, attest::attest;
+    unary CheckAttestation(CheckAttestationRequest) -> CheckAttestationReply, Read, attest::check;
     unary Evict(EvictRequest) -> EvictReply, Store, transfer::evict;
     stream_out Export(ExportRequest) -> ExportReply, Read, archives::export;
     unary Import(ImportRequest) -> ImportReply, Write, archives::import;
@@ -49,9 +59,27 @@ impl State {
 impl crate::Client {
     /// What this process's AWS variables say, for a request.
     pub fn aws_credentials() -> AwsCredentials {
-        let Credentials { access_key_id, secret_access_key, session_token, region, endpoint } =
-            from_environment();
-        AwsCredentials { access_key_id, secret_access_key, session_token, region, endpoint }
+        let Credentials {
+            access_key_id,
+            secret_access_key,
+            session_token,
+            region,
+            endpoint,
+            variables,
+        } = from_environment();
+        AwsCredentials {
+            access_key_id,
+            secret_access_key,
+            session_token,
+            region,
+            endpoint,
+            variables,
+        }
+    }
+
+    /// Writes a new key to a new file, and returns its id.
+    pub fn new_key(file: &Path) -> Result<String> {
+        Ok(Key::create(file)?.id())
     }
 }
 
@@ -60,13 +88,31 @@ fn from_environment() -> Credentials {
 }
 
 fn credentials(call: &Call, given: Option<AwsCredentials>) -> Result<Credentials> {
-    let AwsCredentials { access_key_id, secret_access_key, session_token, region, endpoint } =
-        given.unwrap_or_default();
+    let AwsCredentials {
+        access_key_id,
+        secret_access_key,
+        session_token,
+        region,
+        endpoint,
+        mut variables,
+    } = given.unwrap_or_default();
+    variables.retain(|_, _| call.require(Need::Owner).is_ok());
     if !(endpoint.is_empty() && region.is_empty()) {
         // Either decides which host is contacted.
         call.require(Need::Owner)?;
     }
-    Ok(Credentials { access_key_id, secret_access_key, session_token, region, endpoint })
+    Ok(Credentials { access_key_id, secret_access_key, session_token, region, endpoint, variables })
+}
+
+fn read_key(call: &Call, file: &[u8]) -> Result<Option<Key>> {
+    Ok(call.optional_host_path(file)?.as_deref().map(Key::read).transpose()?)
+}
+
+/// Warns if auto-push is failing, and returns why.
+pub(crate) fn check_auto_push(service: &Service, call: &Call, repo: &str) -> Option<String> {
+    let failure = remote::auto_push_failure(&service.store, &call.task, repo);
+    let failure = failure.unwrap_or_else(|error| Some(error.to_string()));
+    failure.inspect(|failure| call.task.warn(format!("auto-push is failing: {failure}")))
 }
 
 fn is_behind(store: &Store, context: &Context) -> Result<bool> {
@@ -100,6 +146,7 @@ pub(crate) fn amend_status(
     };
     let unpushed =
         remote::unpushed(&service.store, &call.task, &workspace.repo, &workspace.branch)?;
+    reply.auto_push_failure = check_auto_push(service, call, &workspace.repo).unwrap_or_default();
     reply
         .unpushed
         .extend(unpushed.into_iter().map(|(remote, commits)| proto::Unpushed { remote, commits }));

@@ -35,7 +35,9 @@ fn branches(context: &Context, named: Vec<String>, all: bool) -> Result<Vec<Stri
     }
 }
 
-fn traffic(Traffic { requests, sent_bytes, received_bytes }: Traffic) -> Option<proto::Traffic> {
+pub(super) fn traffic(
+    Traffic { requests, sent_bytes, received_bytes }: Traffic,
+) -> Option<proto::Traffic> {
     Some(proto::Traffic { requests, sent_bytes, received_bytes })
 }
 

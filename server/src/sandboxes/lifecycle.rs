@@ -23,7 +23,7 @@ fn find(service: &Service, call: &Call, scope: &Option<proto::Scope>) -> Result<
 }
 
 /// As it is now, which may be later than `workspace` was read.
-pub(super) fn describe(service: &Service, call: &Call, workspace: &Workspace) -> Result<proto::Vm> {
+pub(crate) fn describe(service: &Service, call: &Call, workspace: &Workspace) -> Result<proto::Vm> {
     let store = &service.store;
     let workspace = &verbs::workspace_at(store, &call.task, &workspace.dir)?;
     let mut sandbox = match workspace.kind() {

@@ -128,6 +128,9 @@ impl Store {
         let Some(Repo { born, .. }) = self.records().get(&REPOS, repo.as_bytes())? else {
             return Ok(None);
         };
+        if let Some(then) = self.pulled_tip_at(repo, name, time)? {
+            return Ok(Some(Some(then)));
+        }
         for kind in [RefKind::Branch, RefKind::Tag] {
             let then = self.records().value_at(&ref_key(repo, kind, name), time, born)?;
             if then.is_some() || self.read_ref(repo, kind, name)?.is_some() {

@@ -51,6 +51,14 @@ pub fn parse_size(text: &str) -> Result<u64> {
     }
 }
 
+pub fn parse_switch(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(Error::invalid("switch", text, "give true or false")),
+    }
+}
+
 impl Store {
     /// The repo's value, else the store's, else the default.
     pub fn setting(&self, repo: Option<&str>, setting: &Setting) -> Result<String> {

@@ -75,6 +75,8 @@ impl Fault for Thinned {
 }
 
 impl Thinning {
+    pub const PRUNED: Self = Self { cause: Cause::Pruned, remains: None };
+
     pub(crate) fn total(cause: Cause) -> Self {
         Self { cause, remains: None }
     }

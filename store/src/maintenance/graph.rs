@@ -78,7 +78,7 @@ pub(super) fn bits(mut mask: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-pub(super) struct Step {
+pub struct Step {
     pub id: CommitId,
     pub time: Timestamp,
     pub parents: Vec<CommitId>,

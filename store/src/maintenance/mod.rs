@@ -1,5 +1,6 @@
 //! Space, retention and integrity.
 
+mod attestation;
 mod census;
 mod evacuate;
 mod gc;
@@ -19,10 +20,12 @@ mod sweep;
 mod usage;
 mod verify;
 
+pub use attestation::{Attestation, Attested, Contents};
 pub use gc::{Collected, GcOptions};
+pub use graph::Step;
 pub use policy::{Housekeeper, Policy};
-pub use prune::{PruneOptions, Pruned};
-pub use purge::{Found, PurgeOptions, Purged};
+pub use prune::{Lineage, PruneOptions, Pruned};
+pub use purge::{Found, PurgeOptions, Purged, Secrets};
 pub use quota::Room;
 pub use repair::Repaired;
 pub use usage::{BranchUsage, RepoUsage, Share, Totals, Usage};

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{GcOptions, PruneOptions};
-use crate::history::{Setting, parse_duration};
+use crate::history::{Setting, parse_duration, parse_switch};
 use crate::objects::Timestamp;
 use crate::{Error, Result, Store, Task};
 
@@ -32,14 +32,6 @@ pub(super) const GC_INTERVAL: Setting = duration("gc-interval", "1h");
 
 fn parse_count(text: &str) -> Result<u32> {
     text.parse().map_err(|_| Error::invalid("count", text, "give a whole number such as 24"))
-}
-
-fn parse_switch(text: &str) -> Result<bool> {
-    match text.to_lowercase().as_str() {
-        "true" | "yes" | "on" | "1" => Ok(true),
-        "false" | "no" | "off" | "0" => Ok(false),
-        _ => Err(Error::invalid("switch", text, "give true or false")),
-    }
 }
 
 /// A commit stays if any rule keeps it. Counts are per branch.

@@ -7,7 +7,7 @@ use super::policy::Tally;
 use super::{OPERATION_ITEMS, Policy, roots};
 use crate::content::{TreeEditor, dir};
 use crate::history::{Cause, RefKind, Remains, Thinning};
-use crate::objects::{Body, CommitId, Content, FILES, MEMORY, Timestamp, VMSTATE};
+use crate::objects::{Body, Commit, CommitId, Content, FILES, MEMORY, Timestamp, VMSTATE};
 use crate::storage::{Intent, Lookup, Table, Writer, key};
 use crate::{Error, ErrorKind, Fault, Result, Store, Task};
 
@@ -93,55 +93,34 @@ impl History {
     }
 }
 
-impl Store {
-    /// The space comes back with the next [`gc`](Self::gc).
-    pub fn prune(&self, task: &Task, repo: &str, options: &PruneOptions) -> Result<Pruned> {
-        self.repo(task, repo)?;
-        let mut policy = options.policy;
-        if !policy.has_rules() {
-            policy = self.policy(repo)?;
-            policy.memory_only |= options.policy.memory_only;
-        }
-        if !policy.has_rules() {
-            return Err(NoRule(repo.to_owned()).into());
-        }
-        self.maintain(task, || {
-            task.begin("tracing history", 0);
-            let (candidates, total) =
-                self.unkept(task, repo, &policy, options.branch.as_deref())?;
-            let mut pruned = Pruned::default();
-            for batch in candidates.chunks(OPERATION_ITEMS) {
-                self.thin(task, repo, batch, policy.memory_only, options.dry_run, &mut pruned)?;
-            }
-            Ok(Pruned { kept: total - pruned.thinned.len() as u64, ..pruned })
-        })
-    }
+/// What retention goes by.
+pub struct Lineage {
+    /// Parents first.
+    pub steps: Vec<Step>,
+    pub branches: Vec<(String, CommitId)>,
+    /// The commits of workspaces. Their merge bases stay, as those of branches do.
+    pub heads: Vec<CommitId>,
+}
 
-    /// The commits that no rule keeps, newest first, and how many have contents in all.
-    fn unkept(
-        &self,
-        task: &Task,
-        repo: &str,
+impl Lineage {
+    /// The commits that no rule keeps, newest first, and how many have contents in all. With `only`,
+    /// those that another branch has are kept.
+    pub fn unkept(
+        self,
         policy: &Policy,
         only: Option<&str>,
+        has_contents: impl Fn(CommitId) -> Result<bool>,
     ) -> Result<(Vec<CommitId>, u64)> {
-        let branches = self.refs(repo, RefKind::Branch, "", "", usize::MAX)?;
+        let (branches, history) = (self.branches, History::new(self.steps));
         if let Some(only) = only.filter(|only| branches.iter().all(|(name, _)| name != only)) {
             return Err(Error::not_found("branch", only));
         }
-        let mut tips: Vec<_> = branches.iter().map(|(_, tip)| *tip).collect();
-        tips.extend(
-            self.workspaces(task, Some(repo))?
-                .into_iter()
-                .flat_map(|found| roots::of_head(found.head)),
-        );
-        let tags = self.refs(repo, RefKind::Tag, "", "", usize::MAX)?.into_iter().map(|(_, id)| id);
-        let history = History::new(self.ancestry(task, tags.chain(tips.clone()).collect())?);
+        let tips = Vec::from_iter(branches.iter().map(|(_, tip)| *tip).chain(self.heads));
         let steps = &history.steps;
 
         let mut newest_first = Vec::new();
         for (node, step) in steps.iter().enumerate() {
-            if self.thinning(step.id)?.is_none_or(|thinning| thinning.remains.is_some()) {
+            if has_contents(step.id)? {
                 newest_first.push(node);
             }
         }
@@ -165,6 +144,73 @@ impl Store {
             is_in_scope[node] && !keep[node] && since.is_none_or(|since| steps[node].time < since)
         });
         Ok((newest_first.into_iter().map(|node| steps[node].id).collect(), total))
+    }
+}
+
+impl Thinning {
+    /// `None` when `commit`, which is what an `earlier` thinning has left, has no memory.
+    pub fn without_memory(
+        writer: &Writer,
+        commit: &Commit,
+        earlier: Option<&Self>,
+    ) -> Result<Option<Self>> {
+        let memory = dir::find(writer, commit.tree.root, MEMORY.as_bytes())?;
+        let names = || {
+            dir::load(writer, commit.tree.root)
+                .map(|all| Vec::from_iter(all.into_iter().map(|it| it.name)))
+        };
+        // A gVisor sandbox's memory is a directory, and its record also describes its files.
+        let keeps_record = match memory.map(|entry| entry.body) {
+            Some(Body::File(Content::Image(_))) => false,
+            Some(Body::Dir(_)) if commit.machine.is_some() && names()? == [FILES, MEMORY] => true,
+            _ => return Ok(None),
+        };
+        let mut editor = TreeEditor::new(writer, Some(&commit.tree))?;
+        editor.remove(MEMORY.as_bytes())?;
+        editor.remove(VMSTATE.as_bytes())?;
+        let cause = earlier.map_or(Cause::Pruned, |earlier| earlier.cause);
+        Ok(Some(Self { cause, remains: Some(Remains::new(&editor.finish()?, keeps_record)) }))
+    }
+}
+
+impl Store {
+    /// `asked` if it has rules, and else the repo's own.
+    pub fn retention(&self, repo: &str, asked: Policy) -> Result<Policy> {
+        let mut policy = asked;
+        if !policy.has_rules() {
+            policy = self.policy(repo)?;
+            policy.memory_only |= asked.memory_only;
+        }
+        if policy.has_rules() { Ok(policy) } else { Err(NoRule(repo.to_owned()).into()) }
+    }
+
+    /// The space comes back with the next [`gc`](Self::gc).
+    pub fn prune(&self, task: &Task, repo: &str, options: &PruneOptions) -> Result<Pruned> {
+        self.repo(task, repo)?;
+        let policy = self.retention(repo, options.policy)?;
+        self.maintain(task, || {
+            task.begin("tracing history", 0);
+            let has_contents = |id| Ok(self.thinning(id)?.is_none_or(|it| it.remains.is_some()));
+            let (candidates, total) = self.lineage(task, repo)?.unkept(
+                &policy,
+                options.branch.as_deref(),
+                has_contents,
+            )?;
+            let mut pruned = Pruned::default();
+            for batch in candidates.chunks(OPERATION_ITEMS) {
+                self.thin(task, repo, batch, policy.memory_only, options.dry_run, &mut pruned)?;
+            }
+            Ok(Pruned { kept: total - pruned.thinned.len() as u64, ..pruned })
+        })
+    }
+
+    fn lineage(&self, task: &Task, repo: &str) -> Result<Lineage> {
+        let branches = self.refs(repo, RefKind::Branch, "", "", usize::MAX)?;
+        let workspaces = self.workspaces(task, Some(repo))?.into_iter();
+        let heads = Vec::from_iter(workspaces.flat_map(|found| roots::of_head(found.head)));
+        let tags = self.refs(repo, RefKind::Tag, "", "", usize::MAX)?;
+        let starts = tags.iter().chain(&branches).map(|(_, id)| *id).chain(heads.clone());
+        Ok(Lineage { steps: self.ancestry(task, starts.collect())?, branches, heads })
     }
 
     fn thin(
@@ -193,8 +239,13 @@ impl Store {
         for &id in ids {
             let degree = allowed(id)?;
             let thinning = match degree.unwrap_or(memory_only) {
-                true => self.without_memory(&writer, id)?,
-                false => Some(Thinning::total(Cause::Pruned)),
+                true => match self.contents(id)? {
+                    Some(commit) => {
+                        Thinning::without_memory(&writer, &commit, self.thinning(id)?.as_ref())?
+                    }
+                    None => None,
+                },
+                false => Some(Thinning::PRUNED),
             };
             planned.extend(thinning.map(|thinning| (id, degree, thinning)));
         }
@@ -218,26 +269,5 @@ impl Store {
                 format!("{what} {} commit(s)", pruned.thinned.len() - before);
             Ok(())
         })
-    }
-
-    /// `None` when the commit has no memory.
-    fn without_memory(&self, writer: &Writer, id: CommitId) -> Result<Option<Thinning>> {
-        let Some(commit) = self.contents(id)? else { return Ok(None) };
-        let memory = dir::find(writer, commit.tree.root, MEMORY.as_bytes())?;
-        let names = || {
-            dir::load(writer, commit.tree.root)
-                .map(|all| Vec::from_iter(all.into_iter().map(|it| it.name)))
-        };
-        // A gVisor sandbox's memory is a directory, and its record also describes its files.
-        let keeps_record = match memory.map(|entry| entry.body) {
-            Some(Body::File(Content::Image(_))) => false,
-            Some(Body::Dir(_)) if commit.machine.is_some() && names()? == [FILES, MEMORY] => true,
-            _ => return Ok(None),
-        };
-        let mut editor = TreeEditor::new(writer, Some(&commit.tree))?;
-        editor.remove(MEMORY.as_bytes())?;
-        editor.remove(VMSTATE.as_bytes())?;
-        let cause = self.thinning(id)?.map_or(Cause::Pruned, |earlier| earlier.cause);
-        Ok(Some(Thinning { cause, remains: Some(Remains::new(&editor.finish()?, keeps_record)) }))
     }
 }

@@ -13,10 +13,10 @@ use super::{GcOptions, OPERATION_ITEMS};
 use crate::content::walk::{Link, walk};
 use crate::content::{TreeEditor, dir, path};
 use crate::history::{Cause, Remains, Thinning};
-use crate::objects::{Body, CommitId, Content, DirId, Entry};
-use crate::storage::frame::{self, ShortId};
+use crate::objects::{Body, Commit, CommitId, Content, DirId, Tree};
+use crate::storage::frame::ShortId;
 use crate::storage::{Intent, Local, Objects, Writer};
-use crate::{Error, ErrorKind, IoContext, Result, Store, Task};
+use crate::{Error, IoContext, Result, Store, Task, unless_damaged};
 
 /// Lists the chunks of a purge that is not finished, so that any collection finishes it. It is not
 /// in the log, where the hash of a short secret would give the secret away for good.
@@ -48,24 +48,37 @@ pub struct Purged {
 }
 
 /// Finds the paths with certain contents, and reads each directory once.
-struct Search<'a> {
+pub struct Secrets<'a> {
     objects: &'a dyn Objects,
     task: &'a Task,
     secrets: HashSet<Content>,
+    added: HashSet<DirId>,
     known: HashMap<DirId, Arc<[BString]>>,
     has_images: bool,
 }
 
-impl Search<'_> {
-    /// Takes the contents of `entry`, or of every file beneath it, for secret.
-    fn add(&mut self, entry: Entry, seen: &mut HashSet<DirId>) -> Result<()> {
-        let mut next = vec![entry.body];
+impl<'a> Secrets<'a> {
+    pub fn new(objects: &'a dyn Objects, task: &'a Task) -> Self {
+        let (secrets, added, known) = Default::default();
+        Self { objects, task, secrets, added, known, has_images: false }
+    }
+
+    pub fn check_path(path: &[u8]) -> Result<BString> {
+        let whole =
+            || Error::invalid("path", "/", "name a file or a directory, not the whole tree");
+        Some(path::normalize(path)?).filter(|path| !path.is_empty()).ok_or_else(whole)
+    }
+
+    /// Takes the contents at `path`, or of every file beneath it, for secret.
+    pub fn add(&mut self, objects: &dyn Objects, tree: &Tree, path: &[u8]) -> Result<()> {
+        self.task.check()?;
+        let mut next = Vec::from_iter(dir::lookup(objects, tree, path)?.map(|entry| entry.body));
         while let Some(body) = next.pop() {
             match body {
                 Body::File(content) if Link::of_body(&body).is_some() => {
                     self.secrets.insert(content);
                 }
-                Body::Dir(id) if seen.insert(id) => {
+                Body::Dir(id) if self.added.insert(id) => {
                     next.extend(dir::load(self.objects, id)?.into_iter().map(|entry| entry.body));
                 }
                 _ => {}
@@ -74,7 +87,40 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn paths(&mut self, id: DirId, depth: usize) -> Result<Arc<[BString]>> {
+    /// How many distinct contents were found at `path`. None is an error.
+    pub fn versions(&self, path: &[u8]) -> Result<u64> {
+        match self.secrets.len() {
+            0 => Err(Error::not_found("file with contents at", path)),
+            count => Ok(count as u64),
+        }
+    }
+
+    /// Whether a tree that was searched has a VM's image, which is not looked into.
+    pub fn has_images(&self) -> bool {
+        self.has_images
+    }
+
+    /// Their chunks, below the nodes that `objects` has.
+    pub fn chunks(
+        &self,
+        objects: &dyn Objects,
+        has: impl Fn(Link) -> Result<bool> + Sync,
+    ) -> Result<HashSet<ShortId>> {
+        let chunks = Mutex::new(HashSet::new());
+        let roots = self.secrets.iter().filter_map(|content| Link::of_body(&Body::File(*content)));
+        walk(objects, roots, &|link| match link {
+            Link::Chunk(_) => Ok(chunks.lock().insert(link.short_id())),
+            _ => has(link),
+        })?;
+        Ok(chunks.into_inner())
+    }
+
+    /// Where they are in the tree below `root`.
+    pub fn paths(&mut self, root: DirId) -> Result<Arc<[BString]>> {
+        self.search(root, 0)
+    }
+
+    fn search(&mut self, id: DirId, depth: usize) -> Result<Arc<[BString]>> {
         if let Some(known) = self.known.get(&id) {
             return Ok(Arc::clone(known));
         }
@@ -87,7 +133,7 @@ impl Search<'_> {
                 Body::File(Content::Image(_)) => self.has_images = true,
                 Body::Dir(inner) => {
                     paths.extend(
-                        self.paths(inner, depth + 1)?
+                        self.search(inner, depth + 1)?
                             .iter()
                             .map(|below| path::join(&entry.name, below)),
                     );
@@ -96,6 +142,15 @@ impl Search<'_> {
             }
         }
         Ok(Arc::clone(self.known.entry(id).or_insert(paths.into())))
+    }
+}
+
+impl Thinning {
+    pub fn without_paths(writer: &Writer, commit: &Commit, paths: &[BString]) -> Result<Self> {
+        let mut editor = TreeEditor::new(writer, Some(&commit.tree))?;
+        paths.iter().try_for_each(|path| editor.remove(path))?;
+        let remains = Some(Remains::new(&editor.finish()?, commit.machine.is_some()));
+        Ok(Self { cause: Cause::Purged, remains })
     }
 }
 
@@ -109,14 +164,7 @@ impl Store {
         options: &PurgeOptions,
     ) -> Result<Purged> {
         self.repo(task, repo)?;
-        let path = path::normalize(path)?;
-        if path.is_empty() {
-            return Err(Error::invalid(
-                "path",
-                "/",
-                "name a file or a directory, not the whole tree",
-            ));
-        }
+        let path = Secrets::check_path(path)?;
         self.maintain(task, || {
             task.begin("searching", 0);
             let mut members: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -132,14 +180,14 @@ impl Store {
             let (mut touched, mut found) = (Vec::new(), BTreeMap::<_, u64>::new());
             for (id, repos) in &members {
                 let Some(commit) = self.contents(*id)? else { continue };
-                let paths = search.paths(commit.tree.root, 0)?;
+                let paths = search.paths(commit.tree.root)?;
                 for repo in repos {
                     paths.iter().for_each(|path| *found.entry((repo.clone(), path.clone())).or_default() += 1);
                 }
                 touched.extend((!paths.is_empty()).then_some((*id, paths)));
             }
             let mut purged = Purged {
-                versions: search.secrets.len() as u64,
+                versions: search.versions(&path)?,
                 commits: touched.iter().map(|(id, _)| *id).collect(),
                 found: found.into_iter().map(|((repo, path), commits)| Found { repo, path, commits }).collect(),
                 out_of_reach: Vec::new(),
@@ -147,7 +195,7 @@ impl Store {
             self.note_copies(task, &mut purged, search.has_images)?;
             if !options.dry_run {
                 let intent = Intent::new("purge", Some(repo), path.to_string());
-                let left = self.with_reserve(|| self.erase(task, intent, &search.secrets, &touched))?;
+                let left = self.with_reserve(|| self.erase(task, intent, &search, &touched))?;
                 if left > 0 {
                     purged.out_of_reach.push(format!(
                         "{left} piece(s) stay in the store: other files hold the same bytes, or a commit has just added them again"
@@ -163,30 +211,17 @@ impl Store {
         task: &'a Task,
         ids: impl Iterator<Item = CommitId>,
         path: &[u8],
-    ) -> Result<Search<'a>> {
+    ) -> Result<Secrets<'a>> {
         let objects = self.objects().as_ref();
-        let (secrets, known) = Default::default();
-        let mut search = Search { objects, task, secrets, known, has_images: false };
-        let mut seen = HashSet::new();
+        let mut secrets = Secrets::new(objects, task);
         for id in ids {
-            task.check()?;
-            let mut add = |objects: &dyn Objects, tree| {
-                dir::lookup(objects, &tree, path)?
-                    .map_or(Ok(()), |entry| search.add(entry, &mut seen))
-            };
-            self.contents(id)?.map_or(Ok(()), |commit| add(objects, commit.tree))?;
+            self.contents(id)?.map_or(Ok(()), |commit| secrets.add(objects, &commit.tree, path))?;
             // What a commit has lost may be on disk until the next collection.
             if self.is_thinned(id)? {
-                match add(&Local(objects), self.read_commit(id)?.tree) {
-                    Err(error) if error.kind() == ErrorKind::Damaged => {}
-                    added => added?,
-                }
+                unless_damaged(secrets.add(&Local(objects), &self.read_commit(id)?.tree, path))?;
             }
         }
-        if search.secrets.is_empty() {
-            return Err(Error::not_found("file with contents at", path));
-        }
-        Ok(search)
+        secrets.versions(path).map(|_| secrets)
     }
 
     fn note_copies(&self, task: &Task, purged: &mut Purged, has_images: bool) -> Result<()> {
@@ -205,7 +240,7 @@ impl Store {
             notes.push("VM images in this store: a guest's memory or disk may hold a copy".into());
         }
         notes.push(
-            "remotes, exports and backups made so far, and blocks that the filesystem has freed"
+            "remotes (see --remote), exports and backups made so far, and blocks that the filesystem has freed"
                 .into(),
         );
         Ok(())
@@ -216,26 +251,20 @@ impl Store {
         &self,
         task: &Task,
         intent: Intent,
-        secrets: &HashSet<Content>,
+        secrets: &Secrets,
         touched: &[(CommitId, Arc<[BString]>)],
     ) -> Result<u64> {
         let objects = self.objects();
-        let chunks = Mutex::new(self.pending_purge()?.unwrap_or_default());
-        let roots = secrets.iter().filter_map(|content| Link::of_body(&Body::File(*content)));
-        walk(&Local(objects), roots, &|link| match link {
-            Link::Chunk(id) => Ok(chunks.lock().insert(frame::short(id))),
-            _ => objects.contains(link.object().0),
-        })?;
-        let chunks = Vec::from_iter(chunks.into_inner());
+        let mut chunks =
+            secrets.chunks(&Local(objects), |link| objects.contains(link.object().0))?;
+        chunks.extend(self.pending_purge()?.unwrap_or_default());
+        let chunks = Vec::from_iter(chunks);
         self.layout().replace(&self.path().join(PENDING), chunks.as_flattened())?;
         for batch in touched.chunks(OPERATION_ITEMS) {
             let (writer, mut thinnings) = (Writer::new(objects, task), Vec::new());
             for (id, paths) in batch {
                 let Some(commit) = self.contents(*id)? else { continue };
-                let mut editor = TreeEditor::new(&writer, Some(&commit.tree))?;
-                paths.iter().try_for_each(|path| editor.remove(path))?;
-                let remains = Some(Remains::new(&editor.finish()?, commit.machine.is_some()));
-                thinnings.push((*id, Thinning { cause: Cause::Purged, remains }));
+                thinnings.push((*id, Thinning::without_paths(&writer, &commit, paths)?));
             }
             writer.flush()?;
             self.records().transact(task, intent.clone(), |transaction| {

@@ -92,7 +92,12 @@ impl Store {
         }
     }
 
-    fn verify_log(&self, task: &Task, hash: Option<&str>, report: &mut Verified) -> Result<()> {
+    pub(super) fn verify_log(
+        &self,
+        task: &Task,
+        hash: Option<&str>,
+        report: &mut Verified,
+    ) -> Result<()> {
         let (known, mut found) = (self.records().end(), hash.is_none());
         let mut is_same_log = true;
         let replayed = log::replay(self.layout(), Position::START, |_, logged, end| {

@@ -242,6 +242,30 @@ impl Records {
         change.and_then(|change| change.new).map(|new| decode(TRACKED_TABLE, &new)).transpose()
     }
 
+    /// The operations after `number`, and after `time`, that changed `key` in the tracked table.
+    /// The newest is first.
+    pub(crate) fn changes_after(
+        &self,
+        key: &[u8],
+        time: Option<Timestamp>,
+        number: u64,
+    ) -> Result<Vec<u64>> {
+        let (prefix, end) = (history_prefix(key), time.map(|time| history_key(key, time)));
+        let (mut start, mut found) = (prefix.clone(), Vec::new());
+        loop {
+            let page = self.index.list(&prefix, &start, found.len().clamp(4, 1024))?;
+            let Some((last, _)) = page.last() else { return Ok(found) };
+            start = [last, &[0][..]].concat();
+            for (key, value) in &page {
+                let changed = decode("log", value)?;
+                if changed <= number || end.as_ref().is_some_and(|end| key >= end) {
+                    return Ok(found);
+                }
+                found.push(changed);
+            }
+        }
+    }
+
     /// Runs `change` alone, and logs what it did as one durable operation, unless that is nothing.
     pub fn transact<T>(
         &self,

@@ -14,7 +14,7 @@ use super::tar_writer::{write_layer, write_tar};
 use super::{ArchiveError, Compression, Format};
 use crate::remote;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Export<'a> {
     pub revision: &'a str,
     /// For a tar of one directory or file.
@@ -23,6 +23,8 @@ pub struct Export<'a> {
     pub base: Option<&'a str>,
     pub format: Format,
     pub compression: Compression,
+    /// Encrypts a bundle.
+    pub key: Option<&'a remote::Key>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +46,9 @@ impl Export<'_> {
             }
             Format::Bundle if self.compression != Compression::None => {
                 "a bundle is compressed already"
+            }
+            Format::Tar | Format::OciLayer if self.key.is_some() => {
+                "only a bundle can be encrypted"
             }
             _ => return Ok(()),
         };
@@ -69,7 +74,15 @@ pub fn export(
         let is_branch = store.read_ref(&resolved.repo, RefKind::Branch, name)?.is_some();
         let tip = (&commit, is_branch.then(|| name.to_owned()));
         let write = |bytes: &[u8]| out.write_all(bytes).map_err(ArchiveError::writing);
-        commits = remote::write_bundle(store, task, &resolved.repo, tip, base.as_ref(), write)?;
+        commits = remote::write_bundle(
+            store,
+            task,
+            &resolved.repo,
+            tip,
+            base.as_ref(),
+            export.key,
+            write,
+        )?;
         out.flush().map_err(ArchiveError::writing)?;
     } else {
         let base = base.as_ref().map(|base| &base.tree);

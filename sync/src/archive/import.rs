@@ -34,6 +34,8 @@ pub struct ImportOptions {
     pub must_run_here: bool,
     /// Recorded in the last commit, so that the same input is recognised unread.
     pub stamp: Option<String>,
+    /// For an encrypted bundle.
+    pub key: Option<remote::Key>,
     /// Only the message, author, metadata and parent count.
     pub commit: CommitOptions,
 }
@@ -84,7 +86,8 @@ pub fn import(
     let form = match (format, &options.base) {
         (Format::Bundle, _) => {
             let branch = options.branch_is_named.then_some(context.branch.as_str());
-            let (branch, id, commits) = remote::read_bundle(store, task, context, branch, file)?;
+            let (branch, id, commits) =
+                remote::read_bundle(store, task, context, branch, file, options.key.as_ref())?;
             return Ok(Imported { format, branch, id, commits });
         }
         (Format::OciLayer, base) => {
@@ -136,6 +139,7 @@ impl ImportOptions {
             _ if self.image.is_some() && format != Format::Image => {
                 ("image", "this is no image layout or docker save archive")
             }
+            _ if self.key.is_some() && format != Format::Bundle => ("key", "this is no bundle"),
             Format::Bundle if self.must_run_here => {
                 ("image", "this is a bundle; take it in with `sbx import`, and name its commit")
             }

@@ -1,6 +1,5 @@
-//! Where a remote is, and the keys to it.
+//! Where a remote is.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use reqwest::Url;
@@ -16,22 +15,21 @@ pub struct Address {
     pub url: String,
     pub endpoint: Option<String>,
     pub region: Option<String>,
+    /// Whether the bucket's name goes before the server's, and not in the path.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub virtual_hosted: bool,
+    /// On a shared remote, the name that the repo has there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repo: Option<String>,
+    /// For an encrypted remote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_file: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) enum Target<'a> {
     S3 { bucket: &'a str, prefix: &'a str },
     Directory(&'a Path),
-}
-
-/// What the usual AWS variables say. It is kept in memory only.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Credentials {
-    pub access_key_id: String,
-    pub secret_access_key: String,
-    pub session_token: String,
-    /// These two count where the remote names none.
-    pub region: String,
-    pub endpoint: String,
 }
 
 impl Address {
@@ -56,6 +54,9 @@ impl Address {
             url,
             endpoint: endpoint.map(check_endpoint).transpose()?,
             region: region.map(check_region).transpose()?,
+            virtual_hosted: false,
+            repo: None,
+            key_file: None,
         })
     }
 
@@ -71,12 +72,22 @@ impl Address {
 
     /// Names this place in the store's files and records.
     pub(super) fn key(&self) -> String {
-        let text = format!("{}\0{}", self.url, self.endpoint.as_deref().unwrap_or_default());
+        self.hashed(&self.repo.as_ref().map(|repo| format!("\0{repo}")).unwrap_or_default())
+    }
+
+    /// The same for all the repos of a shared remote.
+    pub(super) fn pool_key(&self) -> String {
+        self.hashed("")
+    }
+
+    fn hashed(&self, suffix: &str) -> String {
+        let text =
+            format!("{}\0{}{suffix}", self.url, self.endpoint.as_deref().unwrap_or_default());
         blake3::hash(text.as_bytes()).to_hex()[..32].to_owned()
     }
 }
 
-fn is_plain(text: &str) -> bool {
+pub(super) fn is_plain(text: &str) -> bool {
     !text.is_empty()
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
 }
@@ -127,36 +138,5 @@ pub(super) fn check_region(text: &str) -> Result<String> {
         Ok(text.to_owned())
     } else {
         Err(Error::invalid("region", text, "give one such as eu-west-1"))
-    }
-}
-
-impl Credentials {
-    /// Reads the AWS variables through `variable`.
-    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
-        let first = |names: &[&str]| {
-            let values = names.iter().filter_map(|name| Some(variable(name)?.trim().to_owned()));
-            values.into_iter().find(|value| !value.is_empty()).unwrap_or_default()
-        };
-        Self {
-            access_key_id: first(&["AWS_ACCESS_KEY_ID"]),
-            secret_access_key: first(&["AWS_SECRET_ACCESS_KEY"]),
-            session_token: first(&["AWS_SESSION_TOKEN"]),
-            region: first(&["AWS_REGION", "AWS_DEFAULT_REGION"]),
-            endpoint: first(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
-        }
-    }
-
-    pub(super) fn has_keys(&self) -> bool {
-        !self.access_key_id.is_empty() && !self.secret_access_key.is_empty()
-    }
-
-    pub(super) fn secrets(&self) -> [&str; 3] {
-        [&self.session_token, &self.secret_access_key, &self.access_key_id]
-    }
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Credentials").finish_non_exhaustive()
     }
 }

@@ -1,377 +1,203 @@
-//! A remote's files, through blocking calls that retry.
+//! One repo's files on a remote: where each lies if the remote is shared, and its encryption.
 
-use std::fs::DirBuilder;
-use std::io;
 use std::ops::Range;
-use std::os::unix::fs::DirBuilderExt;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt};
-use object_store::aws::AmazonS3Builder;
-use object_store::client::{HttpError, HttpErrorKind};
-use object_store::local::LocalFileSystem;
-use object_store::path::Path;
-use object_store::prefix::PrefixStore;
-use object_store::{
-    BackoffConfig, ClientOptions, GetOptions, ObjectStoreExt, PutMode, RetryConfig,
-};
-use sbx_store::{Error, IoContext, Result, Task};
-use tokio::runtime::Runtime;
+use sbx_store::{Error, Result, Task};
 
-use super::address::{Target, check_endpoint, check_region};
-use super::{Address, Credentials, RemoteError};
+use super::RemoteError;
+use super::address;
+use super::backend::{Backend, Listed};
+use super::cipher::{Key, Stream};
+use super::marker::{self, Marker};
+use super::names::Name;
+use super::peer::Folder;
 
-/// Requests in flight for one transfer.
-pub(super) const REQUESTS: usize = 16;
-const RETRIES: u32 = 10;
-const FIRST_BACKOFF: Duration = Duration::from_millis(40);
-const MAX_BACKOFF: Duration = Duration::from_secs(2);
-const MAX_REASON_CHARS: usize = 400;
-const MAX_LISTED: usize = 20_000_000;
+const REPOS: &str = "repos";
+const MAX_PLAIN_NAME_BYTES: usize = 128;
 
-type Backend = Arc<dyn object_store::ObjectStore>;
-
-/// What has crossed the network.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    /// Retries aside.
-    pub requests: u64,
-    pub sent_bytes: u64,
-    pub received_bytes: u64,
-}
-
-pub(super) struct Listed {
-    /// From the remote's top.
-    pub file: String,
-    pub bytes: u64,
-    /// Seconds from the Unix epoch.
-    pub modified: i64,
-}
-
+#[derive(Clone)]
 pub(super) struct Bucket {
     pub url: String,
-    backend: Backend,
-    credentials: Credentials,
-    traffic: [AtomicU64; 3],
+    pub backend: Arc<Backend>,
+    pub marker: Marker,
+    /// The remote's own.
+    pub key: Option<Key>,
+    /// The repo's folder, on a shared remote.
+    home: Option<String>,
+    /// Nothing was there when it was opened, and whatever comes later is under another key.
+    is_absent: bool,
 }
 
 impl Bucket {
-    pub fn open(address: &Address, credentials: Credentials) -> Result<Self> {
-        let backend: Backend = match address.target() {
-            Target::S3 { bucket, prefix } => {
-                let prefix =
-                    Path::parse(prefix).map_err(|error| Error::invalid("prefix", prefix, error))?;
-                Arc::new(PrefixStore::new(s3(address, bucket, &credentials)?, prefix))
-            }
-            Target::Directory(dir) => {
-                let prefix = Path::from_absolute_path(dir)
-                    .map_err(|error| Error::invalid("URL", &address.url, error))?;
-                Arc::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix))
-            }
+    /// One that `creates` makes the remote if it is new.
+    pub fn open(backend: Backend, task: &Task, folder: &Folder, creates: bool) -> Result<Self> {
+        let address = &backend.address;
+        let key = address.key_file.as_deref().map(Key::read).transpose()?;
+        let is_plain = key.is_none() && address.repo.is_none();
+        let known = folder.marker();
+        if creates {
+            backend.prepare()?;
+        }
+        let mut found = match is_plain && folder.join("manifest").exists() {
+            true => Some(Marker::default()),
+            false => Marker::fetch(&backend, task)?,
         };
-        Ok(Self { url: address.url.clone(), backend, credentials, traffic: Default::default() })
-    }
-
-    /// Makes a directory remote that is absent, for its owner alone, as a store is.
-    pub fn prepare(address: &Address) -> Result<()> {
-        let Target::Directory(dir) = address.target() else { return Ok(()) };
-        if dir.is_dir() {
-            return Ok(());
-        }
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).context("create", dir)?;
-        for parent in dir.ancestors().skip(1).filter_map(|dir| std::fs::File::open(dir).ok()) {
-            let _ = parent.sync_all();
-        }
-        Ok(())
-    }
-
-    pub fn traffic(&self) -> Traffic {
-        let [requests, sent_bytes, received_bytes] =
-            self.traffic.each_ref().map(|count| count.load(Relaxed));
-        Traffic { requests, sent_bytes, received_bytes }
-    }
-
-    pub fn get(&self, task: &Task, file: &str, max_bytes: u64) -> Result<Option<Bytes>> {
-        self.read(task, file, None, max_bytes)
-    }
-
-    pub fn get_range(&self, task: &Task, file: &str, range: Range<u64>) -> Result<Bytes> {
-        let len = range.end - range.start;
-        match self.read(task, file, Some(range.clone()), len) {
-            Ok(Some(bytes)) if bytes.len() as u64 == len => return Ok(bytes),
-            Ok(Some(_)) => {}
-            Ok(None) => return Err(self.gone(file)),
-            // A range that starts past the end is refused like any bad request.
-            Err(error)
-                if task.check().is_err() || !error.to_string().to_lowercase().contains("range") =>
-            {
-                return Err(error);
+        if found.is_none() {
+            // The store's copy stands in for one that the remote has lost.
+            found = known.clone().filter(|known| known.unlock(address, key.as_ref()).is_ok());
+            if found.is_none() && key.is_some() && holds_data(&backend, task)? {
+                let lost = || RemoteError::NoMarker(address.url.clone());
+                found = Some(Marker::fetch(&backend, task)?.ok_or_else(lost)?);
+            } else if creates {
+                let new = found.map_or_else(|| Marker::new(address, key.as_ref()), Ok)?;
+                found = match backend.create(task, marker::FILE, new.encode()?)? {
+                    true => Some(new),
+                    false => Marker::fetch(&backend, task)?,
+                };
+                found.as_ref().ok_or_else(|| RemoteError::Contended(address.url.clone()))?;
             }
-            Err(error) if self.size(task, file)?.is_some_and(|size| size >= range.end) => {
-                return Err(error);
-            }
-            Err(_) => {}
         }
-        Err(RemoteError::damaged(&self.url, format!("{file} is cut short")))
+        let is_absent = found.is_none() && key.is_some();
+        let marker = found.clone().map_or_else(|| Marker::new(address, key.as_ref()), Ok)?;
+        let key = marker.unlock(address, key.as_ref())?;
+        if found.is_some() && found != known && !is_plain {
+            if known.is_some_and(|known| known.id != marker.id) {
+                folder.remove("manifest");
+            }
+            folder.keep_marker(&marker)?;
+        }
+        let (url, repo) = (address.url.clone(), address.repo.clone());
+        let mut bucket =
+            Self { url, backend: Arc::new(backend), marker, key, home: None, is_absent };
+        bucket.home = repo.map(|repo| match address::is_plain(&repo) {
+            true if bucket.key.is_none() && repo.len() <= MAX_PLAIN_NAME_BYTES => {
+                format!("{REPOS}/{repo}")
+            }
+            _ => format!("{REPOS}/={}", bucket.hidden("repo", repo.as_bytes())),
+        });
+        Ok(bucket)
+    }
+
+    /// The same for each repo of a shared remote.
+    pub fn neighbours(&self, task: &Task) -> Result<impl Iterator<Item = Self>> {
+        let homes = self.backend.folders(task, REPOS)?.into_iter();
+        Ok(homes.map(|home| Self { home: Some(home), ..self.clone() }))
+    }
+
+    /// A name for `value` that gives it away only if the remote is not encrypted.
+    pub fn hidden(&self, purpose: &str, value: &[u8]) -> Name {
+        self.key.as_ref().map_or_else(|| Name::of_contents(value), |key| key.name(purpose, value))
+    }
+
+    /// The base that a pack lies in, unless it is the repo's own.
+    pub fn base_of(&self, pack: Name) -> Option<Name> {
+        self.home.as_ref().and(pack.base())
     }
 
     pub fn gone(&self, file: &str) -> Error {
         RemoteError::Gone { url: self.url.clone(), file: file.to_owned() }.into()
     }
 
-    pub fn size(&self, task: &Task, file: &str) -> Result<Option<u64>> {
-        self.request(task, "read", file, |backend, path| async move {
-            if_found(backend.head(&path).await.map(|meta| meta.size))
-        })
+    pub fn get(&self, task: &Task, file: &str, max_bytes: u64) -> Result<Option<Bytes>> {
+        if self.is_absent {
+            return Ok(None);
+        }
+        let path = self.path(file);
+        let Some(key) = &self.key else { return self.backend.get(task, &path, max_bytes) };
+        let sealed = self.backend.get(task, &path, Stream::sealed_len(max_bytes) + 16)?;
+        sealed.map(|sealed| key.open(&self.url, &path, &sealed).map(Into::into)).transpose()
     }
 
     pub fn put(&self, task: &Task, file: &str, bytes: Bytes) -> Result<()> {
-        self.write(task, file, bytes, PutMode::Overwrite).map(drop)
+        let path = self.path(file);
+        self.backend.put(task, &path, self.sealed(&path, bytes)?)
     }
 
     /// False when the file exists, which after a lost reply may be our own doing.
     pub fn create(&self, task: &Task, file: &str, bytes: Bytes) -> Result<bool> {
-        self.write(task, file, bytes, PutMode::Create)
+        let path = self.path(file);
+        self.backend.create(task, &path, self.sealed(&path, bytes)?)
     }
 
+    pub fn has(&self, task: &Task, file: &str) -> Result<bool> {
+        Ok(self.backend.size(task, &self.path(file))?.is_some())
+    }
+
+    /// Names are from the repo's folder, and sizes those that are stored.
     pub fn list(&self, task: &Task, folder: &str) -> Result<Vec<Listed>> {
-        let found = self.request(task, "list", folder, |backend, path| async move {
-            backend.list(Some(&path)).take(MAX_LISTED + 1).try_collect::<Vec<_>>().await
-        })?;
-        if found.len() > MAX_LISTED {
-            return Err(Error::limit("the number of files in a remote", MAX_LISTED));
+        if self.is_absent {
+            return Ok(Vec::new());
         }
-        let listed = |meta: object_store::ObjectMeta| Listed {
-            file: meta.location.into(),
-            bytes: meta.size,
-            modified: meta.last_modified.timestamp(),
-        };
-        Ok(found.into_iter().map(listed).collect())
+        let path = self.path(folder);
+        let mut files = self.backend.list(task, &path)?;
+        for listed in &mut files {
+            listed.file =
+                format!("{folder}{}", listed.file.strip_prefix(&path).unwrap_or_default());
+        }
+        Ok(files)
     }
 
     pub fn delete(&self, task: &Task, files: &[String]) -> Result<()> {
-        files.chunks(1000).try_for_each(|files| {
-            let paths: Vec<_> = files.iter().map(|file| Path::from(file.as_str())).collect();
-            self.request(task, "delete from", "", move |backend, _| {
-                let mut deleted =
-                    backend.delete_stream(futures::stream::iter(paths.clone()).map(Ok).boxed());
-                async move {
-                    while let Some(result) = deleted.next().await {
-                        if_found(result)?;
-                    }
-                    Ok(())
-                }
-            })
-        })
+        self.backend.delete(task, &Vec::from_iter(files.iter().map(|file| self.path(file))))
     }
 
-    fn read(
-        &self,
-        task: &Task,
-        file: &str,
-        range: Option<Range<u64>>,
-        max_bytes: u64,
-    ) -> Result<Option<Bytes>> {
-        let found = self.request(task, "read", file, move |backend, path| {
-            let options =
-                GetOptions { range: range.clone().map(Into::into), ..GetOptions::default() };
-            async move {
-                let Some(reply) = if_found(backend.get_opts(&path, options).await)? else {
-                    return Ok(None);
-                };
-                if reply.range.end - reply.range.start > max_bytes {
-                    return Ok(Some(None));
-                }
-                reply.bytes().await.map(|bytes| Some(Some(bytes)))
-            }
-        })?;
-        let too_large =
-            || RemoteError::damaged(&self.url, format!("{file} has more than {max_bytes} bytes"));
-        let bytes = found.map(|bytes| bytes.ok_or_else(too_large)).transpose()?;
-        self.traffic[2].fetch_add(bytes.as_ref().map_or(0, Bytes::len) as u64, Relaxed);
+    /// Its name is its salt, so that a range can be read in one request.
+    pub fn put_pack(&self, task: &Task, pack: Name, mut bytes: Bytes) -> Result<()> {
+        let path = self.pack_path(pack);
+        if let Some(key) = &self.key {
+            let mut sealed = Vec::new();
+            key.stream(pack, &path).seal(&bytes, &mut sealed);
+            bytes = sealed.into();
+        }
+        self.backend.put(task, &path, bytes)
+    }
+
+    pub fn read_pack(&self, task: &Task, pack: Name, range: Range<u64>) -> Result<Bytes> {
+        let path = self.pack_path(pack);
+        let stored = if self.key.is_some() { Stream::cover(&range) } else { range.clone() };
+        let mut bytes =
+            self.backend.get_range(task, &path, stored)?.ok_or_else(|| self.gone(&path))?;
+        if let Some(key) = &self.key {
+            let opened = key.stream(pack, &path).open_range(&range, bytes.into());
+            bytes = opened.ok_or_else(|| RemoteError::forged(&self.url, &path))?;
+        }
+        if bytes.len() as u64 != range.end - range.start {
+            return Err(RemoteError::damaged(&self.url, format!("{path} is cut short")));
+        }
         Ok(bytes)
     }
 
-    fn write(&self, task: &Task, file: &str, bytes: Bytes, mode: PutMode) -> Result<bool> {
-        self.traffic[1].fetch_add(bytes.len() as u64, Relaxed);
-        self.request(task, "write to", file, move |backend, path| {
-            let (bytes, mode) = (bytes.clone(), mode.clone());
-            async move {
-                match backend.put_opts(&path, bytes.into(), mode.clone().into()).await {
-                    Err(object_store::Error::AlreadyExists { .. }) if mode == PutMode::Create => {
-                        Ok(false)
-                    }
-                    result => result.map(|_| true),
-                }
+    /// The packs of a base, or the repo's own, each with the bytes of frames that it holds.
+    pub fn packs(&self, task: &Task, base: Option<Name>) -> Result<Vec<(Name, u64)>> {
+        let folder = base.map_or("packs".into(), |base| base.base_file("packs"));
+        let pack = |Listed { file, bytes, .. }| {
+            let bytes = if self.key.is_some() { Stream::plain_len(bytes) } else { bytes };
+            Some((Name::parse(file.strip_prefix(&folder)?.strip_prefix('/')?)?, bytes))
+        };
+        Ok(self.list(task, &folder)?.into_iter().filter_map(pack).collect())
+    }
+
+    fn pack_path(&self, pack: Name) -> String {
+        let file = pack.pack_file();
+        self.base_of(pack).map_or_else(|| self.path(&file), |base| base.base_file(&file))
+    }
+
+    fn path(&self, file: &str) -> String {
+        match &self.home {
+            Some(home) if !file.starts_with("bases/") && !file.starts_with("hooks/") => {
+                format!("{home}/{file}")
             }
-        })
-    }
-
-    /// The client retries what it knows to be safe. Every request here is, so a connection that
-    /// breaks is tried again too.
-    fn request<T: Send + 'static, F: Future<Output = object_store::Result<T>> + Send + 'static>(
-        &self,
-        task: &Task,
-        action: &'static str,
-        file: &str,
-        attempt: impl Fn(Backend, Path) -> F + Send + 'static,
-    ) -> Result<T> {
-        task.check()?;
-        self.traffic[0].fetch_add(1, Relaxed);
-        let (backend, path, (done, result)) =
-            (Arc::clone(&self.backend), Path::from(file), mpsc::channel());
-        let running = runtime()?.spawn(async move {
-            for retry in 0.. {
-                match attempt(Arc::clone(&backend), path.clone()).await {
-                    Err(error) if retry < RETRIES && is_broken_connection(&error) => {}
-                    result => return drop(done.send(result)),
-                }
-                tokio::time::sleep(MAX_BACKOFF.min(FIRST_BACKOFF * (1 << retry))).await;
-            }
-        });
-        loop {
-            match result.recv_timeout(Duration::from_millis(100)) {
-                Ok(result) => return result.map_err(|error| self.failure(action, &error)),
-                Err(mpsc::RecvTimeoutError::Timeout) => {
-                    task.check().inspect_err(|_| running.abort())?
-                }
-                Err(mpsc::RecvTimeoutError::Disconnected) => {
-                    let (url, reason) = (self.url.clone(), "the request could not be made".into());
-                    return Err(RemoteError::Request { action, url, reason }.into());
-                }
-            }
+            _ => file.to_owned(),
         }
     }
 
-    fn failure(&self, action: &'static str, error: &object_store::Error) -> Error {
-        let mut reason = error.to_string();
-        if let Some(cause) =
-            causes(error).last().map(ToString::to_string).filter(|cause| !reason.contains(cause))
-        {
-            reason = format!("{reason}: {cause}");
-        }
-        // A server's complaint about a signature quotes the request, keys and all.
-        if let Some((_, rest)) = reason.split_once("<Code>") {
-            let tag = |name| rest.split_once(name).and_then(|(_, rest)| rest.split('<').next());
-            reason = format!(
-                "{}: {}",
-                tag("").unwrap_or_default(),
-                tag("<Message>").unwrap_or_default()
-            );
-        }
-        for secret in self.credentials.secrets().into_iter().filter(|secret| secret.len() > 3) {
-            reason = reason.replace(secret, "[hidden]");
-        }
-        let (url, reason): (_, String) =
-            (self.url.clone(), reason.chars().take(MAX_REASON_CHARS).collect());
-        let is_denial =
-            matches!(
-                error,
-                object_store::Error::PermissionDenied { .. }
-                    | object_store::Error::Unauthenticated { .. }
-            ) || ["AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"]
-                .iter()
-                .any(|code| reason.starts_with(code));
-        if is_denial {
-            RemoteError::Denied { url, reason }
-        } else {
-            RemoteError::Request { action, url, reason }
-        }
-        .into()
+    fn sealed(&self, path: &str, bytes: Bytes) -> Result<Bytes> {
+        self.key.as_ref().map_or(Ok(bytes.clone()), |key| key.seal(path, &bytes).map(Into::into))
     }
 }
 
-/// Keys are required, since a client with none would ask the cloud's metadata address for some.
-fn s3(
-    address: &Address,
-    bucket: &str,
-    credentials: &Credentials,
-) -> Result<object_store::aws::AmazonS3> {
-    if !credentials.has_keys() {
-        return Err(RemoteError::NoCredentials(address.url.clone()).into());
-    }
-    if !credentials.secrets().concat().bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(Error::invalid(
-            "AWS key",
-            "...",
-            "it holds a space or a character that is not ASCII",
-        ));
-    }
-    let or_ambient = |own: &Option<String>, ambient: &str, check: fn(&str) -> Result<String>| {
-        own.as_deref().or(Some(ambient)).filter(|text| !text.is_empty()).map(check).transpose()
-    };
-    let endpoint = or_ambient(&address.endpoint, &credentials.endpoint, check_endpoint)?;
-    let is_plain_http = endpoint.as_ref().is_some_and(|endpoint| endpoint.starts_with("http://"));
-    // Fails only if one is installed already.
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with no CMake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let options = ClientOptions::new()
-        .with_allow_http(is_plain_http)
-        .with_no_system_certificates(is_plain_http)
-        .with_timeout(Duration::from_secs(600))
-        .with_connect_timeout(Duration::from_secs(5))
-        .with_read_timeout(Duration::from_secs(120));
-    let backoff =
-        BackoffConfig { init_backoff: FIRST_BACKOFF, max_backoff: MAX_BACKOFF, base: 3.0 };
-    let retry = RetryConfig {
-        backoff,
-        max_retries: RETRIES as usize,
-        retry_timeout: Duration::from_secs(30),
-    };
-    let mut builder = AmazonS3Builder::new()
-        .with_client_options(options)
-        .with_retry(retry)
-        .with_bucket_name(bucket)
-        .with_access_key_id(&credentials.access_key_id)
-        .with_secret_access_key(&credentials.secret_access_key);
-    if !credentials.session_token.is_empty() {
-        builder = builder.with_token(&credentials.session_token);
-    }
-    if let Some(region) = or_ambient(&address.region, &credentials.region, check_region)? {
-        builder = builder.with_region(region);
-    }
-    if let Some(endpoint) = endpoint {
-        builder = builder.with_endpoint(endpoint);
-    }
-    builder.build().map_err(|error| {
-        RemoteError::Request {
-            action: "connect to",
-            url: address.url.clone(),
-            reason: error.to_string(),
-        }
-        .into()
-    })
-}
-
-fn runtime() -> Result<&'static Runtime> {
-    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-        let threads = sbx_store::parallel::threads().min(4);
-        tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(threads)
-            .thread_name("remote")
-            .enable_all()
-            .build()
-    });
-    RUNTIME.as_ref().map_err(io::Error::kind).context("start", "network threads")
-}
-
-fn if_found<T>(result: object_store::Result<T>) -> object_store::Result<Option<T>> {
-    match result {
-        Err(object_store::Error::NotFound { .. }) => Ok(None),
-        result => result.map(Some),
-    }
-}
-
-fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
-    std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
-}
-
-fn is_broken_connection(error: &object_store::Error) -> bool {
-    let mut kinds =
-        causes(error).filter_map(|cause| Some(cause.downcast_ref::<HttpError>()?.kind()));
-    kinds.any(|kind| !matches!(kind, HttpErrorKind::Connect | HttpErrorKind::Timeout))
+fn holds_data(backend: &Backend, task: &Task) -> Result<bool> {
+    Ok(!backend.list(task, "manifests")?.is_empty() || !backend.folders(task, REPOS)?.is_empty())
 }

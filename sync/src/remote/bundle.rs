@@ -3,6 +3,7 @@
 //! ```text
 //! "sbx bundle\n"   one pack   its index   the sealed header   the lengths of the last two
 //! ```
+//! In an encrypted one, all but the first line is one stream, after `sbxE`, the key's id and a salt.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RemoteError;
 use super::catalog::{Catalog, Index, Listing, MAX_INDEX_BYTES};
+use super::cipher::{Key, Stream};
 use super::graph::beyond;
 use super::lazy::prefetch_objects;
 use super::names::{Name, Tip, seal, unseal};
@@ -36,6 +38,9 @@ pub(crate) const MAGIC: &[u8] = b"sbx bundle\n";
 const ORIGIN: &str = "the bundle";
 const TRAILER_BYTES: u64 = 16;
 const MAX_HEADER_BYTES: u64 = 64 << 20;
+const ENCRYPTED: &[u8] = b"sbxE";
+const KEY_ID_BYTES: usize = 16;
+const CIPHER_HEAD_BYTES: usize = ENCRYPTED.len() + KEY_ID_BYTES + size_of::<Name>();
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -48,26 +53,67 @@ struct Header {
     index: Name,
 }
 
+/// What follows a bundle's first line.
 struct BundleFile {
     file: File,
+    /// Where in the file that lies.
+    stored: Range<u64>,
+    stream: Option<Stream>,
     pack_end: u64,
 }
 
 impl BundleFile {
-    fn read_at(file: &File, range: Range<u64>) -> Result<Bytes> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        file.read_exact_at(&mut bytes, range.start).context("read", ORIGIN).map(|()| bytes.into())
+    fn read_at(&self, range: Range<u64>) -> Result<Bytes> {
+        let stored = if self.stream.is_some() { Stream::cover(&range) } else { range.clone() };
+        let [start, end] =
+            [stored.start, stored.end].map(|at| self.stored.end.min(self.stored.start + at));
+        let mut bytes = vec![0; (end - start) as usize];
+        self.file.read_exact_at(&mut bytes, start).context("read", ORIGIN)?;
+        let Some(stream) = &self.stream else { return Ok(bytes.into()) };
+        let opened = stream
+            .open_range(&range, bytes)
+            .filter(|it| it.len() as u64 == range.end - range.start);
+        opened.ok_or_else(|| RemoteError::forged(ORIGIN, "part of it"))
     }
 
-    fn open(file: File) -> Result<(Header, Reader)> {
+    /// Returns it with its length.
+    fn unlock(file: File, key: Option<&Key>) -> Result<(Self, u64)> {
+        let end = file.metadata().context("read", ORIGIN)?.len();
+        let mut bundle =
+            Self { file, stored: end.min(MAGIC.len() as u64)..end, stream: None, pack_end: 0 };
+        let head = bundle.read_at(0..CIPHER_HEAD_BYTES as u64)?;
+        let cipher = head.strip_prefix(ENCRYPTED).filter(|_| head.len() == CIPHER_HEAD_BYTES);
+        let (id, salt, key) = match (cipher.and_then(|rest| rest.split_last_chunk()), key) {
+            (Some((id, salt)), Some(key)) => (id, Name(*salt), key),
+            (Some(_), None) => return Err(RemoteError::NeedsKey(ORIGIN.into()).into()),
+            (None, Some(_)) => return Err(RemoteError::NotEncrypted(ORIGIN.into()).into()),
+            (None, None) => return Ok((bundle, end.saturating_sub(MAGIC.len() as u64))),
+        };
+        if id != key.id().as_bytes() {
+            let (origin, wanted) = (ORIGIN.into(), String::from_utf8_lossy(id).into());
+            return Err(RemoteError::WrongKey { origin, given: key.id(), wanted }.into());
+        }
+        bundle.stream = Some(key.stream(salt, "bundle"));
+        bundle.stored.start += CIPHER_HEAD_BYTES as u64;
+        let (sealed, len) =
+            (end - bundle.stored.start, Stream::plain_len(end - bundle.stored.start));
+        if Stream::sealed_len(len) != sealed {
+            return Err(RemoteError::damaged(ORIGIN, "it is cut short"));
+        }
+        // Its last segment may hold no byte, and is checked all the same.
+        let last = Stream::cover(&(len..len)).start + bundle.stored.start;
+        let mut bytes = vec![0; (end - last) as usize];
+        bundle.file.read_exact_at(&mut bytes, last).context("read", ORIGIN)?;
+        let opened =
+            bundle.stream.as_ref().and_then(|stream| stream.open_range(&(len..len), bytes));
+        opened.map(|_| (bundle, len)).ok_or_else(|| RemoteError::forged(ORIGIN, "its end"))
+    }
+
+    fn open(file: File, key: Option<&Key>) -> Result<(Header, Reader)> {
         let cut_short = || RemoteError::damaged(ORIGIN, "it is cut short");
-        let end = file
-            .metadata()
-            .context("read", ORIGIN)?
-            .len()
-            .checked_sub(TRAILER_BYTES)
-            .ok_or_else(cut_short)?;
-        let trailer = Self::read_at(&file, end..end + TRAILER_BYTES)?;
+        let (bundle, len) = Self::unlock(file, key)?;
+        let end = len.checked_sub(TRAILER_BYTES).ok_or_else(cut_short)?;
+        let trailer = bundle.read_at(end..end + TRAILER_BYTES)?;
         let [index_len, header_len] =
             [0, 1].map(|at| u64::from_le_bytes(trailer.as_chunks().0[at]));
         if index_len > MAX_INDEX_BYTES
@@ -77,9 +123,8 @@ impl BundleFile {
             return Err(cut_short());
         }
         let pack_end = end - header_len - index_len;
-        let header: Header =
-            unseal(ORIGIN, "header", &Self::read_at(&file, end - header_len..end)?)?;
-        let index = match Index::decode(Self::read_at(&file, pack_end..pack_end + index_len)?) {
+        let header: Header = unseal(ORIGIN, "header", &bundle.read_at(end - header_len..end)?)?;
+        let index = match Index::decode(bundle.read_at(pack_end..pack_end + index_len)?) {
             Ok(index) if index.name == header.index => index,
             Ok(_) => return Err(RemoteError::damaged(ORIGIN, "its index fails its hash")),
             Err(Malformed(reason)) => {
@@ -91,8 +136,8 @@ impl BundleFile {
             header,
             Reader::new(
                 ORIGIN,
-                Arc::new(Self { file, pack_end }),
-                Catalog(vec![Arc::new(index)]),
+                Arc::new(Self { pack_end, ..bundle }),
+                Catalog::of(vec![Arc::new(index)]),
                 None,
             ),
         ))
@@ -101,11 +146,10 @@ impl BundleFile {
 
 impl PackSource for BundleFile {
     fn read(&self, task: &Task, _: Name, range: Range<u64>) -> Result<Bytes> {
-        let [start, end] = [range.start, range.end].map(|offset| offset + MAGIC.len() as u64);
-        if end > self.pack_end {
+        if range.end > self.pack_end {
             return Err(RemoteError::damaged(ORIGIN, "it is cut short"));
         }
-        task.check().and_then(|()| Self::read_at(&self.file, start..end))
+        task.check().and_then(|()| self.read_at(range))
     }
 }
 
@@ -116,7 +160,8 @@ pub(crate) fn write_bundle(
     repo: &str,
     (tip, branch): (&Held, Option<String>),
     base: Option<&Held>,
-    mut write: impl FnMut(&[u8]) -> Result<()> + Send,
+    key: Option<&Key>,
+    mut write_stored: impl FnMut(&[u8]) -> Result<()> + Send,
 ) -> Result<u64> {
     parallel::run(|| {
         let commits =
@@ -134,7 +179,22 @@ pub(crate) fn write_bundle(
         let theirs = objects_of(store, task, whole_base)?;
         let shipment = Shipment::gather(store, task, &commits, |id| theirs.contains(&id))?;
         let sender = Sender::new(store, task, shipment.objects.values().copied())?;
-        write(MAGIC)?;
+        write_stored(MAGIC)?;
+        let salt = Name::random()?;
+        let (stream, mut offset, mut rest) =
+            (key.map(|key| key.stream(salt, "bundle")), 0, Vec::new());
+        key.map_or(Ok(()), |key| {
+            write_stored(&[ENCRYPTED, key.id().as_bytes(), &salt.0].concat())
+        })?;
+        let mut write = |bytes: &[u8]| {
+            let Some(stream) = &stream else { return write_stored(bytes) };
+            rest.extend_from_slice(bytes);
+            let mut sealed = Vec::new();
+            let taken = rest.len() - stream.seal_full(offset, &rest, &mut sealed).len();
+            rest.drain(..taken);
+            offset += taken as u64;
+            write_stored(&sealed)
+        };
         task.begin("writing", sender.stored_bytes());
         let mut tables = PackTables::new(Name::default());
         for parcels in sender.parcels.chunks(parallel::threads()) {
@@ -165,6 +225,11 @@ pub(crate) fn write_bundle(
         let trailer =
             [index.bytes.len(), header.len()].map(|len| (len as u64).to_le_bytes()).concat();
         [&index.bytes[..], &header, &trailer].into_iter().try_for_each(&mut write)?;
+        if let Some(stream) = stream {
+            let mut sealed = Vec::new();
+            stream.seal_last(offset, &rest, &mut sealed);
+            write_stored(&sealed)?;
+        }
         Ok(commits.len() as u64)
     })
 }
@@ -177,10 +242,11 @@ pub(crate) fn read_bundle(
     context: &Context,
     branch: Option<&str>,
     file: File,
+    key: Option<&Key>,
 ) -> Result<(String, CommitId, u64)> {
     let repo = context.repo()?;
     check_repo_name(repo)?;
-    let (header, reader) = BundleFile::open(file)?;
+    let (header, reader) = BundleFile::open(file, key)?;
     let branch = branch.or(header.branch.as_deref()).unwrap_or(&context.branch);
     let base = match header.base {
         Some(Tip(id)) if Store::member(store.records(), repo, id)?.is_none() => {

@@ -83,6 +83,18 @@ impl Listing {
         self.entries.entry(id).and_modify(|known| *known = known.or(entry)).or_insert(entry);
     }
 
+    /// Adds what an older index has.
+    pub fn absorb(&mut self, index: &Index) {
+        self.packs.extend(index.packs());
+        for (id, thinning) in &index.thinned {
+            self.thinned.entry(*id).or_insert_with(|| thinning.clone());
+        }
+        for (id, notes) in &index.notes {
+            self.notes.entry(*id).or_insert_with(|| notes.clone());
+        }
+        index.entries().for_each(|(id, entry)| self.add(id, entry));
+    }
+
     /// Packs in which no entry lies are left out.
     pub fn encode(&self) -> Result<Index> {
         let mut first_frames: BTreeMap<_, _> =
@@ -223,7 +235,31 @@ impl Index {
         )
     }
 
-    fn find(&self, id: ShortId) -> Option<Entry> {
+    pub fn len(&self) -> usize {
+        self.raw_entries().len()
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (ShortId, Entry)> {
+        self.raw_entries().iter().map(|raw| self.entry(raw))
+    }
+
+    pub fn packs(&self) -> impl Iterator<Item = (Name, Vec<FrameAt>)> {
+        self.frames
+            .chunk_by(|a, b| a.pack == b.pack)
+            .map(|frames| (frames[0].pack, frames.to_vec()))
+    }
+
+    /// Whether at least half of a base's index is among the `live` entries.
+    pub fn is_worth_keeping(&self, live: &BTreeMap<ShortId, Entry>) -> bool {
+        2 * self.entries().filter(|(id, _)| live.contains_key(id)).count() >= self.len()
+    }
+
+    /// Takes the copies that it lists out of `entries`.
+    pub fn take_from(&self, entries: &mut BTreeMap<ShortId, Entry>) {
+        entries.retain(|id, entry| self.find(*id).is_none_or(|own| own.frame != entry.frame));
+    }
+
+    pub fn find(&self, id: ShortId) -> Option<Entry> {
         let id = u128::from_be_bytes(id);
         let bin = bin(id, self.bins.len() - 1);
         let entries = &self.raw_entries()[self.bins[bin] as usize..self.bins[bin + 1] as usize];
@@ -246,11 +282,38 @@ fn place(entry: &[u8; ENTRY_BYTES]) -> u32 {
 
 /// Several indexes as one.
 #[derive(Clone, Default)]
-pub(super) struct Catalog(pub Vec<Arc<Index>>);
+pub(super) struct Catalog {
+    /// That of a base, on a shared remote.
+    pub base: Option<Arc<Index>>,
+    /// These two are oldest first.
+    pub cold: Vec<Arc<Index>>,
+    pub hot: Vec<Arc<Index>>,
+    /// There are cold ones, and they have not been fetched.
+    pub is_partial: bool,
+}
 
 impl Catalog {
+    pub fn of(hot: Vec<Arc<Index>>) -> Self {
+        Self { hot, ..Self::default() }
+    }
+
+    /// Newest first.
+    pub fn indexes(&self) -> impl Iterator<Item = &Arc<Index>> {
+        self.base.iter().chain(&self.cold).chain(&self.hot).rev()
+    }
+
+    /// The number of entries, repeats included.
+    pub fn len(&self) -> usize {
+        self.indexes().map(|index| index.len()).sum()
+    }
+
+    /// What a new reader has to fetch.
+    pub fn hot_bytes(&self) -> u64 {
+        self.base.iter().chain(&self.hot).map(|index| index.bytes.len() as u64).sum()
+    }
+
     pub fn find(&self, id: ShortId) -> Option<Entry> {
-        let mut copies = self.0.iter().filter_map(|index| index.find(id));
+        let mut copies = self.indexes().filter_map(|index| index.find(id));
         let mut best = copies.next()?;
         while (best.is_delta || best.is_bare)
             && let Some(copy) = copies.next()
@@ -270,18 +333,20 @@ impl Catalog {
     }
 
     pub fn thinning(&self, id: CommitId) -> Option<&Thinning> {
-        self.0.iter().find_map(|index| index.thinned.get(&id))
+        self.indexes().find_map(|index| index.thinned.get(&id))
     }
 
     /// Each commit's annotations, as the newest index that has any for it says.
     pub fn notes(&self) -> BTreeMap<CommitId, &Notes> {
         let mut newest = BTreeMap::new();
-        newest.extend(self.0.iter().flat_map(|index| &index.notes).map(|(id, notes)| (*id, notes)));
+        for (id, notes) in self.indexes().flat_map(|index| &index.notes) {
+            newest.entry(*id).or_insert(notes);
+        }
         newest
     }
 
     pub fn commits(&self) -> impl Iterator<Item = (ShortId, Entry)> {
-        self.0.iter().flat_map(|index| {
+        self.hot.iter().flat_map(|index| {
             index.raw_entries().iter().filter(|raw| place(raw) & 2 != 0).map(|raw| index.entry(raw))
         })
     }
@@ -289,26 +354,18 @@ impl Catalog {
     /// `first` and the frames after it in its pack.
     pub fn frames_from(&self, first: FrameAt) -> impl Iterator<Item = FrameAt> {
         let rest = self
-            .0
-            .iter()
+            .indexes()
             .find_map(|index| Some(&index.frames[index.frames.binary_search(&first).ok()?..]));
         rest.unwrap_or_default().iter().copied().take_while(move |frame| frame.pack == first.pack)
     }
 
     pub fn packs(&self) -> PackFrames {
-        let packs = self.0.iter().flat_map(|index| index.frames.chunk_by(|a, b| a.pack == b.pack));
-        packs.map(|frames| (frames[0].pack, frames.to_vec())).collect()
+        self.indexes().flat_map(|index| index.packs()).collect()
     }
 
     pub fn listing(&self) -> Listing {
-        let mut listing = Listing { packs: self.packs(), ..Listing::default() };
-        for index in &self.0 {
-            listing.thinned.extend(index.thinned.clone());
-            listing.notes.extend(index.notes.clone());
-            for (id, entry) in index.raw_entries().iter().map(|raw| index.entry(raw)) {
-                listing.add(id, entry);
-            }
-        }
+        let mut listing = Listing::default();
+        self.indexes().for_each(|index| listing.absorb(index));
         listing
     }
 }
@@ -344,8 +401,8 @@ mod tests {
         for _ in 0..100 {
             let parts: Vec<_> = (0..3).map(|_| random_listing(&mut random)).collect();
             let apart =
-                Catalog(parts.iter().map(|part| Arc::new(part.encode().unwrap())).collect());
-            let merged = Catalog(vec![Arc::new(apart.listing().encode().unwrap())]);
+                Catalog::of(parts.iter().map(|part| Arc::new(part.encode().unwrap())).collect());
+            let merged = Catalog::of(vec![Arc::new(apart.listing().encode().unwrap())]);
             assert_eq!(merged.notes(), apart.notes());
             assert!(parts[2].notes.iter().all(|(id, notes)| merged.notes()[id] == notes));
             for id in (0..18).map(|step| [step * 15; 16]) {
@@ -374,7 +431,7 @@ mod tests {
             let at = random.usize(..bytes.len());
             bytes[at] = random.u8(..);
             match Index::decode(bytes.into()) {
-                Ok(index) => drop(Catalog(vec![Arc::new(index)]).listing().encode().unwrap()),
+                Ok(index) => drop(Catalog::of(vec![Arc::new(index)]).listing().encode().unwrap()),
                 Err(_) => refused += 1,
             }
         }

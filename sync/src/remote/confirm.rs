@@ -1,6 +1,6 @@
 //! Finding out whether a remote still has what its indexes list.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
@@ -10,7 +10,7 @@ use sbx_store::storage::frame::{self, ShortId, Slot};
 use sbx_store::{Result, Task};
 
 use super::catalog::{Catalog, FrameAt};
-use super::peer::{Peer, View};
+use super::peer::{Peer, Reach, View};
 use super::reader::{Fetched, Reader};
 
 /// Bounds the deltas that wait for their bases.
@@ -20,9 +20,11 @@ impl Peer {
     /// The frames in use that lie in no pack of the remote, or past a pack's end. They go on record.
     pub(super) fn absent_frames(&self, task: &Task, catalog: &Catalog) -> Result<HashSet<FrameAt>> {
         let packs = catalog.packs();
-        let listed = if packs.is_empty() { Vec::new() } else { self.bucket.list(task, "packs")? };
-        let sizes: HashMap<_, _> = listed.into_iter().map(|it| (it.file, it.bytes)).collect();
-        let size = |at: &FrameAt| sizes.get(&at.pack.pack_file());
+        let mut sizes = HashMap::new();
+        for base in BTreeSet::from_iter(packs.keys().map(|pack| self.bucket.base_of(*pack))) {
+            sizes.extend(self.bucket.packs(task, base)?);
+        }
+        let size = |at: &FrameAt| sizes.get(&at.pack);
         let is_absent = |at: &FrameAt| size(at).is_none_or(|size| at.end() > *size);
         if !packs.values().filter_map(|frames| frames.last()).any(is_absent) {
             return Ok(HashSet::default());
@@ -42,7 +44,7 @@ impl Peer {
         known: &Catalog,
         mut ids: Vec<ShortId>,
     ) -> Result<(View, Vec<ShortId>)> {
-        let mut view = self.view(task, known)?;
+        let mut view = self.view(task, known, Reach::AtHand)?;
         loop {
             // A remote with no manifest, such as a directory that is not mounted, has lost it all.
             let catalog = if view.manifest.number == 0 { known } else { &view.catalog };
@@ -55,10 +57,10 @@ impl Peer {
             if ids.is_empty() {
                 return Ok((view, ids));
             }
-            // A gc may have moved them meanwhile.
-            let (epoch, now) = (view.manifest.epoch, self.view(task, &view.catalog)?);
-            view = now;
-            if view.manifest.epoch == epoch {
+            // They may be in a cold index, or a gc may have moved them meanwhile.
+            let (epoch, was_partial) = (view.manifest.epoch, view.catalog.is_partial);
+            view = self.view(task, &view.catalog, Reach::Everything)?;
+            if view.manifest.epoch == epoch && !was_partial {
                 return Ok((view, ids));
             }
         }

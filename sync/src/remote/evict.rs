@@ -20,7 +20,7 @@ use super::catalog::Catalog;
 use super::graph::{ancestry, roots_of};
 use super::lease::{after_contact, commits_in, lease};
 use super::names::Name;
-use super::peer::{FOLDER, Peer};
+use super::peer::{FOLDER, Peer, Reach};
 use super::reader::Reading;
 use super::registry::{TRACKED, connect, lock_remote, remotes, tracked_key};
 use super::{CACHE_SIZE, Credentials, Remote};
@@ -169,13 +169,13 @@ fn leased_commits(
         return Ok(None);
     }
     let _guard = lock_remote(store, task, &remote.address)?;
-    let peer = connect(store, &remote.address, credentials)?;
-    let found = peer.with_view(task, |view| {
+    let peer = connect(store, task, &remote.address, credentials)?;
+    let found = peer.with_view(task, Reach::Everything, |view| {
         let mut leased = commits_in(store, &view.catalog, None)?;
         if leased.is_empty() {
             return Ok(None);
         }
-        let now = lease(store, task, repo, &peer, view, &[])??;
+        let now = lease(store, task, repo, &peer, view, &[], Reach::Everything)??;
         // A gc that read the leases before ours keeps only what the refs held after it was written.
         let reader = peer.reader(&now.catalog);
         let reading = Reading { reader: &reader, task, local: Some(store.objects()) };

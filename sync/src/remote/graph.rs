@@ -3,6 +3,7 @@
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
 use sbx_store::content::walk::{self, Link};
+use sbx_store::history::Thinning;
 use sbx_store::objects::{Commit, CommitId, Kind};
 use sbx_store::storage::Objects;
 use sbx_store::{Result, Store, Task};
@@ -19,7 +20,29 @@ pub(super) fn roots_of(
     Ok(roots)
 }
 
-fn read_commit(objects: &dyn Objects, id: CommitId) -> Result<Commit> {
+/// What is left of a commit in that `form`.
+pub(super) fn contents_as(
+    id: CommitId,
+    commit: &Commit,
+    form: Option<&Thinning>,
+) -> Result<Option<Commit>> {
+    match form {
+        None => Ok(Some(commit.clone())),
+        Some(Thinning { remains: None, .. }) => Ok(None),
+        Some(thinning) => thinning.apply(id, commit.clone()).map(Some),
+    }
+}
+
+/// The top of that.
+pub(super) fn roots_as(
+    id: CommitId,
+    commit: &Commit,
+    form: Option<&Thinning>,
+) -> Result<Vec<Link>> {
+    Ok(contents_as(id, commit, form)?.iter().flat_map(|commit| Link::roots(&commit.tree)).collect())
+}
+
+pub(super) fn read_commit(objects: &dyn Objects, id: CommitId) -> Result<Commit> {
     Commit::decode(id, &objects.get(id.0, Kind::Commit)?)
 }
 

@@ -1,25 +1,32 @@
 //! Reading objects that were left on a remote, by a lazy pull or by eviction.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
-use sbx_store::history::{COMMITS, split_member_key};
+use sbx_store::history::{COMMITS, SETTINGS, parse_switch, split_member_key};
 use sbx_store::objects::{CommitId, Kind, ObjectId};
 use sbx_store::storage::frame::{self, ShortId};
-use sbx_store::storage::{Fetch, Lookup, ObjectStore, Standing, Table, Unconfirmed};
+use sbx_store::storage::{Fetch, Lookup, ObjectStore, Standing, Table, Unconfirmed, key};
 use sbx_store::{Error, ErrorKind, Result, Store, Task};
 use serde::{Deserialize, Serialize};
 
+use super::address::Target;
+use super::backend::{Backend, PATIENCE, pause};
 use super::catalog::{Catalog, Entry, FrameAt};
+use super::keychain::{Keychain, Keyring};
 use super::names::Name;
-use super::peer::{FOLDER, Folder, Peer};
+use super::peer::{FOLDER, Folder, Peer, Reach};
 use super::reader::{PackSource, Reader};
-use super::{Address, Credentials, RemoteError};
+use super::{Address, Credentials, INSTANCE_ROLE, RemoteError};
+
+/// How long a read tries one remote before it turns to the next.
+const TURN: Duration = Duration::from_secs(2);
 
 /// The remotes that data was left on, by address. They outlive the repos that named them, since
 /// a fork in another repo may need the same data.
@@ -36,9 +43,7 @@ pub(super) struct Source {
 /// What the process knows of the remotes that it can fetch from.
 #[derive(Default)]
 pub(super) struct Lender {
-    ambient: RwLock<Credentials>,
-    /// The keys that last worked, by address.
-    remembered: Mutex<HashMap<String, Credentials>>,
+    pub keyring: Keyring,
     /// `None` until it is needed.
     sources: RwLock<Option<Arc<Vec<Arc<OpenSource>>>>>,
 }
@@ -49,19 +54,44 @@ struct OpenSource {
     reader: Mutex<Option<Arc<Reader>>>,
     /// Its last read failed, so others are asked first.
     has_failed: AtomicBool,
+    loading: Mutex<()>,
+}
+
+impl OpenSource {
+    fn fail(&self, error: &Error) {
+        self.has_failed.store(true, Relaxed);
+        // A call for another repo of the same remote may have brought new keys.
+        if matches!(error.fault(), Some(RemoteError::Denied { .. } | RemoteError::NoCredentials(_)))
+        {
+            *self.reader.lock() = None;
+        }
+    }
+}
+
+/// A remote that gave no answer may yet have the data, which says more than a loss.
+fn urgency(error: &Error) -> (bool, bool) {
+    (error.is_passing(), error.kind() != ErrorKind::Damaged)
 }
 
 impl Lender {
-    pub fn credentials(&self, address: &Address) -> Credentials {
-        self.remembered
-            .lock()
-            .get(&address.key())
-            .cloned()
-            .unwrap_or_else(|| self.ambient.read().clone())
-    }
-
-    pub fn remember(&self, address: &Address, credentials: &Credentials) {
-        self.remembered.lock().insert(address.key(), credentials.clone());
+    /// With the `given` keys, or else those that the process has.
+    pub fn backend(
+        &self,
+        objects: &ObjectStore,
+        address: &Address,
+        given: &Credentials,
+        patience: Duration,
+    ) -> Result<Backend> {
+        let keychain = match address.target() {
+            Target::Directory(_) => Keychain::default(),
+            Target::S3 { .. } => {
+                let key = key(&[b"", INSTANCE_ROLE.key.as_bytes()]);
+                let setting = Lookup::get(&*objects.packs.index, &SETTINGS, &key)?;
+                let has_role = setting.map_or(Ok(false), |value| parse_switch(&value))?;
+                self.keyring.keychain(address, given, has_role)?
+            }
+        };
+        Ok(Backend::new(address, keychain, patience))
     }
 
     /// Call it when [`SOURCES`] has changed.
@@ -88,8 +118,8 @@ impl Lender {
         }
         let mut sources = self.sources.write();
         let open = |(_, source)| {
-            let (catalog, reader, has_failed) = Default::default();
-            Arc::new(OpenSource { source, catalog, reader, has_failed })
+            let (catalog, reader, has_failed, loading) = Default::default();
+            Arc::new(OpenSource { source, catalog, reader, has_failed, loading })
         };
         let found =
             Lookup::list(&*objects.packs.index, &SOURCES, b"")?.into_iter().map(open).collect();
@@ -125,7 +155,7 @@ impl Lender {
 
     fn find(&self, objects: &ObjectStore, open: &OpenSource, id: ShortId) -> Result<Option<Entry>> {
         let loaded = open.catalog.lock().as_ref().map(|catalog| catalog.find(id));
-        loaded.map_or_else(|| Ok(self.load(objects, open)?.find(id)), Ok)
+        loaded.map_or_else(|| Ok(self.load(objects, open, Reach::AtHand)?.find(id)), Ok)
     }
 
     /// Runs `read` on each source that lists some of `ids`, with those, until every one has been
@@ -138,29 +168,49 @@ impl Lender {
         mut ids: Vec<ShortId>,
         mut read: impl FnMut(&Reader, &[ShortId]) -> Result<()>,
     ) -> Result<()> {
-        let (mut sources, mut failure) = (self.in_turn(objects, held)?, None::<Error>);
-        while !ids.is_empty()
-            && let Some(open) = sources.next()
-        {
-            let mut attempt = || {
-                let (listed, others) = self.split(objects, &open, &ids)?;
-                if !listed.is_empty() {
-                    self.read(objects, task, &open, |reader| read(reader, &listed))?;
-                    open.has_failed.store(false, Relaxed);
+        let start = Instant::now();
+        loop {
+            let mut failure = None::<Error>;
+            for reach in [Reach::AtHand, Reach::Everything] {
+                let mut sources = self.in_turn(objects, held)?;
+                while !ids.is_empty()
+                    && let Some(open) = sources.next()
+                {
+                    let is_partial = open.catalog.lock().as_ref().is_some_and(|it| it.is_partial);
+                    if reach == Reach::Everything
+                        && (!is_partial || open.has_failed.load(Relaxed) && failure.is_some())
+                    {
+                        continue;
+                    }
+                    let mut attempt = || {
+                        let (listed, others) = self.split(objects, &open, reach, &ids)?;
+                        if !listed.is_empty() {
+                            self.read(objects, task, &open, |reader| read(reader, &listed))?;
+                            open.has_failed.store(false, Relaxed);
+                        }
+                        Ok(others)
+                    };
+                    match attempt() {
+                        Ok(others) => ids = others,
+                        Err(error) => {
+                            task.check()?;
+                            open.fail(&error);
+                            failure =
+                                failure.filter(|it| urgency(it) >= urgency(&error)).or(Some(error));
+                        }
+                    }
                 }
-                Ok(others)
-            };
-            match attempt() {
-                Ok(others) => ids = others,
-                Err(error) => {
-                    task.check()?;
-                    open.has_failed.store(true, Relaxed);
-                    // A remote that gave no answer may yet have it, which says more than a loss.
-                    failure = failure.filter(|it| it.kind() != ErrorKind::Damaged).or(Some(error));
+                if ids.is_empty() {
+                    return Ok(());
                 }
             }
+            let is_outage =
+                |error: &Error| matches!(error.fault(), Some(RemoteError::Unavailable { .. }));
+            if !failure.as_ref().is_some_and(is_outage) || start.elapsed() > PATIENCE {
+                return failure.map_or(Ok(()), Err);
+            }
+            pause(task, TURN / 2)?;
         }
-        failure.filter(|_| !ids.is_empty()).map_or(Ok(()), Err)
     }
 
     /// Those of `ids` that the source lists, and the others.
@@ -168,27 +218,47 @@ impl Lender {
         &self,
         objects: &ObjectStore,
         open: &OpenSource,
+        reach: Reach,
         ids: &[ShortId],
     ) -> Result<(Vec<ShortId>, Vec<ShortId>)> {
-        let catalog = self.load(objects, open)?;
+        let catalog = self.load(objects, open, reach)?;
         Ok(ids.iter().partition(|id| catalog.find(**id).is_some()))
     }
 
-    /// Uses the network only if the store's copy of the remote's indexes is lost.
-    fn load(&self, objects: &ObjectStore, open: &OpenSource) -> Result<Catalog> {
-        if let Some(catalog) = open.catalog.lock().clone() {
+    /// Uses the network only if the store lacks some of the indexes that are wanted.
+    fn load(&self, objects: &ObjectStore, open: &OpenSource, reach: Reach) -> Result<Catalog> {
+        let is_enough = |catalog: &Catalog| reach == Reach::AtHand || !catalog.is_partial;
+        if let Some(catalog) = open.catalog.lock().clone().filter(is_enough) {
             return Ok(catalog);
         }
-        let view = match Folder::of(&objects.packs.layout, &open.source.address).view() {
-            Some(view) => view,
-            None => self.peer(objects, open)?.view(&Task::new(""), &Catalog::default())?,
+        // Many readers may miss at once.
+        let _loading = open.loading.lock();
+        let known = open.catalog.lock().clone();
+        let folder = Folder::of(&objects.packs.layout, &open.source.address);
+        let at_hand = known.clone().filter(is_enough).or_else(|| Some(folder.view()?.catalog));
+        let catalog = match at_hand.filter(is_enough) {
+            Some(catalog) => catalog,
+            None => {
+                let (task, peer) = (Task::new(""), self.peer(objects, open, TURN)?);
+                let view =
+                    peer.view(&task, known.as_ref().unwrap_or(&Catalog::default()), reach)?;
+                if view.manifest.number == 0 && known.is_some() {
+                    return Err(peer.bucket.gone("manifest"));
+                }
+                view.catalog
+            }
         };
-        Ok(open.catalog.lock().get_or_insert(view.catalog).clone())
+        let mut current = open.catalog.lock();
+        if current.take_if(|current| !is_enough(current)).is_some() {
+            *open.reader.lock() = None;
+        }
+        Ok(current.get_or_insert(catalog).clone())
     }
 
-    fn peer(&self, objects: &ObjectStore, open: &OpenSource) -> Result<Peer> {
-        let address = &open.source.address;
-        Peer::open(&objects.packs.layout, address, self.credentials(address))
+    fn peer(&self, objects: &ObjectStore, open: &OpenSource, patience: Duration) -> Result<Peer> {
+        let backend =
+            self.backend(objects, &open.source.address, &Credentials::default(), patience)?;
+        Peer::open(&objects.packs.layout, &Task::new(""), backend, false)
     }
 
     /// Runs `read`, and again with a newer state if gc has moved the data.
@@ -203,7 +273,8 @@ impl Lender {
         let reader = match known {
             Some(reader) => reader,
             None => {
-                let reader = Arc::new(self.peer(objects, open)?.reader(&self.load(objects, open)?));
+                let peer = self.peer(objects, open, TURN)?;
+                let reader = Arc::new(peer.reader(&self.load(objects, open, Reach::AtHand)?));
                 Arc::clone(open.reader.lock().get_or_insert(reader))
             }
         };
@@ -211,18 +282,24 @@ impl Lender {
             Err(error) if error.kind() == ErrorKind::Damaged => error,
             result => return result,
         };
-        let (peer, mut catalog) = (self.peer(objects, open)?, reader.catalog.clone());
-        let result = match RemoteError::is_stale(&error) {
-            true => peer.with_view(task, |view| {
-                if view.manifest.number == 0 {
-                    return Err(peer.bucket.gone("manifest"));
-                }
-                catalog = view.catalog.clone();
-                self.refresh(&peer.address, &catalog);
-                read(&peer.reader(&catalog))
-            }),
-            false => Err(error),
-        };
+        let (peer, mut catalog) = (self.peer(objects, open, TURN)?, reader.catalog.clone());
+        let mut result = Err(error);
+        for reach in [Reach::AtHand, Reach::Everything] {
+            let may_help = |error: &Error| match reach {
+                Reach::AtHand => RemoteError::is_stale(error),
+                Reach::Everything => catalog.is_partial && error.kind() == ErrorKind::Damaged,
+            };
+            if result.as_ref().is_err_and(may_help) {
+                result = peer.with_view(task, reach, |view| {
+                    if view.manifest.number == 0 {
+                        return Err(peer.bucket.gone("manifest"));
+                    }
+                    catalog = view.catalog.clone();
+                    self.refresh(&peer.address, &catalog);
+                    read(&peer.reader(&catalog))
+                });
+            }
+        }
         if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Damaged) {
             // What else has gone is put on record now, before a commit relies on it.
             let _ = peer.absent_frames(task, &catalog);
@@ -276,10 +353,16 @@ impl Fetch for Fallback {
             let mut asked = ids.clone();
             let mut attempt = || {
                 let mut left;
-                (asked, left) = lender.split(objects, &open, &ids)?;
+                (asked, left) = lender.split(objects, &open, Reach::AtHand, &ids)?;
+                if !left.is_empty() {
+                    asked.clone_from(&ids);
+                    (asked, left) = lender.split(objects, &open, Reach::Everything, &ids)?;
+                }
                 if !asked.is_empty() {
-                    let (peer, known) =
-                        (lender.peer(objects, &open)?, lender.load(objects, &open)?);
+                    let (peer, known) = (
+                        lender.peer(objects, &open, PATIENCE)?,
+                        lender.load(objects, &open, Reach::AtHand)?,
+                    );
                     let (view, failed) = peer.confirm(task, &known, asked.clone())?;
                     if view.manifest.number > 0 {
                         lender.refresh(&peer.address, &view.catalog);
@@ -305,7 +388,8 @@ impl Fetch for Fallback {
 
     fn cached(&self, objects: &ObjectStore, id: ObjectId, kind: Kind) -> Option<Bytes> {
         self.lender.sources(objects).ok()?.iter().find_map(|open| {
-            let catalog = self.lender.load(objects, open).ok().filter(|it| it.has(id))?;
+            let catalog =
+                self.lender.load(objects, open, Reach::AtHand).ok().filter(|it| it.has(id))?;
             let folder = Folder::of(&objects.packs.layout, &open.source.address);
             let reader = Reader::new("", Arc::new(Offline), catalog, Some(folder));
             reader.get(&Task::new(""), id, kind, Some(objects)).ok()
@@ -324,7 +408,7 @@ impl PackSource for Offline {
 
 /// The keys for reads that no caller brings any for.
 pub fn set_ambient_credentials(store: &Store, credentials: Credentials) {
-    *store.extension::<Lender>().ambient.write() = credentials;
+    *store.extension::<Lender>().keyring.ambient.write() = credentials;
 }
 
 /// Whether any data was left on a remote.
@@ -334,6 +418,15 @@ pub fn has_borrowed(store: &Store) -> Result<bool> {
 
 pub(super) fn is_borrowing(store: &Store, address: &Address) -> Result<bool> {
     Ok(store.records().get(&SOURCES, address.key().as_bytes())?.is_some())
+}
+
+/// Whether data was left on the remote, by any of its repos.
+pub(super) fn is_pool_borrowed(store: &Store, address: &Address) -> Result<bool> {
+    let sources = store.extension::<Lender>().sources(store.objects())?;
+    Ok(sources.iter().any(|open| {
+        (&open.source.address.url, &open.source.address.endpoint)
+            == (&address.url, &address.endpoint)
+    }))
 }
 
 pub(super) fn prefetch_objects(store: &Store, task: &Task, mut ids: Vec<ShortId>) -> Result<()> {

@@ -1,16 +1,18 @@
 //! The numbered manifests, of which the highest is the remote's state. Each is written once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use sbx_store::history::check_ref_name;
-use sbx_store::objects::CommitId;
+use sbx_store::objects::{CommitId, Timestamp};
 use sbx_store::parallel::fan_out;
 use sbx_store::{Error, Result, Task};
 use serde::{Deserialize, Serialize};
 
 use super::RemoteError;
 use super::bucket::Bucket;
+use super::jumps::Jump;
+use super::marker;
 use super::names::{Name, Tip, seal, unseal};
 
 const MAX_BYTES: u64 = 256 << 20;
@@ -19,8 +21,6 @@ const MAX_INDEXES: usize = 256;
 const KEPT: u64 = 16;
 const RACERS: usize = 4;
 pub(super) const ATTEMPTS: usize = 50;
-/// Exists to be refused: see [`check_conditions`].
-const MARKER: &str = "sbx-remote";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -36,6 +36,41 @@ pub(super) struct Manifest {
     pub indexes: Vec<Name>,
     /// Files that gc will delete, and since when, in seconds from the Unix epoch.
     pub retired: BTreeMap<String, i64>,
+    /// How many of the indexes, from the first on, are cold.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cold: usize,
+    /// The size of the others when they were last looked into.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hot_bytes: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub jumps: Vec<Jump>,
+    /// Files of older jumps, and when the last in each expires.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub jump_files: BTreeMap<Name, i64>,
+    /// These three are for a shared remote.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repo: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub base: Option<Reference>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pins: BTreeSet<Name>,
+}
+
+/// A base's index, which counts as one of the repo's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Reference {
+    pub base: Name,
+    pub index: Name,
+}
+
+impl Reference {
+    pub fn file(self) -> String {
+        self.base.base_file(&self.index.index_file())
+    }
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn file(number: u64) -> String {
@@ -74,6 +109,9 @@ impl Manifest {
         if manifest.indexes.len() > MAX_INDEXES {
             return Err(Error::limit("the number of a remote's indexes", MAX_INDEXES));
         }
+        if manifest.cold > manifest.indexes.len() {
+            return Err(RemoteError::damaged(origin, "its manifest is malformed"));
+        }
         Ok(manifest)
     }
 
@@ -89,9 +127,13 @@ impl Manifest {
         self.branches.values().chain(self.tags.values()).map(|tip| tip.0)
     }
 
-    /// The manifest to follow this one, as yet the same.
+    /// The manifest to follow this one, as yet the same but for the jumps that have expired.
     pub fn successor(&self) -> Result<Self> {
-        Ok(Self { number: self.number + 1, nonce: Name::random()?, ..self.clone() })
+        let mut next = Self { number: self.number + 1, nonce: Name::random()?, ..self.clone() };
+        let now = Timestamp::now().seconds;
+        next.jumps.retain(|jump| jump.until > now);
+        next.jump_files.retain(|_, until| *until > now);
+        Ok(next)
     }
 
     /// False when another may have taken its place; the caller then looks at the newest again.
@@ -126,17 +168,20 @@ impl Manifest {
 /// Refuses a server that lets two create-only writes of one name succeed. Some do only when the
 /// writes race, so one that has not `passed` before is raced.
 pub(super) fn check_conditions(bucket: &Bucket, task: &Task, passed: bool) -> Result<()> {
-    let create = |file: &str| bucket.create(task, file, Bytes::from_static(b"sbx remote\n"));
+    let bytes = bucket.marker.encode()?;
+    let create_marker = || bucket.backend.create(task, marker::FILE, bytes.clone());
     let refusal = || Err(RemoteError::IgnoresConditions(bucket.url.clone()).into());
-    if create(MARKER)? {
-        if create(MARKER)? {
+    if create_marker()? {
+        if create_marker()? {
             return refusal();
         }
     } else if passed {
         return Ok(());
     }
     let file = format!("probes/{}", Name::random()?);
-    let winners = fan_out(&[(); RACERS], RACERS, |()| create(&file));
+    let winners = fan_out(&[(); RACERS], RACERS, |()| {
+        bucket.create(task, &file, Bytes::from_static(b"probe\n"))
+    });
     let _ = bucket.delete(task, &[file]);
     if winners?.into_iter().filter(|won| *won).count() > 1 { refusal() } else { Ok(()) }
 }

@@ -10,7 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::RemoteError;
 
-pub(super) const VERSION: u32 = 1;
+const VERSION: u32 = 1;
+/// The names in a base start with this byte, and have this many in common.
+const BASE_MARK: u8 = 0xba;
+const BASE_BYTES: usize = 8;
 
 /// Never used twice, so a file that gc has condemned cannot come back to life.
 #[derive(
@@ -20,11 +23,29 @@ pub(super) const VERSION: u32 = 1;
 pub(super) struct Name(pub [u8; 16]);
 
 impl Name {
+    /// Never that of anything in a base.
     pub fn random() -> Result<Self> {
-        let mut name = [0; 16];
-        rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())
-            .context("read", "random bytes")?;
+        let name = Self(random_bytes()?);
+        if name.base().is_some() { Self::random() } else { Ok(name) }
+    }
+
+    pub fn new_base() -> Result<Self> {
+        let mut name = random_bytes::<16>()?;
+        name[0] = BASE_MARK;
+        name[BASE_BYTES..].fill(0);
         Ok(Self(name))
+    }
+
+    /// A new name for a pack or a pin of this base.
+    pub fn member(mut self) -> Result<Self> {
+        self.0[BASE_BYTES..].copy_from_slice(&random_bytes::<{ 16 - BASE_BYTES }>()?);
+        Ok(self)
+    }
+
+    /// On a shared remote, the base that this pack or pin belongs to.
+    pub fn base(mut self) -> Option<Self> {
+        self.0[BASE_BYTES..].fill(0);
+        (self.0[0] == BASE_MARK).then_some(self)
     }
 
     pub fn of_contents(bytes: &[u8]) -> Self {
@@ -47,6 +68,29 @@ impl Name {
     pub fn lease_file(self) -> String {
         format!("leases/{self}")
     }
+
+    pub fn jumps_file(self) -> String {
+        format!("jumps/{self}")
+    }
+
+    pub fn pin_file(self) -> String {
+        format!("pins/{self}")
+    }
+
+    pub fn hook_file(self) -> String {
+        format!("hooks/{self}")
+    }
+
+    pub fn base_file(self, file: &str) -> String {
+        format!("bases/{self}/{file}")
+    }
+}
+
+pub(super) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
+        .context("read", "random bytes")?;
+    Ok(bytes)
 }
 
 impl fmt::Display for Name {
@@ -70,7 +114,7 @@ impl TryFrom<String> for Name {
 }
 
 /// A commit id, written in hex.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub(super) struct Tip(pub CommitId);
 

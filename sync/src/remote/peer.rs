@@ -5,7 +5,9 @@
 //!             frames/              fetched frames, each at its offset in a sparse copy of its pack
 //!             sent/                the tables of packs uploaded for a push that has not finished
 //!             probed, lease        a mark that the server was raced, and the lease last written
+//!             marker               a copy of `sbx-remote`
 //! ```
+//! The frames and indexes of a shared remote's bases lie in one more such folder, for all its repos.
 //! All of it can be fetched or done again, so none of it is synced.
 
 use std::fs;
@@ -20,12 +22,14 @@ use sbx_store::storage::Doubts;
 use sbx_store::storage::layout::Layout;
 use sbx_store::{IoContext, Result, Task};
 
-use super::bucket::{Bucket, REQUESTS};
+use super::backend::{Backend, REQUESTS};
+use super::bucket::Bucket;
 use super::catalog::{Catalog, Index, MAX_INDEX_BYTES};
-use super::manifest::{ATTEMPTS, Manifest};
+use super::manifest::{ATTEMPTS, Manifest, Reference};
+use super::marker::Marker;
 use super::names::Name;
 use super::reader::{PackSource, Reader};
-use super::{Address, Credentials, RemoteError};
+use super::{Address, RemoteError, Traffic};
 
 pub(super) const FOLDER: &str = "remotes";
 
@@ -36,15 +40,54 @@ pub(super) struct View {
     pub catalog: Catalog,
 }
 
+/// How much of a remote's catalog is wanted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// The cold indexes only if the store has them all.
+    AtHand,
+    Everything,
+}
+
 #[derive(Clone)]
 pub(super) struct Folder {
     layout: Arc<Layout>,
     root: PathBuf,
+    /// For a shared remote.
+    pool: Option<PathBuf>,
 }
 
 impl Folder {
     pub fn of(layout: &Arc<Layout>, address: &Address) -> Self {
-        Self { layout: Arc::clone(layout), root: layout.root.join(FOLDER).join(address.key()) }
+        let all = layout.root.join(FOLDER);
+        let pool = address.repo.as_ref().map(|_| all.join(address.pool_key()));
+        Self { layout: Arc::clone(layout), root: all.join(address.key()), pool }
+    }
+
+    pub fn pool(&self) -> Option<Self> {
+        Some(Self { layout: Arc::clone(&self.layout), root: self.pool.clone()?, pool: None })
+    }
+
+    /// The sparse copy of a pack that holds its fetched frames.
+    pub fn mirror(&self, pack: Name) -> PathBuf {
+        let root = pack.base().and(self.pool.as_ref()).unwrap_or(&self.root);
+        root.join("frames").join(pack.to_string())
+    }
+
+    pub fn forget_frames(&self, of_bases: bool) {
+        self.remove("frames");
+        self.pool().iter().filter(|_| of_bases).for_each(|pool| pool.remove("frames"));
+    }
+
+    pub fn marker(&self) -> Option<Marker> {
+        Marker::decode("", &self.read("marker")?).ok()
+    }
+
+    pub fn keep_marker(&self, marker: &Marker) -> Result<()> {
+        self.write("marker", &marker.encode()?)
+    }
+
+    pub fn manifest(&self) -> Option<Manifest> {
+        Manifest::decode("", &self.read("manifest")?).ok()
     }
 
     pub fn doubts(&self) -> &Doubts {
@@ -84,20 +127,36 @@ impl Folder {
         (index.name == name).then(|| Arc::new(index))
     }
 
+    fn has_indexes(&self, names: &[Name]) -> bool {
+        names.iter().all(|name| self.join(&name.index_file()).exists())
+    }
+
     /// What was last seen, without the network.
     pub fn view(&self) -> Option<View> {
-        let manifest = Manifest::decode("", &self.read("manifest")?).ok()?;
-        let indexes =
-            manifest.indexes.iter().map(|name| self.index(*name)).collect::<Option<_>>()?;
-        Some(View { manifest, catalog: Catalog(indexes) })
+        let manifest = self.manifest()?;
+        let load = |names: &[Name]| names.iter().map(|name| self.index(*name)).collect();
+        let (cold, hot) = manifest.indexes.split_at(manifest.cold);
+        let base = match manifest.base {
+            Some(reference) => Some(self.pool()?.index(reference.index)?),
+            None => None,
+        };
+        let cold: Option<Vec<_>> = self.has_indexes(cold).then(|| load(cold)).flatten();
+        let (is_partial, cold) = (cold.is_none(), cold.unwrap_or_default());
+        Some(View { catalog: Catalog { base, cold, hot: load(hot)?, is_partial }, manifest })
+    }
+
+    fn keep_index(&self, index: &Index) -> Result<()> {
+        match self.has_indexes(&[index.name]) {
+            true => Ok(()),
+            false => self.write(&index.name.index_file(), &index.bytes),
+        }
     }
 
     /// Makes `view` what was last seen.
     pub fn keep(&self, view: &View) -> Result<()> {
-        let had = self.names("indexes");
-        for index in view.catalog.0.iter().filter(|index| !had.contains(&index.name)) {
-            self.write(&index.name.index_file(), &index.bytes)?;
-        }
+        let (had, Catalog { base, cold, hot, .. }) = (self.names("indexes"), &view.catalog);
+        cold.iter().chain(hot).try_for_each(|index| self.keep_index(index))?;
+        base.as_ref().zip(self.pool()).map_or(Ok(()), |(index, pool)| pool.keep_index(index))?;
         self.write("manifest", &view.manifest.encode()?)?;
         let old = had.into_iter().filter(|name| !view.manifest.indexes.contains(name));
         old.for_each(|name| self.remove(&name.index_file()));
@@ -112,29 +171,51 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub fn open(layout: &Arc<Layout>, address: &Address, credentials: Credentials) -> Result<Self> {
-        let bucket = Arc::new(Bucket::open(address, credentials)?);
-        Ok(Self { address: address.clone(), bucket, folder: Folder::of(layout, address) })
+    /// One that `creates` makes the remote if it is new.
+    pub fn open(
+        layout: &Arc<Layout>,
+        task: &Task,
+        backend: Backend,
+        creates: bool,
+    ) -> Result<Self> {
+        let (address, folder) = (backend.address.clone(), Folder::of(layout, &backend.address));
+        let bucket = Arc::new(Bucket::open(backend, task, &folder, creates)?);
+        Ok(Self { address, bucket, folder })
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.bucket.backend.traffic()
+    }
+
+    /// Whoever holds an encrypted remote cannot forge a manifest, but could bring back an old one.
+    pub fn newest(&self, task: &Task) -> Result<Manifest> {
+        let seen = self.bucket.key.as_ref().and_then(|_| self.folder.manifest());
+        let (seen, manifest) =
+            (seen.map_or(0, |seen| seen.number), Manifest::newest(&self.bucket, task)?);
+        if (1..seen).contains(&manifest.number) {
+            let (url, now) = (self.address.url.clone(), manifest.number);
+            return Err(RemoteError::WentBack { url, seen, now }.into());
+        }
+        Ok(manifest)
     }
 
     /// The remote's state now. `known` spares reading the indexes that it shares.
-    pub fn view(&self, task: &Task, known: &Catalog) -> Result<View> {
-        let mut manifest = Manifest::newest(&self.bucket, task)?;
+    pub fn view(&self, task: &Task, known: &Catalog, reach: Reach) -> Result<View> {
+        let mut manifest = self.newest(task)?;
         for _ in 0..ATTEMPTS {
-            let error =
-                match fan_out(&manifest.indexes, REQUESTS, |name| self.index(task, *name, known)) {
-                    Ok(indexes) => {
-                        let view = View { manifest, catalog: Catalog(indexes) };
-                        // A directory that is not mounted looks empty, which is not worth remembering.
-                        if view.manifest.number > 0 {
-                            self.folder.keep(&view)?;
-                        }
-                        return Ok(view);
+            let error = match self.catalog(task, &manifest, known, reach) {
+                Ok(catalog) => {
+                    let view = View { manifest, catalog };
+                    // A directory that is not mounted looks empty, which is not worth remembering.
+                    if view.manifest.number > 0 {
+                        self.folder.keep(&view)?;
                     }
-                    Err(error) if RemoteError::is_stale(&error) => error,
-                    Err(error) => return Err(error),
-                };
-            let tried = std::mem::replace(&mut manifest, Manifest::newest(&self.bucket, task)?);
+                    return Ok(view);
+                }
+                Err(error) if RemoteError::is_stale(&error) => error,
+                Err(error) => return Err(error),
+            };
+            let tried = std::mem::replace(&mut manifest, self.newest(task)?);
             if tried.number == manifest.number {
                 return Err(error);
             }
@@ -142,16 +223,37 @@ impl Peer {
         Err(self.contended())
     }
 
+    fn catalog(
+        &self,
+        task: &Task,
+        manifest: &Manifest,
+        known: &Catalog,
+        reach: Reach,
+    ) -> Result<Catalog> {
+        let is_partial =
+            reach == Reach::AtHand && !self.folder.has_indexes(&manifest.indexes[..manifest.cold]);
+        let skipped = if is_partial { manifest.cold } else { 0 };
+        let mut cold =
+            fan_out(&manifest.indexes[skipped..], REQUESTS, |name| self.index(task, *name, known))?;
+        let base = manifest.base.map(|base| self.base_index(task, base, known)).transpose()?;
+        Ok(Catalog { base, hot: cold.split_off(manifest.cold - skipped), cold, is_partial })
+    }
+
     /// Runs `work` on the newest state, and again if gc moves data from under it.
-    pub fn with_view<T>(&self, task: &Task, mut work: impl FnMut(&View) -> Result<T>) -> Result<T> {
-        let mut view = self.view(task, &Catalog::default())?;
+    pub fn with_view<T>(
+        &self,
+        task: &Task,
+        reach: Reach,
+        mut work: impl FnMut(&View) -> Result<T>,
+    ) -> Result<T> {
+        let mut view = self.view(task, &Catalog::default(), reach)?;
         for _ in 0..ATTEMPTS {
             let error = match work(&view) {
                 Err(error) if RemoteError::is_stale(&error) => error,
                 result => return result,
             };
             let epoch = view.manifest.epoch;
-            view = self.view(task, &view.catalog)?;
+            view = self.view(task, &view.catalog, reach)?;
             if view.manifest.epoch == epoch {
                 return Err(error);
             }
@@ -168,17 +270,35 @@ impl Peer {
         Reader::new(&self.address.url, source, catalog.clone(), Some(self.folder.clone()))
     }
 
-    fn index(&self, task: &Task, name: Name, known: &Catalog) -> Result<Arc<Index>> {
-        let known = known.0.iter().find(|index| index.name == name).cloned();
-        if let Some(index) = known.or_else(|| self.folder.index(name)) {
+    pub fn index(&self, task: &Task, name: Name, known: &Catalog) -> Result<Arc<Index>> {
+        self.load(task, &self.folder, name, &name.index_file(), known)
+    }
+
+    pub fn base_index(
+        &self,
+        task: &Task,
+        reference: Reference,
+        known: &Catalog,
+    ) -> Result<Arc<Index>> {
+        let pool = self.folder.pool().ok_or_else(|| self.bucket.gone(&reference.file()))?;
+        self.load(task, &pool, reference.index, &reference.file(), known)
+    }
+
+    fn load(
+        &self,
+        task: &Task,
+        folder: &Folder,
+        name: Name,
+        file: &str,
+        known: &Catalog,
+    ) -> Result<Arc<Index>> {
+        let known = known.indexes().find(|index| index.name == name).cloned();
+        if let Some(index) = known.or_else(|| folder.index(name)) {
             return Ok(index);
         }
-        let file = name.index_file();
-        self.folder.remove(&file);
-        let bytes = self
-            .bucket
-            .get(task, &file, MAX_INDEX_BYTES)?
-            .ok_or_else(|| self.bucket.gone(&file))?;
+        folder.remove(&name.index_file());
+        let bytes =
+            self.bucket.get(task, file, MAX_INDEX_BYTES)?.ok_or_else(|| self.bucket.gone(file))?;
         let reason = match Index::decode(bytes) {
             Ok(index) if index.name == name => return Ok(Arc::new(index)),
             Ok(_) => "it fails its hash",
@@ -190,6 +310,6 @@ impl Peer {
 
 impl PackSource for Bucket {
     fn read(&self, task: &Task, pack: Name, range: Range<u64>) -> Result<Bytes> {
-        self.get_range(task, &pack.pack_file(), range)
+        self.read_pack(task, pack, range)
     }
 }

@@ -7,12 +7,15 @@ use sbx_store::{ErrorKind, Result, Store, Task, parallel};
 use sbx_work::verbs::undo::push_undo;
 
 use super::graph::contains;
-use super::lazy::is_borrowing;
+use super::jumps::{Jump, PULLED, take_jumps};
+use super::lazy::{is_borrowing, is_pool_borrowed};
 use super::lease::{after_contact, borrow, commits_in, stop_borrowing};
 use super::notes::pull_notes;
-use super::peer::{Peer, View};
+use super::peer::{Peer, Reach, View};
 use super::receive::{Depth, Received, Receiver};
-use super::registry::{TRACKED, connect, lock_remote, remote, remotes, tracked_key};
+use super::registry::{
+    TRACKED, connect, inherit_default, lock_remote, remote, remotes, tracked_key,
+};
 use super::working_set::receive_working_set;
 use super::{Credentials, Moved, RemoteError, Transferred};
 
@@ -36,17 +39,19 @@ pub fn pull(
     options: &PullOptions,
 ) -> Result<Transferred> {
     let repo = context.repo()?;
+    inherit_default(store, task, repo)?;
     let remote = remote(store, task, repo, options.remote.as_deref())?;
     if options.lazy && !task.sees_everything() {
         // Until a tree is fetched, nothing shows that it names only the remote's own objects.
         return Err(RemoteError::Restricted("a lazy pull").into());
     }
     let _guard = lock_remote(store, task, &remote.address)?;
-    let peer = connect(store, &remote.address, &options.credentials)?;
+    let peer = connect(store, task, &remote.address, &options.credentials)?;
     let pull = |view: &View| pull_from(store, task, context, &remote.name, &peer, view, options);
-    let pulled = parallel::run(|| peer.with_view(task, pull))?;
+    let reach = if options.lazy { Reach::AtHand } else { Reach::Everything };
+    let pulled = parallel::run(|| peer.with_view(task, reach, pull))?;
     receive_working_set(store, task, repo, &peer);
-    Ok(Transferred { traffic: peer.bucket.traffic(), ..pulled })
+    Ok(Transferred { traffic: peer.traffic(), ..pulled })
 }
 
 fn pull_from(
@@ -76,9 +81,13 @@ fn pull_from(
         (false, true) => Depth::Everything,
         (false, false) => Depth::Contents,
     };
-    let received = receive_from(store, task, repo, peer, view, depth, &tips)?;
+    let mut jumps = peer.jumps(task, manifest)?;
+    jumps.retain(|jump| names.contains(&jump.branch) && view.catalog.has(jump.from.0.0));
+    let left = Vec::from_iter(jumps.iter().map(|jump| jump.from.0));
+    let received =
+        receive_from(store, task, repo, peer, view, depth, &[&tips[..], &left].concat())?;
     if options.lazy && received.commits() > 0 {
-        borrow(store, task, repo, peer, view, &tips)?;
+        borrow(store, task, repo, peer, view, &tips, &Vec::from_iter(received.ids()))?;
     }
     pull_notes(store, task, repo, remote, &view.catalog, &received.ids().collect())?;
     let (room, mut diverged) = (received.check_quota(store, task, repo)?, None);
@@ -87,7 +96,12 @@ fn pull_from(
         received.enrol(store, transaction, repo)?;
         let mut refs = Vec::new();
         for (name, &tip) in names.iter().zip(&tips) {
-            if let Some(moved) = fast_forward(store, transaction, repo, name, tip)? {
+            take_jumps(transaction, repo, name, &jumps)?;
+            let moved = match follow_jump(store, transaction, (repo, remote), name, tip, &jumps)? {
+                None => fast_forward(store, transaction, repo, name, tip)?,
+                moved => moved,
+            };
+            if let Some(moved) = moved {
                 refs.push(moved);
                 continue;
             }
@@ -104,7 +118,11 @@ fn pull_from(
             push_undo(transaction)?;
         }
         for (name, tip) in names.iter().zip(&tips) {
-            transaction.set(&TRACKED, &tracked_key(repo, remote, name), tip)?;
+            let key = tracked_key(repo, remote, name);
+            if transaction.get(&TRACKED, &key)? != Some(*tip) {
+                transaction.set(&PULLED, &key, tip)?;
+            }
+            transaction.set(&TRACKED, &key, tip)?;
         }
         Ok(refs)
     })?;
@@ -112,7 +130,7 @@ fn pull_from(
     if depth == Depth::Everything {
         stop_borrowing(store, task, peer, view, &received.complete)?;
     } else if depth == Depth::Contents {
-        peer.folder.remove("frames");
+        peer.folder.forget_frames(!is_pool_borrowed(store, &peer.address)?);
     }
     after_contact(store, task, peer, view, &options.credentials);
     let commits = received.commits();
@@ -141,6 +159,32 @@ fn receive_from<'a>(
         reachable: Default::default(),
     }
     .receive(tips)
+}
+
+/// Repeats a rollback that was made elsewhere, on a branch that has no work of its own.
+fn follow_jump(
+    store: &Store,
+    transaction: &mut Transaction,
+    (repo, remote): (&str, &str),
+    name: &str,
+    tip: CommitId,
+    jumps: &[Jump],
+) -> Result<Option<Moved>> {
+    let old = transaction.get(&REFS, &ref_key(repo, RefKind::Branch, name))?;
+    let seen = transaction.get(&TRACKED, &tracked_key(repo, remote, name))?;
+    let Some(at) = old.filter(|at| old == seen && *at != tip) else { return Ok(None) };
+    for jump in jumps.iter().rev().filter(|jump| jump.branch == name) {
+        if contains(store.objects().as_ref(), jump.from.0, at)? {
+            store.set_ref(transaction, repo, RefKind::Branch, name, tip)?;
+            return Ok(Some(Moved {
+                kind: RefKind::Branch,
+                name: name.into(),
+                old,
+                new: Some(tip),
+            }));
+        }
+    }
+    Ok(None)
 }
 
 /// `None` when the branch has diverged from `tip`. One that is ahead stays.
@@ -223,8 +267,8 @@ pub(crate) fn refetch(store: &Store, task: &Task) -> Result<u64> {
                 if is_borrowing(store, &remote.address)? {
                     return Ok(0);
                 }
-                let peer = connect(store, &remote.address, &Credentials::default())?;
-                let added = peer.with_view(task, |view| {
+                let peer = connect(store, task, &remote.address, &Credentials::default())?;
+                let added = peer.with_view(task, Reach::Everything, |view| {
                     let tips = commits_in(store, &view.catalog, Some(&repo))?;
                     receive_from(store, task, &repo, &peer, view, Depth::Everything, &tips)
                         .map(|received| received.added)

@@ -2,29 +2,30 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use sbx_store::history::{Held, RefKind};
-use sbx_store::objects::CommitId;
-use sbx_store::parallel::fan_out;
+use sbx_store::history::{Cause, Held, RefKind};
+use sbx_store::objects::{CommitId, Kind};
 use sbx_store::storage::{Intent, Lookup, frame};
 use sbx_store::{Error, Result, Store, Task, parallel};
 
-use super::bucket::Bucket;
 use super::catalog::{Catalog, Entry, FrameAt, Index, Listing};
 use super::graph::{ancestry, contains};
+use super::jumps::Trail;
+use super::lazy::Lender;
 use super::lease::after_contact;
-use super::manifest::{ATTEMPTS, Manifest, check_conditions};
+use super::manifest::{ATTEMPTS, Manifest};
 use super::names::{Name, Tip};
 use super::notes::{Outgoing, outgoing_notes};
-use super::packer::UPLOADS;
-use super::peer::{Peer, View};
-use super::registry::{TRACKED, connect, lock_remote, remote, tracked_key};
+use super::packer::PackTables;
+use super::peer::{Peer, Reach, View};
+use super::registry::{TRACKED, connect_to_write, lock_remote, remote, tracked_key};
 use super::send::{Sender, Shipment};
+use super::share::{Shares, Sharing};
 use super::working_set::send_working_set;
-use super::{Credentials, Moved, RemoteError, Transferred};
+use super::{Credentials, Moved, Remote, RemoteError, Transferred};
 
-/// With more indexes than this, the newest are merged.
-const INDEXES: usize = 12;
+type Lost = foldhash::HashSet<FrameAt>;
 
 #[derive(Clone, Debug, Default)]
 pub struct PushOptions {
@@ -48,40 +49,39 @@ struct Pushing<'a> {
     options: &'a PushOptions,
     /// `None` to delete.
     tips: Vec<(String, Option<Held>)>,
+    /// For an automatic push, one for each tip.
+    trails: Vec<Trail>,
 }
 
 /// What is uploaded and waits for a manifest.
 #[derive(Default)]
 struct Staged {
     index: Option<Arc<Index>>,
+    shares: Shares,
+    packs: Vec<Name>,
     commits: u64,
     /// Its entries take the place of others, whose copies are lost.
     mends: bool,
+    /// Commits that the remote had pruned, and that refs are to name again.
+    revived: Vec<CommitId>,
+}
+
+struct Pushed {
+    view: View,
+    notes: Outgoing,
+    transferred: Transferred,
+    /// The branches that could not be followed.
+    aside: Vec<String>,
 }
 
 pub fn push(store: &Store, task: &Task, repo: &str, options: &PushOptions) -> Result<Transferred> {
-    let mut names = options.branches.clone();
-    if names.is_empty() && !options.delete {
-        names.extend(
-            store
-                .refs(repo, RefKind::Branch, "", "", usize::MAX)?
-                .into_iter()
-                .map(|(name, _)| name),
-        );
-    }
-    push_branches(store, task, repo, names, options)
-}
-
-/// With no `names`, tags and annotations still travel.
-pub(super) fn push_branches(
-    store: &Store,
-    task: &Task,
-    repo: &str,
-    names: Vec<String>,
-    options: &PushOptions,
-) -> Result<Transferred> {
     let remote = remote(store, task, repo, options.remote.as_deref())?;
     let _guard = lock_remote(store, task, &remote.address)?;
+    let mut names = options.branches.clone();
+    if names.is_empty() && !options.delete {
+        let all = store.refs(repo, RefKind::Branch, "", "", usize::MAX)?;
+        names.extend(all.into_iter().map(|(name, _)| name));
+    }
     let tip = |name: &str| match store.read_ref(repo, RefKind::Branch, name)? {
         _ if options.delete => Ok(None),
         Some(id) => store.hold(id).map(Some),
@@ -89,85 +89,128 @@ pub(super) fn push_branches(
     };
     let tips =
         names.into_iter().map(|name| tip(&name).map(|tip| (name, tip))).collect::<Result<_>>()?;
-    Bucket::prepare(&remote.address)?;
-    let peer = connect(store, &remote.address, &options.credentials)?;
-    let pushing = Pushing { store, task, repo, remote: &remote.name, peer: &peer, options, tips };
-    let (view, notes, mut pushed) = parallel::run(|| pushing.run())?;
-    store.records().transact(
-        task,
-        Intent::new("push", Some(repo), &remote.name),
-        |transaction| {
-            for (name, tip) in &pushing.tips {
-                let key = tracked_key(repo, &remote.name, name);
-                transaction.remove(&TRACKED, &key);
-                tip.iter().try_for_each(|tip| transaction.set(&TRACKED, &key, &tip.id))?;
-            }
-            notes.track(transaction, repo, &remote.name)
-        },
-    )?;
-    after_contact(store, task, &peer, &view, &options.credentials);
-    send_working_set(store, task, repo, &peer);
-    pushed.traffic = peer.bucket.traffic();
-    Ok(Transferred { remote: remote.name.clone(), ..pushed })
+    let (peer, trails) =
+        (&connect_to_write(store, task, &remote.address, &options.credentials)?, Vec::new());
+    Pushing { store, task, repo, remote: &remote.name, peer, options, tips, trails }.finish()
+}
+
+/// An automatic push. The caller has locked the remote. With no `trails`, tags and annotations
+/// still travel.
+pub(super) fn push_trails(
+    store: &Store,
+    task: &Task,
+    repo: &str,
+    remote: &Remote,
+    trails: Vec<Trail>,
+    patience: Duration,
+) -> Result<()> {
+    let tip = |trail: &Trail| Ok((trail.branch.clone(), Some(store.hold(trail.tip)?)));
+    let (tips, options) = (trails.iter().map(tip).collect::<Result<_>>()?, &PushOptions::default());
+    let (objects, lender) = (store.objects(), store.extension::<Lender>());
+    let backend = lender.backend(objects, &remote.address, &options.credentials, patience)?;
+    let peer = &Peer::open(store.layout(), task, backend, true)?;
+    Pushing { store, task, repo, remote: &remote.name, peer, options, tips, trails }
+        .finish()
+        .map(drop)
 }
 
 impl Pushing<'_> {
-    fn run(&self) -> Result<(View, Outgoing, Transferred)> {
-        let Self { task, peer, .. } = *self;
-        let mut view = peer.view(task, &Catalog::default())?;
-        let first = view.manifest.clone();
-        let mut staged: Option<(_, Staged)> = None;
-        for attempt in 0..ATTEMPTS {
-            let mut next =
-                View { manifest: view.manifest.successor()?, catalog: view.catalog.clone() };
-            self.move_branches(&mut next.manifest, attempt > 0)?;
-            // What was left out because the remote had it is safe until gc runs.
-            let (_, ready) = match staged.take().filter(|(epoch, _)| *epoch == view.manifest.epoch)
-            {
-                Some(ready) => staged.insert(ready),
-                None => staged.insert((view.manifest.epoch, self.stage(&view)?)),
-            };
-            let is_unchanged = |next: &Manifest| {
-                (&next.branches, &next.tags) == (&view.manifest.branches, &view.manifest.tags)
-            };
-            match &ready.index {
-                Some(index) if ready.mends => self.supersede(&mut next, index)?,
-                Some(index) if !view.manifest.indexes.contains(&index.name) => {
-                    next.catalog.0.push(Arc::clone(index));
-                }
-                _ => {}
+    fn finish(&self) -> Result<Transferred> {
+        let Self { store, task, repo, remote, peer, .. } = *self;
+        let Pushed { view, notes, transferred, aside } = parallel::run(|| self.run())?;
+        store.records().transact(task, Intent::new("push", Some(repo), remote), |transaction| {
+            store.repo(task, repo)?;
+            for (name, tip) in self.tips.iter().filter(|(name, _)| !aside.contains(name)) {
+                let key = tracked_key(repo, remote, name);
+                transaction.remove(&TRACKED, &key);
+                tip.iter().try_for_each(|tip| transaction.set(&TRACKED, &key, &tip.id))?;
             }
+            self.trails.iter().try_for_each(|trail| trail.track(transaction, repo, remote))?;
+            notes.track(transaction, repo, remote)
+        })?;
+        after_contact(store, task, peer, &view, &self.options.credentials);
+        send_working_set(store, task, repo, peer);
+        if let Some(Trail { branch, aside, .. }) =
+            self.trails.iter().find(|it| aside.contains(&it.branch))
+        {
+            let (remote, branch, aside) = (remote.into(), branch.clone(), aside.clone());
+            return Err(RemoteError::Aside { remote, branch, aside }.into());
+        }
+        Ok(Transferred { remote: remote.into(), traffic: peer.traffic(), ..transferred })
+    }
+
+    fn run(&self) -> Result<Pushed> {
+        let Self { store, task, peer, .. } = *self;
+        let (mut reach, mut staged) = (Reach::AtHand, None::<(_, Staged)>);
+        let mut view = peer.view(task, &Catalog::default(), reach)?;
+        let first = view.manifest.clone();
+        for attempt in 0..ATTEMPTS {
+            let (mut next, mut aside) = (view.successor()?, Vec::new());
+            let jumps = next.manifest.jumps.len();
+            for trail in &self.trails {
+                let follows = trail.follow(store, self.repo, &mut next.manifest)?;
+                aside.extend((!follows).then(|| trail.branch.clone()));
+            }
+            if self.trails.is_empty() {
+                self.move_branches(&mut next.manifest, attempt > 0)?;
+            }
+            // What was left out because the remote had it is safe until gc runs.
+            let state = (view.manifest.epoch, view.manifest.base);
+            let (_, ready) = match staged.take().filter(|(then, _)| *then == state) {
+                Some(ready) => staged.insert(ready),
+                None => {
+                    let lost = self.lost(&view)?;
+                    if !lost.is_empty() && reach == Reach::AtHand {
+                        reach = Reach::Everything;
+                        view = peer.view(task, &view.catalog, reach)?;
+                        continue;
+                    }
+                    staged.insert((state, self.stage(&view, &lost)?))
+                }
+            };
+            self.add_staged(&mut next, ready)?;
             self.add_tags(&mut next)?;
             let notes = self.add_notes(&mut next)?;
-            if ready.mends || !is_unchanged(&next.manifest) || !notes.changed.is_empty() {
-                self.check_server()?;
-                self.merge_indexes(&mut next)?;
-                if !next.manifest.publish(&peer.bucket, task)? {
-                    view = peer.view(task, &next.catalog)?;
-                    continue;
+            let (old, new) = (&view.manifest, &next.manifest);
+            let has_moved =
+                (&new.branches, &new.tags, new.jumps.len()) != (&old.branches, &old.tags, jumps);
+            if has_moved || ready.mends || !ready.revived.is_empty() || !notes.changed.is_empty() {
+                match peer.publish(store, task, &mut next) {
+                    Ok(true) => view = next,
+                    Err(error) if !RemoteError::is_stale(&error) => return Err(error),
+                    _ => {
+                        view = peer.view(task, &next.catalog, reach)?;
+                        continue;
+                    }
                 }
-                peer.folder.keep(&next)?;
-                view = next;
             }
-            ready
-                .index
-                .iter()
-                .flat_map(|index| Catalog(vec![Arc::clone(index)]).packs())
-                .for_each(|(name, _)| peer.forget_upload(name));
-            let refs = self.moves(&first, &view.manifest);
-            return Ok((
-                view,
-                notes,
-                Transferred { refs, commits: ready.commits, ..Transferred::default() },
-            ));
+            ready.packs.iter().for_each(|name| peer.forget_upload(*name));
+            peer.forget_pin();
+            let (refs, commits) = (self.moves(&first, &view.manifest), ready.commits);
+            let transferred = Transferred { refs, commits, ..Transferred::default() };
+            return Ok(Pushed { view, notes, transferred, aside });
         }
         Err(peer.contended())
     }
 
-    fn check_server(&self) -> Result<()> {
-        let Peer { bucket, folder, .. } = self.peer;
-        let checked = check_conditions(bucket, self.task, folder.read("probed").is_some());
-        checked.inspect_err(|_| folder.remove("probed")).and_then(|()| folder.write("probed", b""))
+    fn add_staged(&self, next: &mut View, staged: &Staged) -> Result<()> {
+        let Self { task, peer, .. } = *self;
+        let Some(index) = &staged.index else { return Ok(()) };
+        next.manifest.pins.extend(&staged.shares.pins);
+        if let Some((reference, index)) = &staged.shares.reference {
+            (next.manifest.base, next.catalog.base) = (Some(*reference), Some(Arc::clone(index)));
+        }
+        if !staged.revived.is_empty() {
+            let mut hot = Catalog::of(std::mem::take(&mut next.catalog.hot)).listing();
+            staged.revived.iter().for_each(|id| _ = hot.thinned.remove(id));
+            next.catalog.hot.push(peer.upload_index(task, &hot)?);
+        }
+        if staged.mends {
+            self.supersede(next, index)?;
+        } else if !next.manifest.indexes.contains(&index.name) || !staged.revived.is_empty() {
+            next.catalog.hot.push(Arc::clone(index));
+        }
+        Ok(())
     }
 
     fn move_branches(&self, manifest: &mut Manifest, is_retry: bool) -> Result<()> {
@@ -226,14 +269,34 @@ impl Pushing<'_> {
         let notes = outgoing_notes(self.store, self.task, self.repo, self.remote, &next.catalog)?;
         if !notes.changed.is_empty() {
             let listing = Listing { notes: notes.changed.clone(), ..Listing::default() };
-            next.catalog.0.push(self.upload_index(&listing)?);
+            next.catalog.hot.push(self.peer.upload_index(self.task, &listing)?);
         }
         Ok(notes)
     }
 
-    fn stage(&self, view: &View) -> Result<Staged> {
+    /// The tips and new tags of which the remote has pruned more than this store has.
+    fn revived(&self, view: &View) -> Result<Vec<CommitId>> {
+        let mut tags = self.store.refs(self.repo, RefKind::Tag, "", "", usize::MAX)?;
+        tags.retain(|(name, _)| !self.options.delete && !view.manifest.tags.contains_key(name));
+        let tips = self.tips.iter().filter_map(|(_, tip)| Some(tip.as_ref()?.id));
+        let mut revived = Vec::new();
+        for id in BTreeSet::from_iter(tips.chain(tags.into_iter().map(|(_, id)| id))) {
+            if let Some(theirs) = view.catalog.thinning(id).filter(|it| it.cause == Cause::Pruned)
+                && self
+                    .store
+                    .thinning(id)?
+                    .is_none_or(|it| it.remains.is_some() && theirs.remains.is_none())
+            {
+                revived.push(id);
+            }
+        }
+        Ok(revived)
+    }
+
+    fn stage(&self, view: &View, lost: &Lost) -> Result<Staged> {
         let Self { store, task, peer, .. } = *self;
-        let (objects, catalog, lost) = (store.objects().as_ref(), &view.catalog, self.lost(view)?);
+        let (objects, catalog, revived) =
+            (store.objects().as_ref(), &view.catalog, self.revived(view)?);
         // With anything lost, an entry no longer vouches for what it names, nor a delta for its base.
         let mends = !lost.is_empty();
         let vouches = |id| !mends && catalog.has(id);
@@ -242,12 +305,23 @@ impl Pushing<'_> {
             entry.filter(|entry| !(mends && entry.is_delta))
         };
         let tips = self.tips.iter().filter_map(|(_, tip)| Some(tip.as_ref()?.id));
-        let commits =
-            Vec::from_iter(ancestry(task, objects, tips, |id| Ok(vouches(id.0)))?.into_keys());
+        let left = self.trails.iter().flat_map(|trail| &trail.jumps).map(|jump| jump.from.0);
+        let unvouched = ancestry(task, objects, tips.chain(left), |id| Ok(vouches(id.0)))?;
+        let mut commits = Vec::from_iter(unvouched.into_keys().filter(|id| !revived.contains(id)));
+        // Otherwise a commit that the remote has keeps the form that it has there.
+        let mut thinned_there = Vec::new();
+        commits.retain(|&id| match catalog.thinning(id) {
+            Some(theirs) if store.thinning(id).is_ok_and(|ours| ours.as_ref() != Some(theirs)) => {
+                thinned_there.push((frame::short(id.0), (id.0, Kind::Commit)));
+                false
+            }
+            _ => true,
+        });
+        commits.extend(&revived);
         let mut shipment = Shipment::gather(store, task, &commits, vouches)?;
+        shipment.objects.extend(thinned_there);
         shipment.objects.retain(|id, _| sound(*id).is_none_or(|entry| entry.is_bare));
-        // A commit that the remote has keeps the form that it has there.
-        shipment.thinned.retain(|id, _| !catalog.has(id.0));
+        shipment.thinned.retain(|id, _| !catalog.has(id.0) || revived.contains(id));
         if mends {
             let mut entries = catalog.listing().entries;
             entries.retain(|id, it| lost.contains(&it.frame) && !shipment.objects.contains_key(id));
@@ -259,32 +333,38 @@ impl Pushing<'_> {
             };
             task.warn(format!("{} has lost data, {outcome}", peer.address.url));
         }
-        if shipment.objects.is_empty() {
+        if shipment.objects.is_empty() && revived.is_empty() {
             return Ok(Staged::default());
         }
-        let mut listing = if mends { Listing::default() } else { self.resume(view, &shipment)? };
-        let unsent = shipment.objects.iter().filter(|(id, _)| !listing.entries.contains_key(*id));
+        let sharing = Sharing { peer, task, view, shipment: &shipment };
+        let (mut listing, mut shares, mut packs) =
+            (Listing::default(), Shares::default(), Vec::new());
+        if !mends {
+            shares = sharing.plan(|| shipment.stored_bytes(store), &mut listing)?;
+            packs = peer.uploaded(task, &view.manifest, shares.own)?;
+        }
+        let is_whole = |entry: Option<Entry>| entry.is_some_and(|entry| !entry.is_delta);
+        let was_whole = |id| is_whole(sound(id)) || is_whole(shares.referred(id));
+        resume(&packs, &shipment, &was_whole, &mut listing);
+        let is_unsent = |id| !listing.entries.contains_key(&id) && shares.referred(id).is_none();
+        let unsent = shipment.objects.iter().filter(|(id, _)| is_unsent(**id));
         let sender = Sender::new(store, task, unsent.map(|(_, object)| *object))?;
-        let has_whole = |id| {
-            [sound(id), listing.entries.get(&id).copied()]
-                .iter()
-                .flatten()
-                .any(|entry| !entry.is_delta)
-        };
-        task.begin("uploading", sender.stored_bytes());
-        let packs = fan_out(&sender.parcels, UPLOADS, |parcel| {
-            let tables = peer.upload(task, sender.build(parcel, &has_whole)?)?;
-            task.advance(parcel.stored_bytes, 0).map(|()| tables)
-        })?;
-        packs.iter().for_each(|pack| pack.list(&mut listing));
+        let has_whole = |id| was_whole(id) || is_whole(listing.entries.get(&id).copied());
+        for pack in peer.send(task, &sender, shares.own, &has_whole)? {
+            pack.list(&mut listing);
+            packs.push(pack);
+        }
+        sharing.offer(&mut shares, &mut listing)?;
         listing.thinned.clone_from(&shipment.thinned);
-        let index = self.upload_index(&listing)?;
+        let index = Some(peer.upload_index(task, &listing)?);
+        let mut packs = Vec::from_iter(packs.into_iter().map(|pack| pack.name));
+        packs.retain(|pack| listing.packs.contains_key(pack));
         let commits = commits.iter().filter(|id| !catalog.has(id.0)).count() as u64;
-        Ok(Staged { index: Some(index), commits, mends })
+        Ok(Staged { index, shares, packs, commits, mends, revived })
     }
 
     /// The frames that the remote lists, and that are gone or still as damaged as they were found.
-    fn lost(&self, view: &View) -> Result<foldhash::HashSet<FrameAt>> {
+    fn lost(&self, view: &View) -> Result<Lost> {
         let Self { store, task, peer, .. } = *self;
         let (mut lost, doubts) =
             (peer.absent_frames(task, &view.catalog)?, store.objects().doubts());
@@ -303,61 +383,14 @@ impl Pushing<'_> {
     /// Makes one index of all, in which the entries of `newer` win. Lost ones that it does not
     /// replace stay, so that a host which has their objects notices too.
     fn supersede(&self, next: &mut View, newer: &Arc<Index>) -> Result<()> {
-        let (mut all, newer) = (next.catalog.listing(), Catalog(vec![Arc::clone(newer)]).listing());
+        let (mut all, newer) =
+            (next.catalog.listing(), Catalog::of(vec![Arc::clone(newer)]).listing());
         all.packs.extend(newer.packs);
         all.entries.extend(newer.entries);
         all.thinned.extend(newer.thinned);
-        next.catalog = Catalog(vec![self.upload_index(&all)?]);
+        next.drop_reference();
+        next.replace_indexes(self.peer.upload_index(self.task, &all)?);
         next.manifest.epoch = Name::random()?;
-        Ok(())
-    }
-
-    /// The part of `shipment` that an earlier attempt has uploaded.
-    fn resume(&self, view: &View, shipment: &Shipment) -> Result<Listing> {
-        let (packs, mut listing) =
-            (self.peer.uploaded(self.task, &view.manifest)?, Listing::default());
-        packs.iter().for_each(|pack| pack.list_frames(&mut listing));
-        let slots = || {
-            packs
-                .iter()
-                .flat_map(|pack| pack.slots())
-                .filter(|(_, slot)| shipment.objects.contains_key(&frame::short(slot.id)))
-        };
-        let whole: HashSet<_> = slots()
-            .filter(|(_, slot)| slot.base.is_none())
-            .map(|(_, slot)| frame::short(slot.id))
-            .collect();
-        let stands = |base| {
-            whole.contains(&base) || view.catalog.find(base).is_some_and(|entry| !entry.is_delta)
-        };
-        for (at, slot) in slots().filter(|(_, slot)| slot.base.is_none_or(stands)) {
-            listing.add(frame::short(slot.id), Entry::of(at, slot));
-        }
-        Ok(listing)
-    }
-
-    fn upload_index(&self, listing: &Listing) -> Result<Arc<Index>> {
-        let index = listing.encode()?;
-        self.peer.bucket.put(self.task, &index.name.index_file(), index.bytes.clone())?;
-        Ok(Arc::new(index))
-    }
-
-    /// Merges the newest indexes for as long as the one before them is not much larger, so that an
-    /// entry is uploaded again only a logarithmic number of times.
-    fn merge_indexes(&self, next: &mut View) -> Result<()> {
-        let indexes = &mut next.catalog.0;
-        if indexes.len() > INDEXES {
-            let (mut first, mut bytes) = (indexes.len(), 0);
-            while first > 0
-                && (indexes.len() - first < 2 || indexes[first - 1].bytes.len() <= 2 * bytes)
-            {
-                first -= 1;
-                bytes += indexes[first].bytes.len();
-            }
-            let merged = self.upload_index(&Catalog(indexes.split_off(first)).listing())?;
-            indexes.push(merged);
-        }
-        next.manifest.indexes = indexes.iter().map(|index| index.name).collect();
         Ok(())
     }
 
@@ -383,4 +416,26 @@ impl Pushing<'_> {
             .chain(tags.filter(|moved| moved.old != moved.new))
             .collect()
     }
+}
+
+/// Lists the part of `shipment` that an earlier attempt has uploaded in `packs`.
+fn resume(
+    packs: &[PackTables],
+    shipment: &Shipment,
+    was_whole: &dyn Fn(frame::ShortId) -> bool,
+    listing: &mut Listing,
+) {
+    let mut slots = Vec::from_iter(packs.iter().flat_map(|pack| pack.slots()));
+    slots.retain(|(_, slot)| shipment.objects.contains_key(&frame::short(slot.id)));
+    let whole = slots.iter().filter(|(_, slot)| slot.base.is_none());
+    let whole: HashSet<_> = whole.map(|(_, slot)| frame::short(slot.id)).collect();
+    slots.retain(|(_, slot)| slot.base.is_none_or(|base| whole.contains(&base) || was_whole(base)));
+    let used = HashSet::<_>::from_iter(slots.iter().map(|(at, _)| at.pack));
+    packs
+        .iter()
+        .filter(|pack| used.contains(&pack.name))
+        .for_each(|pack| pack.list_frames(listing));
+    slots
+        .into_iter()
+        .for_each(|(at, slot)| listing.add(frame::short(slot.id), Entry::of(at, slot)));
 }

@@ -1,6 +1,6 @@
 //! Frames and objects from a remote or a bundle, in few requests. Nothing read is trusted.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -18,8 +18,8 @@ use sbx_store::storage::{ObjectStore, Objects, delta};
 use sbx_store::{Error, Result, Task, unless_damaged};
 
 use super::RemoteError;
-use super::bucket::REQUESTS;
-use super::catalog::{Catalog, FrameAt};
+use super::backend::REQUESTS;
+use super::catalog::{Catalog, Entry, FrameAt};
 use super::names::Name;
 use super::peer::Folder;
 
@@ -92,9 +92,8 @@ impl Reader {
         Self { reads_kept: false, ..self }
     }
 
-    /// The sparse copy of a pack that holds its fetched frames.
     fn mirror(&self, pack: Name) -> Option<PathBuf> {
-        Some(self.folder.as_ref()?.join("frames").join(pack.to_string()))
+        Some(self.folder.as_ref()?.mirror(pack))
     }
 
     pub fn doubt(&self, at: FrameAt) {
@@ -154,7 +153,17 @@ impl Reader {
         let (Some(first), Some(last)) = (missing.first(), missing.last()) else {
             return task.check();
         };
-        let bytes = self.source.read(task, first.pack, first.offset..last.end())?;
+        let bytes = match self.source.read(task, first.pack, first.offset..last.end()) {
+            // It is cut short or was changed, and that may spare some of the frames.
+            Err(error) if matches!(error.fault(), Some(RemoteError::Damaged { .. })) => {
+                if missing.len() > 1 {
+                    return missing.chunks(1).try_for_each(|one| self.run(task, one, each));
+                }
+                self.doubt(*first);
+                return Err(error);
+            }
+            bytes => bytes?,
+        };
         missing.iter().try_for_each(|&at| {
             let raw = bytes
                 .slice((at.offset - first.offset) as usize..(at.end() - first.offset) as usize);
@@ -222,6 +231,25 @@ impl Reader {
             .filter(absent)
             .filter_map(|base| self.base_frame(base).ok());
         self.frames(task, frames, keep)
+    }
+
+    /// The deltas among `entries`, each with its base. Only a delta's own frame says which that is.
+    pub fn deltas(
+        &self,
+        task: &Task,
+        entries: &BTreeMap<ShortId, Entry>,
+    ) -> Result<Vec<(ShortId, ShortId)>> {
+        let found = Mutex::new(Vec::new());
+        let frames = entries.values().filter(|entry| entry.is_delta).map(|entry| entry.frame);
+        self.frames(task, frames, |fetched| {
+            self.keep(&fetched);
+            let deltas =
+                fetched.frame.slots.iter().filter_map(|it| Some((frame::short(it.id), it.base?)));
+            let is_listed = |id| entries.get(&id).is_some_and(|entry| entry.frame == fetched.at);
+            found.lock().extend(deltas.filter(|(id, _)| is_listed(*id)));
+            Ok(())
+        })?;
+        Ok(found.into_inner())
     }
 
     /// One object, checked. A delta's base comes from `local` if it is there.

@@ -15,7 +15,7 @@ use sbx_store::{Result, Store, Task};
 use sbx_work::capture::Description;
 
 use super::RemoteError;
-use super::graph::ancestry;
+use super::graph::{ancestry, roots_as};
 use super::install::{Installer, Wanted};
 use super::reader::{Reader, Reading};
 
@@ -65,20 +65,15 @@ impl<'a> Receiver<'a, '_> {
         for (&id, commit) in in_order {
             needed.push(id.0);
             let theirs = reader.catalog.thinning(id);
-            let ours = match self.is_member(id)? {
+            let ours = match self.is_member(id, tips)? {
                 true => store.thinning(id)?,
                 false => self
                     .admit(id, commit, &commits)
                     .inspect(|thinning| new.push((id, thinning.clone())))?,
             };
-            match ours {
-                // The store's own form of it stands, and is here.
-                _ if ours.as_ref() != theirs => {}
-                None => roots.extend(Link::roots(&commit.tree)),
-                Some(Thinning { remains: None, .. }) => {}
-                Some(thinning) => {
-                    roots.extend(Link::roots(&thinning.apply(id, commit.clone())?.tree))
-                }
+            // Otherwise the store's own form of it stands, and is here.
+            if ours.as_ref() == theirs {
+                roots.extend(roots_as(id, commit, theirs)?);
             }
         }
         let mut held: Vec<_> = edge.into_iter().filter_map(|id| store.hold(id).ok()).collect();
@@ -122,10 +117,14 @@ impl<'a> Receiver<'a, '_> {
         parts.try_reduce(Wanted::default, |all, part| Ok(all.merge(part)))
     }
 
-    fn is_member(&self, id: CommitId) -> Result<bool> {
-        let is_collected =
-            self.store.thinning(id)?.is_some_and(|thinning| thinning.cause == Cause::Collected);
-        Ok(!is_collected && Store::member(self.store.records(), self.repo, id)?.is_some())
+    /// A tip that was pruned here and is whole there comes anew.
+    fn is_member(&self, id: CommitId, tips: &[CommitId]) -> Result<bool> {
+        let is_gone = self.store.thinning(id)?.is_some_and(|thinning| {
+            let is_back = || tips.contains(&id) && self.reader.catalog.thinning(id).is_none();
+            thinning.cause == Cause::Collected
+                || (thinning == Thinning::PRUNED && self.reader.catalog.has(id.0) && is_back())
+        });
+        Ok(!is_gone && Store::member(self.store.records(), self.repo, id)?.is_some())
     }
 
     /// The commits to look at, and the repo's own at which the search ended.
@@ -136,7 +135,7 @@ impl<'a> Receiver<'a, '_> {
     ) -> Result<(HashMap<CommitId, Commit>, HashSet<CommitId>)> {
         let (mut edge, mut is_first) = (HashSet::new(), true);
         let commits = ancestry(self.task, reading, tips.iter().copied(), |id| {
-            if self.is_member(id)?
+            if self.is_member(id, tips)?
                 && (self.depth != Depth::Everything || !self.reader.catalog.has(id.0))
             {
                 edge.insert(id);

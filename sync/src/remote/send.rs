@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use bytes::Bytes;
 use sbx_store::content::walk::{Levels, Link};
 use sbx_store::history::{Held, Thinning};
-use sbx_store::objects::{CommitId, Kind, ObjectId};
+use sbx_store::objects::{CommitId, Kind, ObjectId, PAGE_BYTES};
 use sbx_store::storage::frame::{self, Frame, ShortId};
 use sbx_store::storage::packs::Location;
 use sbx_store::storage::{ObjectStore, Objects};
@@ -41,10 +41,8 @@ impl Shipment {
         commits: &[CommitId],
         receiver_has: impl Fn(ObjectId) -> bool,
     ) -> Result<Self> {
-        task.begin("counting", 0);
-        let (mut objects, mut thinned, mut held) = (HashMap::new(), BTreeMap::new(), Vec::new());
+        let (mut thinned, mut held) = (BTreeMap::new(), Vec::new());
         for &id in commits {
-            objects.insert(frame::short(id.0), (id.0, Kind::Commit));
             // Held first: a commit thinned in between is then sent whole, and fails if it cannot be.
             let (holding, thinning) = (store.hold(id), store.thinning(id)?);
             let holding = match &thinning {
@@ -56,6 +54,20 @@ impl Shipment {
             thinned.extend(thinning.map(|thinning| (id, thinning)));
         }
         let roots = held.iter().flat_map(|commit| Link::roots(&commit.tree)).collect();
+        let mut objects = Self::of_trees(store, task, roots, receiver_has)?.objects;
+        objects.extend(commits.iter().map(|id| (frame::short(id.0), (id.0, Kind::Commit))));
+        Ok(Self { objects, thinned, _held: held })
+    }
+
+    /// The caller keeps them from being collected.
+    pub fn of_trees(
+        store: &Store,
+        task: &Task,
+        roots: Vec<Link>,
+        receiver_has: impl Fn(ObjectId) -> bool,
+    ) -> Result<Self> {
+        task.begin("counting", 0);
+        let mut objects = HashMap::new();
         let prefetch = |ids| prefetch_objects(store, task, ids);
         Levels { prefetch: &prefetch, ..Levels::new(task, store.objects().as_ref()) }.walk(
             roots,
@@ -68,7 +80,20 @@ impl Shipment {
                 Ok(is_new)
             },
         )?;
-        Ok(Self { objects, thinned, _held: held })
+        Ok(Self { objects, thinned: BTreeMap::new(), _held: Vec::new() })
+    }
+
+    /// Roughly: the frames that it lies in, and a page for each object that is not here.
+    pub fn stored_bytes(&self, store: &Store) -> Result<u64> {
+        let (mut frames, mut bytes) = (HashSet::new(), 0);
+        for id in self.objects.keys() {
+            bytes += match store.objects().packs.locate(*id)? {
+                Some(placement) if frames.insert(placement.frame) => placement.frame.len,
+                Some(_) => 0,
+                None => PAGE_BYTES,
+            };
+        }
+        Ok(bytes as u64)
     }
 }
 
