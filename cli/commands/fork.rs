@@ -27,9 +27,9 @@ pub struct Args {
     /// How many forks to make
     #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
     count: u32,
-    /// Where to put the workspaces
-    #[arg(long, value_name = "DIR")]
-    to: PathBuf,
+    /// Where to put the workspaces. A sandbox's forks can do without, and go by their branches
+    #[arg(long, value_name = "DIR", required_unless_present = "prefix")]
+    to: Option<PathBuf>,
     /// What the branches' names start with [default: DIR's name]
     #[arg(long, value_name = "P", value_parser = parse::non_empty)]
     prefix: Option<String>,
@@ -49,7 +49,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
         scope: cx.scope(),
         rev: args.rev.unwrap_or_default(),
         count: args.count,
-        to: cx.host_path(args.to)?,
+        place: args.to.is_none(),
+        to: cx.optional_host_path(args.to)?,
         prefix: args.prefix.unwrap_or_default(),
         lazy: args.lazy,
         allow_other: args.allow_other,

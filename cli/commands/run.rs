@@ -94,8 +94,9 @@ pub fn run(cx: &Context, args: Args) -> Result {
         firecracker: args.binary.find(cx)?,
         runsc: runsc(cx)?,
         docker_config: cx.optional_host_path(parse::docker_config())?,
-        pull: args.pull,
         from_files: args.from_files,
+        pull: args.pull,
+        ..RunRequest::default()
     })?;
     let sandbox = reply.sandbox.clone().unwrap_or_default();
     cx.print(&reply, &sandbox.workspace.unwrap_or_default().head, |out| {

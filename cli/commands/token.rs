@@ -1,7 +1,9 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use sbx_proto::{Access, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Token};
+use sbx_proto::{
+    Access, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, SandboxRights, Token,
+};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -12,6 +14,7 @@ use crate::text::{Text, time};
 #[command(after_help = "\
 Examples:
   sbx token create ci --repos 'ci-*' --access write --dir /srv/ci
+  sbx token create acme --repos 'acme-*' --access write --template base --max-sandboxes 20
   sbx token list
   sbx token revoke ci")]
 pub struct Args {
@@ -34,6 +37,8 @@ enum Command {
         /// A host directory under which it may name paths [default: none]
         #[arg(long, value_name = "DIR")]
         dir: Vec<PathBuf>,
+        #[command(flatten)]
+        sandboxes: Box<Sandboxes>,
     },
     /// List tokens
     #[command(alias = "ls")]
@@ -44,6 +49,28 @@ enum Command {
         /// The token's name
         name: String,
     },
+}
+
+#[derive(clap::Args)]
+struct Sandboxes {
+    /// A repo that it may start sandboxes from, and can neither read nor change otherwise
+    #[arg(long, value_name = "REPO")]
+    template: Vec<String>,
+    /// The weakest kind that it may start: vm, gvisor or container [default: the store's sandbox-kind]
+    #[arg(long)]
+    kind: Option<String>,
+    /// The most network that it may give them: none or public [default: none]
+    #[arg(long, value_name = "ACCESS")]
+    net: Option<String>,
+    /// A public host that it may let them reach, and none that is not named
+    #[arg(long, value_name = "HOST")]
+    allow: Vec<String>,
+    /// How many sandboxes its repos may have, running or not
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_sandboxes: Option<u32>,
+    /// How much memory they may have in all, as in 8G
+    #[arg(long, value_name = "SIZE")]
+    max_memory: Option<String>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -58,7 +85,7 @@ enum AccessArg {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     match args.command.unwrap_or(Command::List) {
-        Command::Create { name, mut repos, access, dir } => {
+        Command::Create { name, mut repos, access, dir, sandboxes } => {
             repos.extend(Some(cx.repo_flag()).filter(|repo| !repo.is_empty()));
             if repos.is_empty() {
                 return Err(Failure::usage(
@@ -72,7 +99,16 @@ pub fn run(cx: &Context, args: Args) -> Result {
                 AccessArg::Admin => Access::Admin,
             };
             let dirs = dir.iter().map(|dir| cx.host_path(dir)).collect::<Result<_>>()?;
-            let token = Token { name, repos, access: access.into(), dirs, ..Token::default() };
+            let sandboxes = Some(SandboxRights {
+                templates: sandboxes.template,
+                kind: sandboxes.kind.unwrap_or_default(),
+                network: sandboxes.net.unwrap_or_default(),
+                allow: sandboxes.allow,
+                max_sandboxes: sandboxes.max_sandboxes.unwrap_or_default(),
+                max_memory: sandboxes.max_memory.unwrap_or_default(),
+            });
+            let token =
+                Token { name, repos, access: access.into(), dirs, sandboxes, ..Token::default() };
             let reply = cx.call(CreateTokenRequest { token: Some(token) })?;
             cx.print(&reply, &reply.secret, |out| {
                 let _ = writeln!(io::stderr(), "Keep this secret now; only its hash is stored.");

@@ -65,7 +65,7 @@ pub fn run(request: &Request, runtimes: &dyn Runtimes, run: &Run) -> Result<Work
     };
     if let Some(old) = old.as_ref().filter(|old| old.kind.keeps_memory() && !run.from_files) {
         if old.shape() == spec.shape() {
-            return restore(from, Some(from.id));
+            return restore(from, run.is_revision.then_some(from.id));
         }
         task.warn("it starts from the commit's files alone, since the kind or the limits differ");
     }

@@ -31,6 +31,10 @@ pub struct Settings {
     pub network: sbx_net::Spec,
     /// Suspend it once it has not been used for this long.
     pub idle: Option<Duration>,
+    /// Commit and remove it once no call has named it for this long.
+    pub expire: Option<Duration>,
+    /// The memory that it counts for in a token's limit.
+    pub charged_bytes: Option<u64>,
     pub kernel: Option<PathBuf>,
     pub modules: Option<PathBuf>,
     /// The caller's Firecracker or `runsc`.

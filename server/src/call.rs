@@ -8,10 +8,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::unistd::{Uid, User};
+use parking_lot::Mutex;
 use sbx_proto::Progress;
 use sbx_store::Task;
+use sbx_store::objects::Timestamp;
 
 use crate::grant::{self, Grant, Need};
+use crate::sandboxes::Rights;
 use crate::{Error, Result};
 
 const MAX_HOST_PATH_BYTES: usize = 64 << 10;
@@ -29,11 +32,17 @@ struct Token {
     grant: Arc<Grant>,
     /// Off limits even inside a granted directory, since it holds every repo.
     store_dir: PathBuf,
+    /// The placed workspaces that this call is about.
+    placed: Arc<Mutex<Vec<PathBuf>>>,
 }
 
 impl Token {
     fn may_name(&self, path: &Path) -> bool {
         self.grant.may_name(path) && !path.starts_with(&self.store_dir)
+    }
+
+    fn may_work_in(&self, dir: &Path) -> bool {
+        self.may_name(dir) || self.placed.lock().iter().any(|placed| placed == dir)
     }
 }
 
@@ -50,13 +59,13 @@ impl Call {
             let grant = Arc::clone(&grant);
             task = task.seeing_only(move |repo| grant.covers(repo));
         }
-        let token = Token { grant, store_dir: store_dir.to_owned() };
+        let token = Token { grant, store_dir: store_dir.to_owned(), placed: Arc::default() };
         // The store asks this of each directory that it has opened. A lazy workspace's upper lies
         // in the store, and counts as the workspace.
         let reach = token.clone();
         task = task.reaching_only(move |real| {
             let workspace = sbx_fuse::workspace_of_upper(&reach.store_dir, real);
-            reach.may_name(workspace.as_deref().unwrap_or(real))
+            reach.may_work_in(workspace.as_deref().unwrap_or(real))
         });
         Self { task, token: Some(token) }
     }
@@ -64,6 +73,10 @@ impl Call {
     /// The token's name; `None` for the store's owner.
     pub fn token_name(&self) -> Option<&str> {
         self.token.as_ref().map(|token| token.grant.name.as_str())
+    }
+
+    pub fn token_made(&self) -> Option<Timestamp> {
+        self.token.as_ref().map(|token| token.grant.created)
     }
 
     /// For a handler whose need depends on the request, beyond what its table line says.
@@ -82,6 +95,30 @@ impl Call {
     /// Whether the caller may name this canonical host path.
     pub fn may_name(&self, path: &Path) -> bool {
         self.token.as_ref().is_none_or(|token| token.may_name(path))
+    }
+
+    /// Whether the caller may use the workspace at this canonical path.
+    pub fn may_work_in(&self, dir: &Path) -> bool {
+        self.token.as_ref().is_none_or(|token| token.may_work_in(dir))
+    }
+
+    /// Lets this call use a placed workspace of a repo that it sees. It still cannot name its files.
+    pub fn enter_placed(&self, dir: &Path) {
+        self.token.iter().for_each(|token| token.placed.lock().push(dir.into()));
+    }
+
+    /// `None` for the store's owner.
+    pub fn sandbox_rights(&self) -> Option<&Rights> {
+        self.token.as_ref().map(|token| &token.grant.sandboxes)
+    }
+
+    /// `name`, with what the token's first glob wants around it.
+    pub fn own_repo(&self, name: &str) -> String {
+        self.token
+            .as_ref()
+            .map_or("*", |token| &token.grant.first_glob)
+            .replacen('*', name, 1)
+            .replace('*', "")
     }
 
     /// Turns a request's host path into a canonical one that the caller may name. It need not exist.

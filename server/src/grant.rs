@@ -7,6 +7,7 @@ use globset::{Glob, GlobSet, GlobSetBuilder};
 use sbx_proto::Access;
 use sbx_store::objects::Timestamp;
 
+use crate::sandboxes::Rights;
 use crate::{Error, Result};
 
 /// What an RPC asks of its caller.
@@ -31,6 +32,8 @@ pub(crate) struct Grant {
     /// Canonical.
     dirs: Vec<PathBuf>,
     pub created: Timestamp,
+    pub first_glob: String,
+    pub sandboxes: Rights,
 }
 
 impl Grant {
@@ -48,6 +51,8 @@ impl Grant {
             repos: (!everything).then_some(globs),
             dirs,
             created: Timestamp::now(),
+            first_glob: repos.first().cloned().unwrap_or_default(),
+            sandboxes: Rights::default(),
         })
     }
 

@@ -23,6 +23,7 @@ pub struct Task {
     visible: Option<RepoFilter>,
     since: Option<Timestamp>,
     reach: Option<DirFilter>,
+    request: Option<Arc<str>>,
     state: Arc<State>,
 }
 
@@ -48,7 +49,23 @@ pub struct Progress {
 impl Task {
     /// `actor` goes into the operation log, and is the default author.
     pub fn new(actor: &str) -> Self {
-        Self { actor: actor.into(), visible: None, since: None, reach: None, state: Arc::default() }
+        Self {
+            actor: actor.into(),
+            visible: None,
+            since: None,
+            reach: None,
+            request: None,
+            state: Arc::default(),
+        }
+    }
+
+    /// Marks the operations that it logs, so that a repeat of the request can find them.
+    pub fn for_request(self, request: &str) -> Self {
+        Self { request: Some(request.into()), ..self }
+    }
+
+    pub fn request(&self) -> Option<&str> {
+        self.request.as_deref()
     }
 
     /// Makes every other repo look absent.

@@ -1,5 +1,7 @@
 //! Carries one gRPC call to its blocking handler, with back-pressure both ways.
 
+mod replay;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -134,6 +136,7 @@ impl Front {
     fn admit(&self, method: &Method, request: &http::Request<Body>) -> Result<(Call, Admission)> {
         let call = auth::authenticate(&self.service, request)?;
         call.require(method.need)?;
+        let call = replay::identify(call, method, request.headers())?;
         let id = request.headers().get(CALL_ID_HEADER).and_then(|id| id.to_str().ok());
         // A watcher that is sent with the same header must not find itself.
         let id = id.filter(|_| method.declared.path != WatchProgressRequest::PATH);
@@ -220,7 +223,8 @@ impl Running {
             runtime.block_on(self.receive(&mut requests, &mut uploaded)).transpose()
         });
         let mut sink = |reply| runtime.block_on(self.send(replies, reply));
-        let handle = || self.front.service.run(self.method, &self.call, &mut source, &mut sink);
+        let handle =
+            || replay::run(&self.front.service, self.method, &self.call, &mut source, &mut sink);
         let result = catch_unwind(AssertUnwindSafe(handle)).unwrap_or_else(|_| {
             Err(Error::failed("the server hit a bug; its log has the details"))
         });

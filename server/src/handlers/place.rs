@@ -1,10 +1,13 @@
 //! From a request's scope and revision to a repo, a workspace and a commit that the caller may use.
 
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use sbx_proto as proto;
-use sbx_store::history::{Context, Held, Scope};
+use sbx_store::content::path::as_host;
+use sbx_store::history::{Context, Held, Scope, Workspace};
 use sbx_work::ext4::{self, View};
+use sbx_work::verbs;
 
 use crate::call::Call;
 use crate::service::Service;
@@ -20,6 +23,23 @@ pub(crate) fn optional_repo<'a>(call: &Call, repo: &'a str) -> Result<Option<&'a
     given(repo).map(|repo| call.check_repo(repo).map(|()| repo)).transpose()
 }
 
+/// A host path that stands for a workspace. One that the server placed goes with its repo.
+pub(crate) fn workspace_dir(service: &Service, call: &Call, dir: &[u8]) -> Result<PathBuf> {
+    if !service.store.is_placed(as_host(dir)) {
+        return call.host_path(dir);
+    }
+    let dir = verbs::workspace_at(&service.store, &call.task, as_host(dir))?.dir;
+    call.enter_placed(&dir);
+    Ok(dir)
+}
+
+/// Where the server places the new workspace of a branch.
+pub(crate) fn new_dir(service: &Service, call: &Call, repo: &str, branch: &str) -> PathBuf {
+    let dir = service.store.placed_dir(repo, branch);
+    call.enter_placed(&dir);
+    dir
+}
+
 pub(crate) fn context(
     service: &Service,
     call: &Call,
@@ -28,7 +48,8 @@ pub(crate) fn context(
     let Some(scope) = scope else {
         return Ok(service.store.context(&call.task, Scope::default())?);
     };
-    let dir = call.optional_host_path(&scope.dir)?;
+    let dir =
+        (!scope.dir.is_empty()).then(|| workspace_dir(service, call, &scope.dir)).transpose()?;
     // Otherwise a mistyped directory would select the workspace around it.
     if let Some(dir) = dir.as_ref().filter(|dir| dir.try_exists().is_ok_and(|exists| !exists)) {
         return Err(Error::not_found(format!("no directory {}", dir.display())));
@@ -39,10 +60,23 @@ pub(crate) fn context(
         dir: dir.as_deref(),
         default_repo: optional_repo(call, &scope.default_repo)?,
     };
-    let context = service.store.context(&call.task, scope)?;
-    // A token for one directory of a workspace must not reach the rest of it.
-    if let Some(workspace) = context.workspace.as_ref().filter(|found| !call.may_name(&found.dir)) {
-        return Err(call.path_denied(workspace.dir.as_os_str().as_bytes()));
+    let mut context = service.store.context(&call.task, scope)?;
+    if let (None, Some(repo)) = (&context.workspace, &context.repo) {
+        let dir = service.store.placed_dir(repo, &context.branch);
+        let placed = Workspace::at(service.store.records(), &dir)?;
+        if let Some(placed) = placed
+            .filter(|it| it.tie.repo == *repo && it.head.branch.as_ref() == Some(&context.branch))
+        {
+            call.enter_placed(&dir);
+            context = Context::of_workspace(placed);
+        }
+    }
+    if let Some(workspace) = &context.workspace {
+        // A token for one directory of a workspace must not reach the rest of it.
+        if !call.may_work_in(&workspace.dir) {
+            return Err(call.path_denied(workspace.dir.as_os_str().as_bytes()));
+        }
+        service.sandboxes.expiry.put_off(workspace);
     }
     Ok(context)
 }

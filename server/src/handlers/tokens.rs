@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::convert;
 use crate::call::Call;
-use crate::grant::Grant;
+use crate::grant::{Grant, Need};
 use crate::paging::Page;
+use crate::sandboxes::Rights;
 use crate::service::Service;
 use crate::{Error, Result};
 
@@ -35,6 +36,8 @@ struct Record {
     access: String,
     dirs: Vec<BString>,
     created: Timestamp,
+    #[serde(default)]
+    sandboxes: Rights,
 }
 
 impl Record {
@@ -45,7 +48,7 @@ impl Record {
     fn grant(&self, name: String) -> Result<Grant> {
         let dirs = self.dirs.iter().map(|dir| OsStr::from_bytes(dir).into()).collect();
         let mut grant = Grant::new(name, self.access(), &self.repos, dirs)?;
-        grant.created = self.created;
+        (grant.created, grant.sandboxes) = (self.created, self.sandboxes.clone());
         Ok(grant)
     }
 
@@ -56,6 +59,7 @@ impl Record {
             repos: self.repos,
             dirs: self.dirs.into_iter().map(Vec::from).collect(),
             created: convert::time(self.created),
+            sandboxes: Some(self.sandboxes.describe()),
         }
     }
 }
@@ -81,6 +85,7 @@ pub(super) fn create(
 ) -> Result<CreateTokenReply> {
     let token = request.token.unwrap_or_default();
     validate(&token)?;
+    let sandboxes = Rights::grant(call, token.sandboxes.clone().unwrap_or_default())?;
     let mut dirs = Vec::new();
     for dir in &token.dirs {
         // This also keeps a token from handing out directories that it does not have.
@@ -96,8 +101,13 @@ pub(super) fn create(
     let secret = format!("sbx_{}", hex::encode(random));
     let access = token.access().as_str_name().to_owned();
     let (name, repos) = (token.name, token.repos);
-    let record = Record { hash: hash(&secret), repos, access, dirs, created: Timestamp::now() };
-    record.grant(name.clone())?;
+    let record =
+        Record { hash: hash(&secret), repos, access, dirs, created: Timestamp::now(), sandboxes };
+    if record.grant(name.clone())?.require(Need::Store).is_ok() && record.sandboxes.has_limits() {
+        return Err(Error::invalid(
+            "an admin of every repo could make itself a token with no limits",
+        ));
+    }
 
     let intent = Intent::new("token", None, format!("create {name}"));
     service.store.records().transact(&call.task, intent, |records| {

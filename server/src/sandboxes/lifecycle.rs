@@ -41,8 +41,9 @@ pub(crate) fn describe(service: &Service, call: &Call, workspace: &Workspace) ->
     let head = workspace.head.commit.and_then(|id| store.read_commit(id).ok());
     sandbox.image = head.as_ref().and_then(Spec::of).map(|spec| spec.image).unwrap_or_default();
     let settings = service.runtime(workspace.kind()).map(|it| it.settings(workspace));
-    if let Some(Settings { network, .. }) = settings.transpose()?.flatten() {
+    if let Some(Settings { network, expire, .. }) = settings.transpose()?.flatten() {
         let status = network_of(store, workspace).status().map_err(sbx_store::Error::from)?;
+        sandbox.expire_millis = expire.map_or(0, |time| time.as_millis() as u64);
         sandbox.network = network.access.to_string();
         sandbox.ports =
             status.iter().flat_map(|it| &it.published).map(ToString::to_string).collect();

@@ -1,52 +1,60 @@
 //! `Run`.
 
 use std::fs::File;
-use std::path::Path;
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
 
 use sbx_proto::{RunReply, RunRequest};
 use sbx_sandbox::{Run, Runtimes, Settings, Spec};
-use sbx_store::IoContext;
 use sbx_store::history::{
-    Context, Held, Kind, RefKind, Setting, WorkspaceError, check_repo_name, parse_duration,
+    Context, Held, Kind, RefKind, Scope, Setting, WorkspaceError, check_repo_name, parse_duration,
     parse_size,
 };
+use sbx_store::{IoContext, Task};
 use sbx_sync::images::{self, Origin, RunConfig};
 use sbx_sync::registry::Source;
 use sbx_work::driver::NewWorkspace;
 use sbx_work::verbs;
 
-use super::{lifecycle, processes};
+use super::{Rights, lifecycle, processes, rights};
 use crate::call::Call;
 use crate::grant::Need;
 use crate::handlers::place::{self, given};
 use crate::service::Service;
 use crate::{Error, Result};
 
+/// For placed sandboxes that name no other.
+const SHARED_REPO: &str = "sandboxes";
 const MAX_CPUS: u32 = 1024;
 /// Less is a unit left out.
 const MIN_SIZE_BYTES: u64 = 8 << 20;
 
 pub(super) fn run(service: &Service, call: &Call, request: RunRequest) -> Result<RunReply> {
     let (store, asked) = (&*service.store, &service.request(call));
-    let (to, context) =
-        (call.host_path(&request.to)?, place::context(service, call, &request.scope)?);
-    let revision = match request.archive.is_empty() {
+    let to = call.optional_host_path(&request.to)?;
+    let context = place::context(service, call, &request.scope)?;
+    let revision = match request.archive.is_empty() && request.template.is_empty() {
         true => revision(service, call, &context, &request.image)?,
         false => None,
     };
-    let (repo, new) = place(service, call, &request, revision.as_ref().map(|it| &*it.0), &to)?;
+    let template = given(&request.template)
+        .map(|repo| template(service, call, repo, &request.image))
+        .transpose()?;
+    let (repo, new) = place(service, call, &request, revision.as_ref().map(|it| &*it.0), to)?;
     let kind = match given(&request.kind) {
         Some(kind) => Kind::of_sandbox(kind)?,
         None => Kind::of_sandbox(&store.setting(Some(&repo), &Setting::SANDBOX_KIND)?)?,
     };
     let settings = &settings(call, &request, kind)?;
+    rights::check(service, call, kind, settings)?;
     // Whatever is wrong with the request shows before an image is fetched for it.
     amended(Spec::bare(kind), &request)?;
     sbx_sandbox::check_run(asked, service, kind, settings)?;
     service.require(kind)?.check_new(asked, &repo, std::slice::from_ref(&new))?;
 
     let is_revision = revision.is_some();
-    let from = &revision.map_or_else(|| image(service, call, &request, &repo), |it| Ok(it.1))?;
+    let from = revision.map(|it| it.1).or(template);
+    let from = &from.map_or_else(|| image(service, call, &request, &repo), Ok)?;
     let spec = match Spec::of(from) {
         Some(old) if old.kind == kind => old,
         Some(old) => Spec { kind, disk_bytes: None, ..old },
@@ -55,7 +63,12 @@ pub(super) fn run(service: &Service, call: &Call, request: RunRequest) -> Result
             Spec { image: request.image.clone(), env, user, workdir, ..Spec::bare(kind) }
         }
     };
-    let (spec, from_files) = (&amended(spec, &request)?, request.from_files);
+    let mut spec = amended(spec, &request)?;
+    spec.memory_bytes =
+        spec.memory_bytes.or(call.sandbox_rights().and_then(Rights::default_memory));
+    let settings = &Settings { charged_bytes: spec.memory_bytes, ..settings.clone() };
+    let _room = rights::reserve(service, call, 1, settings)?;
+    let (spec, from_files) = (&spec, request.from_files);
     let run = Run { repo: &repo, new: &new, from, is_revision, from_files, spec, settings };
     let workspace = sbx_sandbox::run(asked, service, &run)?;
     Ok(RunReply {
@@ -81,18 +94,34 @@ fn revision(
     }
 }
 
+/// The commit that `name` stands for in a repo that the caller may start from.
+fn template(service: &Service, call: &Call, repo: &str, name: &str) -> Result<Held> {
+    if !call.sandbox_rights().is_some_and(|rights| rights.has_template(repo)) {
+        call.check_repo(repo)?;
+    }
+    let only = repo.to_owned();
+    let task = Task::new(call.task.actor()).seeing_only(move |repo| repo == only);
+    let context = service.store.context(&task, Scope { repo: Some(repo), ..Scope::default() })?;
+    Ok(service.store.hold(service.store.resolve(&task, &context, name)?.id)?)
+}
+
 /// The repo, the directory and the branch of the new sandbox.
 fn place(
     service: &Service,
     call: &Call,
     request: &RunRequest,
     of_revision: Option<&str>,
-    to: &Path,
+    to: Option<PathBuf>,
 ) -> Result<(String, NewWorkspace)> {
     let scope = request.scope.clone().unwrap_or_default();
     let named = given(&scope.repo).or(of_revision.filter(|repo| *repo != images::REPO));
     let named = named.or(given(&scope.default_repo));
-    let name = verbs::default_repo_name(to)?.replace(char::is_whitespace, "-");
+    let shared = to.is_none().then(|| call.own_repo(SHARED_REPO));
+    let named = named.or(shared.as_deref());
+    let name = match &to {
+        Some(to) => verbs::default_repo_name(to)?.replace(char::is_whitespace, "-"),
+        None => format!("box-{:010x}", RandomState::new().hash_one(()) >> 24),
+    };
     let repo = named.unwrap_or(&name).to_owned();
     check_repo_name(&repo)?;
     call.check_repo(&repo)?;
@@ -100,21 +129,28 @@ fn place(
     if named.is_none() && (!is_new || repo == images::REPO) {
         return Err(sbx_store::Error::from(WorkspaceError::NameTaken(repo)).into());
     }
-    let branch = given(&scope.branch).unwrap_or(if is_new { "main" } else { &name }).to_owned();
-    Ok((repo, NewWorkspace { dir: Some(to.into()), branch: Some(branch), is_new_branch: true }))
+    let default = if is_new && to.is_some() { "main" } else { &name };
+    let branch = given(&scope.branch).unwrap_or(default).to_owned();
+    let dir = to.unwrap_or_else(|| place::new_dir(service, call, &repo, &branch));
+    Ok((repo, NewWorkspace { dir: Some(dir), branch: Some(branch), is_new_branch: true }))
 }
 
 fn settings(call: &Call, request: &RunRequest, kind: Kind) -> Result<Settings> {
     let network = sbx_net::Spec::parse(given(&request.network), &request.allow, &request.publish);
     let program = if kind == Kind::Gvisor { &request.runsc } else { &request.firecracker };
+    let time = |text| {
+        Ok::<_, Error>(given(text).map(parse_duration).transpose()?.filter(|it| !it.is_zero()))
+    };
     let settings = Settings {
         network: network.map_err(sbx_store::Error::from)?,
-        idle: None,
+        idle: time(&request.idle)?,
+        expire: time(&request.expire)?,
+        charged_bytes: None,
         kernel: call.optional_host_path(&request.kernel)?,
         modules: call.optional_host_path(&request.modules)?,
         program: call.optional_host_path(program)?,
     };
-    if settings != Settings::default() {
+    if [&settings.kernel, &settings.modules, &settings.program].iter().any(|it| it.is_some()) {
         call.require(Need::Owner)?;
     }
     if kind != Kind::Vm && (settings.kernel.is_some() || settings.modules.is_some()) {
@@ -122,8 +158,7 @@ fn settings(call: &Call, request: &RunRequest, kind: Kind) -> Result<Settings> {
             "a sandbox of the kind {kind} has no kernel to choose"
         )));
     }
-    let idle = given(&request.idle).map(parse_duration).transpose()?;
-    Ok(Settings { idle: idle.filter(|idle| !idle.is_zero()), ..settings })
+    Ok(settings)
 }
 
 fn amended(mut spec: Spec, request: &RunRequest) -> Result<Spec> {

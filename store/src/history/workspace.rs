@@ -20,6 +20,9 @@ pub const HEADS: Table<Head> = Table::new("head");
 /// The path of every workspace that there has been, by id.
 const DIRS: Table<BString> = Table::new("workspace-dir");
 
+/// The store's folder for the workspaces of callers who have no directory on this host.
+const PLACED: &str = "placed";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tie {
     pub id: u64,
@@ -202,6 +205,16 @@ impl Store {
         let ties = ties
             .filter(|(_, tie)| task.sees(&tie.repo) && repo.is_none_or(|repo| repo == tie.repo));
         ties.map(|(dir, tie)| Workspace::read(self.records(), &dir, tie)).collect()
+    }
+
+    /// Where a workspace goes that is made for this branch with no directory given.
+    pub fn placed_dir(&self, repo: &str, branch: &str) -> PathBuf {
+        let name = blake3::hash(&key(&[repo.as_bytes(), branch.as_bytes()]));
+        self.path().join(PLACED).join(&name.to_hex()[..32])
+    }
+
+    pub fn is_placed(&self, dir: &Path) -> bool {
+        dir.file_name().is_some() && dir.parent() == Some(&self.path().join(PLACED))
     }
 
     /// Where the workspace with this id is or was.

@@ -22,6 +22,9 @@ pub struct Intent {
     /// For the same: the commit whose files it wrote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub files_after: Option<CommitId>,
+    /// Stands for the id that the caller gave its request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
 }
 
 impl Intent {

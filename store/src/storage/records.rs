@@ -278,7 +278,7 @@ impl Records {
         let mut transaction = Transaction {
             records: self,
             writes: BTreeMap::new(),
-            intent,
+            intent: Intent { request: task.request().map(Into::into), ..intent },
             number: before.number + 1,
             time: Timestamp::now(),
         };

@@ -102,7 +102,8 @@ pub fn check_new_workspaces(
                 .map_or(Ok(()), |_| Err(Error::exists("branch", branch)))?;
         }
         let Some(dir) = &new.dir else { continue };
-        if dir.starts_with(store.path()) || store.path().starts_with(dir) {
+        if (dir.starts_with(store.path()) && !store.is_placed(dir)) || store.path().starts_with(dir)
+        {
             return Err(Error::StoreInside { store: store.path().into(), dir: dir.clone() });
         }
         let is_taken = |old: Workspace| {

@@ -1,0 +1,50 @@
+//! Ending the sandboxes that a dead client left behind.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sbx_sandbox::Runtimes;
+use sbx_store::Result;
+use sbx_store::history::Workspace;
+use sbx_work::driver::Request;
+use sbx_work::verbs::{self, RemoveOptions};
+
+/// When a call last named each sandbox that can expire, by workspace id. A new server starts every
+/// clock afresh, since no client could be heard while it was away.
+#[derive(Default)]
+pub(crate) struct Expiry(Mutex<HashMap<u64, Instant>>);
+
+impl Expiry {
+    pub fn put_off(&self, workspace: &Workspace) {
+        self.0.lock().entry(workspace.tie.id).and_modify(|heard| *heard = Instant::now());
+    }
+
+    /// Forgets the sandboxes that `is_there` denies.
+    pub(super) fn retain(&self, is_there: impl Fn(u64) -> bool) {
+        self.0.lock().retain(|id, _| is_there(*id));
+    }
+
+    /// Commits and removes `workspace` if nobody has named it for `limit`. Returns whether it stays.
+    pub(super) fn end_if_due(
+        &self,
+        request: &Request,
+        runtimes: &dyn Runtimes,
+        workspace: &Workspace,
+        limit: Duration,
+    ) -> Result<bool> {
+        if self.0.lock().entry(workspace.tie.id).or_insert_with(Instant::now).elapsed() < limit {
+            return Ok(true);
+        }
+        // If this fails, the next try is a whole period away.
+        self.put_off(workspace);
+        let runtime = runtimes.require(workspace.kind())?;
+        if runtime.activity(workspace)?.is_some_and(|it| it.is_running)
+            && let Err(error) = runtime.suspend(request, workspace, "expired")
+        {
+            tracing::warn!(dir = ?workspace.dir, "an expired sandbox is saved off its branch: {error}");
+        }
+        let options = RemoveOptions { delete: true, ..RemoveOptions::default() };
+        verbs::remove_workspace(request, workspace.clone(), options).map(|_| false)
+    }
+}
