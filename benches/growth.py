@@ -56,7 +56,9 @@ def from_image(bench: Bench, kernels: Path, steps: list[str]) -> int:
 
     def do(step: str) -> None:
         # The steps are written for one shell, so each starts where the last one ended.
-        script = 'cd "$(cat /dev/shm/cwd || echo /)"; eval "$0" >/dev/null 2>&1 && pwd >/dev/shm/cwd'
+        script = (
+            'cd "$(cat /dev/shm/cwd || echo /)"; eval "$0" >/dev/null 2>&1 && pwd >/dev/shm/cwd'
+        )
         sbx("exec", "--no-commit", "--", "bash", "-c", script, step, cwd=home / "vm")
 
     return growth(bench, sbx, home / "vm", steps, do)

@@ -72,7 +72,9 @@ mod tests {
             b"virtio-blk.ko.zst: ring.ko core.ko\r\nvirtio_net.ko: ring.ko core.ko\n",
         );
         write("virtio-blk.ko.zst", &zstd::encode_all(&b"blk"[..], 1).unwrap());
-        ["ring.ko", "core.ko", "virtio_net.ko"].map(|name| write(name, b"plain"));
+        for name in ["ring.ko", "core.ko", "virtio_net.ko"] {
+            write(name, b"plain");
+        }
         write("modules.builtin", b"a/virtio_mmio.ko\nfs/ext4.ko\n");
         assert!(failure().contains("vmw_vsock_virtio_transport"));
 

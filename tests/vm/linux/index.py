@@ -2,6 +2,7 @@
 
 import http.server
 import io
+import socketserver
 import zipfile
 
 WHEEL = "counter-1-py3-none-any.whl"
@@ -22,7 +23,7 @@ def main():
 
 
 class Index(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
+    def do_GET(self) -> None:
         body = io.BytesIO()
         if self.path.endswith(WHEEL):
             with zipfile.ZipFile(body, "w") as wheel:
@@ -36,4 +37,4 @@ class Index(http.server.BaseHTTPRequestHandler):
         self.wfile.write(body.getvalue())
 
 
-http.server.socketserver.TCPServer(("", 80), Index).serve_forever()
+socketserver.TCPServer(("", 80), Index).serve_forever()

@@ -4,6 +4,8 @@ trap 'echo "failed at ${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND"; tail -n 20 /scr
 image=$1 lab=$2
 export SBX_STORE=/scratch/store
 cd /scratch
+# Not a terminal, on which sbx would draw its progress.
+exec 2> >(cat >&2)
 
 step() { echo "== $1 (${SECONDS} s)"; }
 same() { [[ $1 == "$2" ]] || { printf 'got %q, not %q\n' "$1" "$2"; false; }; }
@@ -19,7 +21,7 @@ look() { sbx -C "/scratch/$1" exec --no-commit -- bash -ec "$2"; }
 # The guest's clock lies between two readings of ours.
 clock_is_right() {
     local before=$((EPOCHSECONDS - 5)) guest
-    guest=$(look "$1" 'echo $EPOCHSECONDS')
+    guest=$(look "$1" 'date +%s')
     ((before <= guest && guest <= EPOCHSECONDS + 5))
 }
 

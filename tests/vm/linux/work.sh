@@ -59,7 +59,7 @@ look box 'test -e /app/late'
 sbx restore try/1 /app/docs
 same "$(look box "$files" | xargs)" "theirs ours a b 2"
 same "$(visits box)" 4
-sbx workspace rm ../try/1 --force
+sbx workspace rm ../try/1
 sbx vm stop ../try/2 --discard
 sbx vm stop ../try/3 --discard
 
@@ -71,15 +71,16 @@ same "$(visits box)" 4
 step "deleted blocks leave the disk"
 work box 'head -c 4M /dev/urandom >/app/big'
 work box 'rm /app/big'
-sbx diff --json HEAD~1 HEAD >/out/deleted.json
+pages() { sbx diff "$1" "$2" | sed -n 's|^# disks/rootfs: \([0-9]*\) of .*|\1|p'; }
+(($(pages HEAD~2 HEAD~1) > 1024 && $(pages HEAD~2 HEAD) < 100))
 
 step "a guest that kills its agent, and one that stops it"
 agent='grep -lx init /proc/*/comm | cut -d/ -f3 | grep -vx 1'
-sbx exec --no-commit --detach -- bash -c "sleep 3; kill -9 \$($agent)"
-sleep 10
+sbx exec --no-commit --detach -- bash -c "sleep 10; kill -9 \$($agent)"
+sleep 20
 same "$(visits box)" 5
-sbx exec --no-commit --detach -- bash -c "sleep 3; kill -STOP \$($agent)"
-sleep 10
+sbx exec --no-commit --detach -- bash -c "sleep 10; kill -STOP \$($agent)"
+sleep 20
 has "$(sbx commit -m stuck 2>&1)" "has not answered"
 sbx rollback "$merged"
 same "$(visits box)" 4
@@ -93,7 +94,7 @@ packs() { du -sb "$SBX_STORE/packs" | cut -f1; }
 before=$(packs)
 (cd .. && run --to second)
 (($(packs) - before < 1 << 20))
-same "$(look second 'ls /app 2>/dev/null; echo up')" up
+look second '! test -e /app'
 
 step "a power cut"
 work box 'echo kept >/app/last'

@@ -141,17 +141,15 @@ impl Launcher<'_> {
         {
             self.task.warn(format!("the VM's metadata service is empty: {error}"));
         }
-        run.dir.publish(
-            &run.manifest,
-            Progress { is_pausing: true, is_awake: false, ..run.progress },
-        )?;
+        (run.progress.is_pausing, run.progress.is_awake) = (true, run.guest.is_none());
+        run.dir.publish(&run.manifest, run.progress)?;
         let resumed = run.api.resume().map_err(|error| run.process.explain(error).into());
-        let resumed = resumed.and_then(|()| {
-            let woken = run.guest.as_ref().map_or(Ok(()), |guest| guest.wake(ANSWER_TIMEOUT));
-            let is_awake = woken.inspect_err(|error| self.task.warn(error.to_string())).is_ok();
-            run.note(|progress| progress.is_awake = is_awake)
-        });
-        resumed.inspect_err(|_| run.dir.mark_spent()).map(|()| run)
+        let resumed = resumed.and_then(|()| run.note(|progress| progress.is_pausing = false));
+        resumed.inspect_err(|_| run.dir.mark_spent())?;
+        if let Err(error) = run.wake(ANSWER_TIMEOUT) {
+            self.task.warn(format!("the VM runs, and commands will wait for it: {error}"));
+        }
+        Ok(run)
     }
 
     fn load(&self, vm: &VmCommit, machine: &Machine) -> Result<Run> {

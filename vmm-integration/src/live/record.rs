@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use sbx_store::history::{Context, Kind, Workspace};
+use sbx_store::history::{Context, Workspace};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::{Lookup, Table};
 use sbx_store::{Result, Task};
@@ -78,15 +78,6 @@ impl fmt::Display for VmState {
 }
 
 impl Vms {
-    /// The VMs of `repo`, or of every repo that `task` sees, by path.
-    pub fn list(&self, task: &Task, repo: Option<&str>) -> Result<Vec<Vm>> {
-        let workspaces = self.store.workspaces(task, repo)?.into_iter();
-        workspaces
-            .filter(|workspace| workspace.kind() == Kind::Vm)
-            .map(|workspace| self.describe(&workspace))
-            .collect()
-    }
-
     /// The VM of `workspace` as it is now.
     pub fn describe(&self, workspace: &Workspace) -> Result<Vm> {
         // Whoever ends a process records why first, so this order never shows a false crash.

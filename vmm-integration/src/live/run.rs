@@ -87,6 +87,15 @@ impl Run {
         Ok(())
     }
 
+    /// Tells a restored guest's agent so, unless it knows.
+    pub(super) fn wake(&mut self, timeout: Duration) -> Result<()> {
+        if !self.progress.is_awake {
+            self.guest.iter().try_for_each(|guest| guest.wake(timeout))?;
+            self.note(|progress| progress.is_awake = true)?;
+        }
+        Ok(())
+    }
+
     /// Until [`Self::release_programs`], no program of the guest changes a file.
     pub(super) fn hold_programs(&mut self) -> Result<()> {
         self.note(|progress| progress.is_holding = true)?;

@@ -95,9 +95,11 @@ impl Supervisor {
     fn watch(self) {
         let after = |wait: Duration| Instant::now().checked_add(wait);
         let (mut tick, mut commit) = (Instant::now() + TICK, self.commit_every.and_then(after));
+        let mut ticks = 0u64;
         while !self.ends_before(commit.map_or(tick, |commit| commit.min(tick))) {
             if tick <= Instant::now() {
-                self.tidy();
+                ticks += 1;
+                self.tidy(ticks);
                 tick = Instant::now() + TICK;
             }
             if commit.is_some_and(|due| due <= Instant::now()) {
@@ -127,9 +129,13 @@ impl Supervisor {
         has_ended
     }
 
-    fn tidy(&self) {
+    fn tidy(&self, ticks: u64) {
         if let Some(run) = self.cell.lock().as_mut().filter(|run| run.process.pid() == self.pid) {
             run.save_working_set();
+            // Ever more seldom, since other work waits meanwhile, and the agent may be dead.
+            if ticks.is_power_of_two() && !run.progress.is_awake && run.wake(TICK).is_ok() {
+                self.vms.set_awake(&self.workspace, true);
+            }
         }
         if let Err(error) = console::rotate_long_log(&self.workspace.dir) {
             tracing::warn!(%error, "cannot rotate a console log");

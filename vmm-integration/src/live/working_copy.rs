@@ -119,14 +119,9 @@ impl LiveVm<'_> {
     /// The agent of a sandbox that is running, once it knows of its restore.
     pub fn agent(&mut self) -> Result<Option<sbx_guest::Agent>> {
         let Some(run) = self.run.as_mut() else { return Ok(None) };
-        let Some(guest) = &run.guest else { return Ok(None) };
-        let agent = guest.agent.clone();
-        if !run.progress.is_awake {
-            guest.wake(6 * ANSWER_TIMEOUT)?;
-            run.note(|progress| progress.is_awake = true)?;
-            self.vms.set_awake(&self.workspace, true);
-        }
-        Ok(Some(agent))
+        run.wake(6 * ANSWER_TIMEOUT)?;
+        self.vms.set_awake(&self.workspace, true);
+        Ok(run.guest.as_ref().map(|guest| guest.agent.clone()))
     }
 
     /// For work that reads the guest's files from a capture and then changes them, so that nothing
