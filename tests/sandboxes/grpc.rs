@@ -74,7 +74,9 @@ async fn a_token_runs_commands_in_its_own_sandboxes_alone() {
     let server = env.serve("--listen 127.0.0.1:0");
     env.sandbox("other", "--kind container");
     env.sh("mkdir mine; cp image.tar mine");
-    let caller = Caller::new(&env, &server, "writer --repos box --access write --dir mine").await;
+    let caller =
+        Caller::new(&env, &server, "writer --repos box --access write --dir mine --kind container")
+            .await;
     let request = RunRequest {
         image: "test".into(),
         archive: path(&env, "mine/image.tar"),

@@ -34,6 +34,7 @@ fn the_images_owners_stay(env: &TestEnv) {
     let sandbox = container(env, "");
     sandbox.exec("", "touch /home/app/new").ok();
     assert_eq!(sandbox.sbx("diff -q HEAD~1 HEAD").line(), "home/app/new");
+    sandbox.exec("", "su app -c true || grep -q Sandbox::User $APT_CONFIG").ok();
     sandbox.exec("", "rm -r /home").ok();
     sandbox.sbx("rollback HEAD~1").ok();
     assert_eq!(sandbox.sbx("diff").ok(), "");

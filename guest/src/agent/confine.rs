@@ -11,8 +11,11 @@ use libc::{
 use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, CpuSet};
 
+use super::jobs::RUNTIME_ENV;
 use super::sys;
 
+/// On a tmpfs, so that no commit has it.
+const APT_CONFIG: &str = "/dev/.sbx-apt.conf";
 /// Enough to install packages and to change users.
 const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
@@ -49,7 +52,11 @@ const FIRST_X32_CALL: u32 = 0x4000_0000;
 
 pub fn confine(cpus: usize) -> io::Result<()> {
     let has_one_id = sys::has_one_id();
-    if !has_one_id {
+    if has_one_id {
+        // Or apt would fail to become a user of its own.
+        std::fs::write(APT_CONFIG, "APT::Sandbox::User \"root\";\n")?;
+        RUNTIME_ENV.get_or_init(|| &[("APT_CONFIG", APT_CONFIG)]);
+    } else {
         shield_host()?;
     }
     if cpus > 0 {
