@@ -1,6 +1,7 @@
 //! Running a command as if it had been started in our place.
 
 pub mod stand_in;
+pub mod tee;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -16,6 +17,7 @@ use nix::unistd::{Pid, getpid, getsid};
 use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid};
 
 use self::stand_in::StandIn;
+use self::tee::Tee;
 
 const PASSED_ON: [Signal; 7] = [
     Signal::SIGHUP,
@@ -85,7 +87,7 @@ impl Supervisor {
     }
 
     /// Returns the exit code as a shell gives it: 128 + N for signal N.
-    pub fn run(&self, command: &[OsString]) -> nix::Result<u8> {
+    pub fn run(&self, command: &[OsString], tee: Option<&Tee>) -> nix::Result<u8> {
         let stage = || self.stage.lock().unwrap_or_else(PoisonError::into_inner);
         let mut starting = stage();
         let (program, arguments) = command.split_first().ok_or(Errno::ENOENT)?;
@@ -93,6 +95,7 @@ impl Supervisor {
         let prepared = || {
             let mut command = Command::new(program);
             command.args(arguments);
+            tee.iter().for_each(|tee| tee.attach(&mut command));
             let inherit = move || {
                 setrlimit(Resource::Nofile, file_limit)?;
                 Ok(mask.thread_set_mask()?)

@@ -11,7 +11,7 @@ use sbx_proto::{
     ProcessExit, ProcessOutput, Program, ReadProcessReply, ReadProcessRequest, Scope,
     SignalProcessRequest, StartProcessRequest, TerminalSize, WriteProcessRequest,
 };
-use sbx_server::{Client, Error, ErrorKind, Unary};
+use sbx_server::{Client, Error, ErrorKind, Excerpt, Unary};
 
 use crate::child::Supervisor;
 use crate::context::Context;
@@ -137,7 +137,12 @@ pub fn terminal_size() -> TerminalSize {
 }
 
 /// Runs `program` as if it had been started in our place.
-pub fn run(cx: &Context, supervisor: &Supervisor, program: Program) -> Result<ProcessExit> {
+pub fn run(
+    cx: &Context,
+    supervisor: &Supervisor,
+    program: Program,
+    excerpt: &mut Excerpt,
+) -> Result<ProcessExit> {
     let (has_input, mut size) = (program.stdin, program.terminal);
     let (signals, incoming) = mpsc::channel();
     let process = Process::start(cx, program, false)?;
@@ -163,6 +168,7 @@ pub fn run(cx: &Context, supervisor: &Supervisor, program: Program) -> Result<Pr
                 size = Some(terminal_size());
                 process.tell(None, size);
             }
+            output.iter().for_each(|piece| excerpt.push(&piece.data));
             if print(output).is_err() {
                 process.tell(Some(Signal::SIGPIPE), None);
             }

@@ -46,13 +46,14 @@ struct Cli {
 
 fn main() {
     process::grow_heaps_in_large_steps();
-    process::exit(match Cli::try_parse() {
+    let code = match Cli::try_parse() {
         Ok(cli) => {
             let json = cli.global.json;
             run(cli).map_or_else(|failure| failure.report(json), |()| 0)
         }
         Err(error) => failure::report_usage(&error),
-    })
+    };
+    process::exit(if code == 2 && commands::is_called_by_an_agent() { 1 } else { code })
 }
 
 fn run(cli: Cli) -> Result<(), Failure> {

@@ -208,6 +208,7 @@ pub mod samples {
             metadata: [("a".into(), "1".into()), ("b".into(), "2".into())].into(),
             machine: Some("{}".into()),
             unsettled: vec!["a/b".into()],
+            attachments: Some(DirId(ID)),
         };
         vec![commit.encode()]
     }

@@ -135,6 +135,7 @@ pub fn run(cx: &Context, args: Args) -> Result {
         parent: args.parent.unwrap_or_default(),
         expect: args.expect.unwrap_or_default(),
         request_id: args.request_id.unwrap_or_default(),
+        output: None,
         allow_empty: args.allow_empty,
         allow_changing: args.allow_changing,
         uid_map: args.uid_map,

@@ -62,7 +62,13 @@ pub fn run(cx: &Context, args: Args) -> Result {
         detail: detail.into(),
         all: args.all,
         skip_generated: folds,
+        against_parent: false,
     };
+    print(cx, request, args.name_status)
+}
+
+pub fn print(cx: &Context, request: DiffRequest, name_status: bool) -> Result {
+    let (detail, folds) = (request.detail(), request.skip_generated);
     let (mut whole, mut generated) = (DiffReply::default(), 0);
     cx.stream(request, |mut part| {
         whole.patch_start.append(&mut part.patch_start);
@@ -70,13 +76,13 @@ pub fn run(cx: &Context, args: Args) -> Result {
             first.patch.splice(..0, whole.patch_start.drain(..));
         }
         generated += part.changes.extract_if(.., |change| folds && change.generated).count() as u64;
-        if cx.json || args.stat {
+        if cx.json || detail == DiffDetail::Stat {
             whole.changes.append(&mut part.changes);
             whole.warnings.append(&mut part.warnings);
             return Ok(());
         }
         cx.print_with(&part, |out| match detail {
-            _ if args.name_status => changes::write_names(out, &part.changes),
+            _ if name_status => changes::write_names(out, &part.changes),
             DiffDetail::Patch => {
                 part.changes.iter().try_for_each(|change| write_patch(out, change))
             }

@@ -8,10 +8,11 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 use sbx_proto::{ProcessExit, Program, StatusRequest};
-use sbx_server::{Calls, Ended, Error, Step, Unary, is_sandbox};
+use sbx_server::{Calls, Ended, Error, Excerpt, Step, Unary, is_sandbox};
 
 use crate::child::Supervisor;
 use crate::child::stand_in::StandIn;
+use crate::child::tee::Tee;
 use crate::context::{Context, bytes};
 use crate::failure::{Failure, Result};
 use crate::inside::{self, Process};
@@ -27,8 +28,9 @@ const NOT_FOUND: u8 = 127;
 ///
 /// In a sandbox's workspace it runs inside the sandbox, and otherwise on this host.
 ///
-/// The commit has the metadata command, exit_code and duration_ms. Files that were unsaved before
-/// get a commit of their own. Streams and signals are the command's; sbx writes only to stderr.
+/// The commit has the metadata command, exit_code and duration_ms, and an excerpt of the output for
+/// `sbx show --output`. Files that were unsaved before get a commit of their own. Streams and
+/// signals are the command's; sbx writes only to stderr.
 /// Exits as the command did, with 127 if it is not found, 124 after a timeout, or 125 for a
 /// failure of sbx.
 #[derive(clap::Args, Default)]
@@ -131,17 +133,22 @@ fn step(cx: &Context, args: &Args, needs_sandbox: bool) -> Result<u8> {
         needs_sandbox || args.timeout.is_some() || args.setting != Setting::default();
 
     let (started, mut process) = (Instant::now(), String::new());
-    let exit = if args.detach {
+    let (exit, output) = if args.detach {
         process = Process::start(cx, program, true)?.id;
-        ProcessExit::default()
+        (ProcessExit::default(), None)
     } else if needs_sandbox || is_sandbox(&workspace.kind) {
-        inside::run(cx, &supervisor, program)?
+        let mut excerpt = Excerpt::default();
+        (inside::run(cx, &supervisor, program, &mut excerpt)?, Some(excerpt.finish()))
     } else {
         supervisor.stand_in = StandIn::of(&workspace);
-        ProcessExit { code: on_host(cx, supervisor, &args.command)?.into(), timed_out: false }
+        let tee = step.as_ref().map(|_| Tee::start()).transpose();
+        let tee =
+            tee.map_err(|error| Error::failed(format!("cannot record the output: {error}")))?;
+        let code = on_host(cx, supervisor, &args.command, tee.as_ref())?.into();
+        (ProcessExit { code, timed_out: false }, tee.and_then(Tee::finish))
     };
     let (code, duration_ms) = (exit.code as u8, started.elapsed().as_millis() as u64);
-    let ended = step.map(|step| step.end(calls, code, duration_ms)).transpose()?;
+    let ended = step.map(|step| step.end(calls, code, duration_ms, output)).transpose()?;
     let Ended { commit, rolled_back_to, saved } = ended.unwrap_or_default();
 
     if args.detach && !cx.json {
@@ -188,11 +195,16 @@ fn program(args: &Args) -> Program {
     }
 }
 
-fn on_host(cx: &Context, supervisor: Supervisor, command: &[OsString]) -> Result<u8> {
+fn on_host(
+    cx: &Context,
+    supervisor: Supervisor,
+    command: &[OsString],
+    tee: Option<&Tee>,
+) -> Result<u8> {
     let dir = cx.host_path(".")?;
     std::env::set_current_dir(OsStr::from_bytes(&dir))
         .map_err(|error| Error::failed(format!("cannot enter {}: {error}", Text(&dir))))?;
-    Ok(supervisor.run(command).map_err(|errno| match errno {
+    Ok(supervisor.run(command, tee).map_err(|errno| match errno {
         Errno::ECHILD => {
             Error::failed("the command's exit code cannot be had, since SIGCHLD is ignored")
         }

@@ -1,10 +1,12 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use sbx_proto::{Commit, LogRequest};
+use sbx_proto::{Commit, DiffDetail, DiffRequest, LogRequest};
+use sbx_server::ErrorKind;
 
+use super::diff;
 use crate::context::{Context, bytes};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::output::{Color, Output};
 use crate::parse;
 use crate::print::graph::Graph;
@@ -21,7 +23,7 @@ Examples:
   sbx log -- src/main.py '*.toml'")]
 pub struct Args {
     /// Where to start, or A..B for what B has and A lacks [default: HEAD, or the branch]
-    #[arg(conflicts_with_all = ["all", "saved"], value_parser = parse::revision)]
+    #[arg(conflicts_with_all = ["all", "saved", "abandoned"], value_parser = parse::revision)]
     rev: Option<String>,
     /// List at most N commits
     #[arg(short = 'n', long, value_name = "N")]
@@ -35,6 +37,15 @@ pub struct Args {
     /// Start from every branch and tag
     #[arg(long)]
     all: bool,
+    /// The same, with the commits that rollbacks have left behind
+    #[arg(long, conflicts_with = "saved")]
+    abandoned: bool,
+    /// Print counts of changed lines for each commit
+    #[arg(long, conflicts_with = "graph")]
+    stat: bool,
+    /// Print each commit's patch
+    #[arg(short, long, conflicts_with = "graph")]
+    patch: bool,
     /// List safety commits, which hold work that was unsaved at a rollback
     #[arg(long, conflicts_with = "all")]
     saved: bool,
@@ -59,6 +70,14 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
+    let details = [(args.stat, DiffDetail::Stat), (args.patch, DiffDetail::Patch)];
+    let details = Vec::from_iter(details.into_iter().filter_map(|(asked, it)| asked.then_some(it)));
+    if cx.json && !details.is_empty() {
+        return Err(Failure::usage(
+            "--stat and --patch print text",
+            "use `sbx diff --json` for a commit",
+        ));
+    }
     let request = LogRequest {
         scope: cx.scope(),
         rev: args.rev.unwrap_or_default(),
@@ -70,8 +89,12 @@ pub fn run(cx: &Context, args: Args) -> Result {
         author: args.author.unwrap_or_default(),
         saved: args.saved,
         all: args.all,
+        abandoned: args.abandoned,
         ..LogRequest::default()
     };
+    if !details.is_empty() {
+        return print_with_changes(cx, request, args.max_count, &details);
+    }
     let mut graph = args.graph.then(Graph::default);
     cx.print_first(args.max_count, request, |out, page| {
         page.commits.iter().try_for_each(|commit| match &mut graph {
@@ -80,6 +103,44 @@ pub fn run(cx: &Context, args: Args) -> Result {
             None => write_line(out, commit),
         })
     })
+}
+
+fn print_with_changes(
+    cx: &Context,
+    mut request: LogRequest,
+    limit: Option<u32>,
+    details: &[DiffDetail],
+) -> Result {
+    let mut left = limit.unwrap_or(u32::MAX);
+    while left > 0 {
+        request.page_size = left.min(100);
+        let page = cx.call(request.clone())?;
+        for commit in &page.commits {
+            cx.print_with(commit, |out| write_line(out, commit))?;
+            for &detail in details {
+                let changes = DiffRequest {
+                    scope: cx.scope(),
+                    new: commit.id.clone(),
+                    against_parent: true,
+                    paths: request.paths.clone(),
+                    detail: detail.into(),
+                    skip_generated: true,
+                    ..DiffRequest::default()
+                };
+                match diff::print(cx, changes, false) {
+                    // It or its parent was thinned.
+                    Err(Failure::Error(error)) if error.kind() == ErrorKind::NotFound => {
+                        cx.print_with(commit, |out| writeln!(out, "# {}", Text(error.message())))?;
+                    }
+                    printed => printed?,
+                }
+            }
+            cx.print_with(commit, |out| writeln!(out))?;
+        }
+        left = if page.next_page_token.is_empty() { 0 } else { left - page.commits.len() as u32 };
+        request.page_token = page.next_page_token;
+    }
+    Ok(())
 }
 
 fn write_in_graph(out: &mut Output, graph: &mut Graph, commit: &Commit) -> io::Result<()> {
@@ -105,7 +166,8 @@ pub fn decoration(commit: &Commit) -> String {
     let branches = commit.branches.iter().map(|name| Text(name).to_string());
     let tags = commit.tags.iter().map(|name| format!("tag: {}", Text(name)));
     let thinned = commit.thinned.then(|| "thinned".to_owned());
-    let names: Vec<_> = branches.chain(tags).chain(thinned).collect();
+    let abandoned = commit.abandoned.then(|| "abandoned".to_owned());
+    let names: Vec<_> = branches.chain(tags).chain(thinned).chain(abandoned).collect();
     match names.is_empty() {
         true => String::new(),
         false => format!(" ({})", names.join(", ")),

@@ -22,6 +22,7 @@ mod gateway;
 mod gc;
 mod gc_remote;
 mod holder;
+mod hook;
 mod import;
 mod init;
 mod key;
@@ -41,6 +42,7 @@ mod repair;
 mod repo;
 mod restore;
 mod revert;
+mod rewind;
 mod rollback;
 mod run;
 mod serve;
@@ -48,7 +50,9 @@ mod shell;
 mod show;
 mod status;
 mod tag;
+mod timeline;
 mod token;
+mod ui;
 mod undo;
 mod unmount;
 mod verify;
@@ -62,6 +66,7 @@ mod vm_stop;
 mod vm_suspend;
 mod workspace;
 
+pub use self::hook::is_called_by_an_agent;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::mcp;
@@ -88,6 +93,7 @@ commands! {
     Commit(commit),
     Status(status),
     Log(log),
+    Timeline(timeline),
     Show(show),
     Diff(diff),
     Ls(ls),
@@ -105,6 +111,8 @@ commands! {
     Exec(exec),
     Shell(shell),
     Cp(cp),
+    Hook(hook),
+    Rewind(rewind),
     Mcp(mcp),
     Blame(blame),
     Bisect(bisect),
@@ -132,6 +140,7 @@ commands! {
     Gc(gc),
     Purge(purge),
     Repair(repair),
+    Ui(ui),
     Serve(serve),
     Token(token),
     Completions(completions),

@@ -21,10 +21,15 @@ Examples:
   sbx purge .env
   sbx purge .env --yes
   sbx purge .env --remote origin --yes
-  sbx purge config/keys.json --rev main~3 --yes")]
+  sbx purge config/keys.json --rev main~3 --yes
+  sbx purge --steps --yes")]
 pub struct Args {
     /// A file or a directory
-    path: OsString,
+    #[arg(required_unless_present = "steps")]
+    path: Option<OsString>,
+    /// Remove what the repo's steps recorded instead: prompts, tool calls, output and transcripts
+    #[arg(long, conflicts_with = "path")]
+    steps: bool,
     /// Take only the version in this commit, where PATH starts at the root
     #[arg(long, value_name = "REV", value_parser = parse::revision)]
     rev: Option<String>,
@@ -42,7 +47,8 @@ pub struct Args {
 pub fn run(cx: &Context, args: Args) -> Result {
     let request = PurgeRequest {
         scope: cx.scope(),
-        path: bytes(args.path),
+        path: args.path.map(bytes).unwrap_or_default(),
+        steps: args.steps,
         rev: args.rev.unwrap_or_default(),
         confirm: args.yes && !args.dry_run,
     };
@@ -60,7 +66,12 @@ pub fn run(cx: &Context, args: Args) -> Result {
     if !(is_unconfirmed && cx.json) {
         cx.print(&reply, &reply.commits.join("\n"), |out| {
             let verb = if reply.purged { "Purged" } else { "Would purge" };
-            writeln!(out, "{verb} {} from {commits}", count(reply.versions, "version"))?;
+            let what = if args.steps {
+                "what was recorded".into()
+            } else {
+                count(reply.versions, "version")
+            };
+            writeln!(out, "{verb} {what} from {commits}")?;
             out.table(reply.paths.iter().map(|found| {
                 [
                     format!("  {}", Text(&found.repo)),

@@ -1,6 +1,6 @@
 use std::io::{self, Write};
 
-use sbx_proto::{Commit, ResolveRequest, ShowRequest};
+use sbx_proto::{Commit, ReadOutputRequest, ResolveRequest, ShowRequest};
 
 use super::log;
 use crate::context::Context;
@@ -17,6 +17,7 @@ const MAX_CHANGES: u32 = 1000;
 #[command(after_help = "\
 Examples:
   sbx show
+  sbx show HEAD~2 --output
   sbx show -q 'main@{2h ago}'    # only the full id")]
 pub struct Args {
     /// The commit [default: HEAD, or the branch]
@@ -25,10 +26,17 @@ pub struct Args {
     /// Also list each generated path, which is one that .gitignore covers
     #[arg(long)]
     all: bool,
+    /// Print only the output that the step recorded
+    #[arg(long, conflicts_with = "all")]
+    output: bool,
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
     let (scope, rev) = (cx.scope(), args.rev.unwrap_or_default());
+    if args.output {
+        let reply = cx.call(ReadOutputRequest { scope, rev })?;
+        return cx.print_with(&reply, |out| out.content(&reply.output));
+    }
     if cx.quiet && !cx.json {
         let reply = cx.call(ResolveRequest { scope, rev })?;
         return cx.print(&reply, &reply.id, |_| Ok(()));

@@ -62,8 +62,13 @@ fn write_position(out: &mut Output, reply: &StatusReply) -> io::Result<()> {
             Text(&workspace.branch)
         )?;
     }
+    if !reply.hook_failure.is_empty() {
+        let warning = out.paint(Color::Red, "The agent's checkpoints are failing");
+        writeln!(out, "{warning}: {}", Text(&reply.hook_failure))?;
+    }
     if !reply.vm_state.is_empty() {
-        writeln!(out, "The VM is {}", Text(&reply.vm_state))?;
+        let noun = if workspace.kind == "vm" { "VM" } else { "sandbox" };
+        writeln!(out, "The {noun} is {}", Text(&reply.vm_state))?;
     }
     for unpushed in reply.unpushed.iter().filter(|unpushed| unpushed.commits > 0) {
         let commits = count(unpushed.commits, "commit");

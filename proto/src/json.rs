@@ -25,6 +25,18 @@ pub fn escape(bytes: &[u8]) -> String {
     text
 }
 
+/// The inverse of [`escape`].
+pub fn unescape(text: &str) -> Vec<u8> {
+    let mut rest = text.as_bytes();
+    let mut bytes = Vec::with_capacity(rest.len());
+    while let Some(&first) = rest.first() {
+        let (byte, width) = escaped_byte(rest).map_or((first, 1), |byte| (byte, 4));
+        bytes.push(byte);
+        rest = &rest[width..];
+    }
+    bytes
+}
+
 fn escaped_byte(text: &[u8]) -> Option<u8> {
     let [b'\\', b'x', high, low, ..] = *text else {
         return None;
@@ -76,18 +88,6 @@ where
 mod tests {
     use super::*;
     use crate::{Entry, EntryKind};
-
-    /// The inverse of [`escape`].
-    fn unescape(text: &str) -> Vec<u8> {
-        let mut rest = text.as_bytes();
-        let mut bytes = Vec::with_capacity(rest.len());
-        while let Some(&first) = rest.first() {
-            let (byte, width) = escaped_byte(rest).map_or((first, 1), |byte| (byte, 4));
-            bytes.push(byte);
-            rest = &rest[width..];
-        }
-        bytes
-    }
 
     #[test]
     fn escaping_round_trips_every_short_string_of_tricky_bytes() {

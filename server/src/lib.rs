@@ -25,12 +25,21 @@ mod remotes;
 mod sandboxes;
 mod service;
 mod socket;
+mod steps;
+mod ui;
 mod vms;
 
 pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
 pub use grpc::*;
 pub use rpc::{Rpc, StreamOut, Unary};
+pub use sbx_work::verbs::Excerpt;
+pub use ui::Ui;
+
+/// What a hook does before, and without, a call.
+pub mod hooks {
+    pub use sbx_work::agents::{Homes, MAX_EVENT_BYTES, note_hook_failure, shrink_event};
+}
 pub use sandboxes::{Calls, Ended, Step, is_sandbox};
 pub use sbx_guest::agent::pack;
 pub use sbx_guest::printable;

@@ -75,7 +75,7 @@ macro_rules! rpcs {
 }
 
 fn methods() -> impl Iterator<Item = &'static Method> {
-    use crate::{audit, handlers, maintenance, merges, mounts, remotes, sandboxes, vms};
+    use crate::{audit, handlers, maintenance, merges, mounts, remotes, sandboxes, steps, vms};
     let tables = [
         handlers::METHODS,
         mounts::METHODS,
@@ -84,6 +84,7 @@ fn methods() -> impl Iterator<Item = &'static Method> {
         maintenance::METHODS,
         merges::METHODS,
         audit::METHODS,
+        steps::METHODS,
         remotes::METHODS,
     ];
     tables.into_iter().flatten()

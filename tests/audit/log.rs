@@ -106,12 +106,24 @@ fn a_filter_that_is_not_understood_is_an_error() {
 }
 
 #[test]
+fn diff_takes_the_same_wildcards() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.commit("empty");
+    ws.sh("mkdir src; touch a.py src/b.py src/c.rs");
+    assert_eq!(ws.sbx("diff -q -- *.py").ok(), "a.py\nsrc/b.py\n");
+    ws.commit("files");
+    assert_eq!(ws.dir("src").sbx("diff -q HEAD~1 HEAD -- *.py").ok(), "src/b.py\n");
+    ws.sbx("diff -- *.{py,rs}").fails(exit::USAGE);
+}
+
+#[test]
 fn ranges_times_and_messages_select_as_in_git() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
     let base = ws.commit("Base");
-    ws.sh("sbx fork --to ../side; cd ../side; touch theirs; sbx commit -m 'Their fix'");
-    let theirs = env.dir("side").sbx("show -q").line();
+    ws.sh("sbx fork --to ../side; cd ../side/1; touch theirs; sbx commit -m 'Their fix'");
+    let theirs = env.dir("side/1").sbx("show -q").line();
     ws.write("ours", "");
     let ours = ws.commit("Our FIX");
     ws.sbx(&format!("merge {theirs} -m Join")).ok();

@@ -14,3 +14,4 @@ mod log;
 mod partitions;
 mod reading;
 mod thinned;
+mod timeline;

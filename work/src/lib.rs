@@ -1,8 +1,9 @@
 //! Workspaces, and what users do with them. It prints nothing.
 //!
 //! The layers, each using only those before it: [`host`], [`ext4`], [`audit`], [`capture`], [`driver`],
-//! [`verbs`], [`merge`].
+//! [`verbs`], [`merge`], [`agents`].
 
+pub mod agents;
 pub mod audit;
 pub mod builds;
 pub mod capture;

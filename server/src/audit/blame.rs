@@ -59,7 +59,7 @@ pub(super) fn blame(
 
 /// The fields that all of a commit's lines share.
 fn describe(store: &Store, id: CommitId) -> Result<BlameLine> {
-    let commit = store.read_commit(id)?;
+    let commit = store.detailed(id, store.read_commit(id)?)?;
     let subject = commit.message.lines().next().unwrap_or_default();
     Ok(BlameLine {
         commit: convert::id(id),

@@ -58,13 +58,16 @@ impl Connection {
     pub fn exchange(
         &self,
         path: &'static str,
+        token: Option<&str>,
         request: Bytes,
         observer: Option<&Observer>,
         sink: Sink<Bytes>,
     ) -> Result<()> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let id = format!("{}-{}", std::process::id(), MADE.fetch_add(1, Relaxed));
-        let headers = [CALLS, (CALL_ID_HEADER, id.as_str())];
+        let bearer = token.map(|secret| format!("Bearer {secret}"));
+        let mut headers = vec![CALLS, (CALL_ID_HEADER, id.as_str())];
+        headers.extend(bearer.as_deref().map(|bearer| ("authorization", bearer)));
         let follow = async {
             if let Some(observer) = observer {
                 tokio::time::sleep(QUIET_PERIOD).await;
@@ -113,9 +116,9 @@ async fn exchange(
     grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
     let mut request = Request::new(request);
     for (name, value) in headers {
-        if let Ok(value) = value.parse() {
-            request.metadata_mut().insert(*name, value);
-        }
+        // To leave out a token would be to act as the owner.
+        let value = value.parse().map_err(|_| Error::invalid(format!("malformed {name}")))?;
+        request.metadata_mut().insert(*name, value);
     }
     let path = PathAndQuery::from_static(path);
     let mut replies = grpc.server_streaming(request, path, RawCodec).await?.into_inner();

@@ -17,6 +17,7 @@ use self::forward::Connection;
 use self::launch::Launched;
 use crate::call::{self, Call};
 use crate::grant::Need;
+use crate::grpc::token_call;
 use crate::rpc::{self, Sink};
 use crate::service::{Host, NEEDS_SERVER, SHUTTING_DOWN, Service};
 use crate::{Error, ErrorKind, Result, StreamOut, Unary};
@@ -39,11 +40,17 @@ type Observer = dyn Fn(&Progress) + Send + Sync;
 pub struct Client {
     store_dir: PathBuf,
     observer: Option<Box<Observer>>,
+    token: Option<String>,
 }
 
 impl Client {
     pub fn new(store_dir: PathBuf) -> Self {
-        Self { store_dir, observer: None }
+        Self { store_dir, observer: None, token: None }
+    }
+
+    /// With a token's secret, its calls have only that token's rights.
+    pub fn with_token(self, token: Option<String>) -> Self {
+        Self { token, ..self }
     }
 
     pub fn store_dir(&self) -> &Path {
@@ -106,14 +113,14 @@ impl Client {
         let started = Instant::now();
         let mut pause = Duration::from_micros(500);
         let mut launched: Option<Launched> = None;
-        let mut replied = false;
+        let (mut replied, token) = (false, self.token.as_deref());
         loop {
             let sink: Sink<Bytes> = &mut |bytes| {
                 replied = true;
                 sink(bytes)
             };
             let outcome = if let Some(connection) = Connection::open(&self.store_dir)? {
-                Some(connection.exchange(path, request.clone(), observer, sink))
+                Some(connection.exchange(path, token, request.clone(), observer, sink))
             } else if let Some(server) = &mut launched {
                 if server.has_left()? {
                     launched = None;
@@ -121,7 +128,9 @@ impl Client {
                 None
             } else {
                 let service = Service::try_open(&self.store_dir, Host::Command)?;
-                service.map(|service| in_process(service, path, request.clone(), observer, sink))
+                service.map(|service| {
+                    in_process(service, path, token, request.clone(), observer, sink)
+                })
             };
             match outcome {
                 Some(Err(error)) if !replied && error.reason() == NEEDS_SERVER => {
@@ -149,6 +158,7 @@ impl Client {
 fn in_process(
     service: Arc<Service>,
     path: &str,
+    token: Option<&str>,
     request: Bytes,
     observer: Option<&Observer>,
     sink: Sink<Bytes>,
@@ -158,7 +168,10 @@ fn in_process(
     }
     let method = rpc::find(path)
         .ok_or_else(|| Error::new(ErrorKind::Unsupported, format!("no method {path}")))?;
-    let call = &Call::owner(&call::user_name(Uid::effective()));
+    let call = &match token {
+        Some(secret) => token_call(&service, secret)?,
+        None => Call::owner(&call::user_name(Uid::effective())),
+    };
     thread::scope(|scope| {
         let (running, ended) = mpsc::channel::<()>();
         if let Some(observer) = observer {

@@ -27,6 +27,10 @@ pub(super) fn authenticate<B>(service: &Service, request: &Request<B>) -> Result
             return Err(unauthenticated("the authorization header is not \"Bearer SECRET\""));
         }
     };
+    token_call(service, secret)
+}
+
+pub(crate) fn token_call(service: &Service, secret: &str) -> Result<Call> {
     let grant = tokens::grant_for(service, secret)?
         .ok_or_else(|| unauthenticated("the token is unknown or revoked"))?;
     Ok(Call::with_token(grant, &service.store_dir))

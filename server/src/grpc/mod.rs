@@ -20,6 +20,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::auth::token_call;
 pub(crate) use self::codec::RawCodec;
 use self::dispatch::Front;
 pub(crate) use self::greetings::{CALLS, GREETS};

@@ -7,7 +7,7 @@ use sbx_proto::commit_request::Source;
 use sbx_proto::{self as proto, CommitReply, CommitRequest, IdRange};
 use sbx_store::Store;
 use sbx_store::content::Dialect;
-use sbx_store::history::{Context, parse_time};
+use sbx_store::history::{Attachments, Context, parse_time};
 use sbx_store::objects::CommitId;
 use sbx_store::storage::Writer;
 use sbx_work::capture::{
@@ -81,6 +81,7 @@ pub(crate) fn options(
         },
         request: given(&request.request_id)
             .map(|id| RequestId { id: id.to_owned(), fingerprint: fingerprint(context, request) }),
+        attachments: Attachments { output: request.output.clone(), ..Attachments::default() },
         allow_empty: request.allow_empty,
         allow_changing: request.allow_changing,
         owners: Owners { uids: id_map(&request.uid_map)?, gids: id_map(&request.gid_map)? },

@@ -8,8 +8,8 @@ use sbx_store::history::Context;
 use sbx_work::verbs;
 use sbx_work::verbs::{Described, Detail, DiffOptions};
 
-use super::convert;
 use super::place::{self, given};
+use super::{convert, history};
 use crate::Result;
 use crate::call::Call;
 use crate::error::Relay;
@@ -30,9 +30,14 @@ pub(super) fn diff(
     let (mut batches, mut relay) = (Batches::new(&request, sink), Relay::default());
     let mut emit = |described| relay.pass(batches.push(change(described)));
     // With neither side named, only a workspace gives anything to compare.
-    let compared = if request.new.is_empty()
-        && (context.workspace.is_some() || request.old.is_empty())
-    {
+    let compared = if request.against_parent {
+        if !request.old.is_empty() {
+            return Err(crate::Error::invalid("give `old` or `against_parent`, not both"));
+        }
+        let new = hold(&request.new)?;
+        let old = new.parents.first().map(|parent| store.hold(*parent)).transpose()?;
+        verbs::diff_commits(store, &call.task, old.as_ref(), &new, &options, &mut emit)
+    } else if request.new.is_empty() && (context.workspace.is_some() || request.old.is_empty()) {
         let old = given(&request.old).map(hold).transpose()?;
         verbs::diff_workspace(&service.request(call), &context, old.as_ref(), &options, &mut emit)
     } else {
@@ -51,11 +56,7 @@ pub(super) fn diff(
 
 fn options(context: &Context, request: &DiffRequest) -> Result<DiffOptions> {
     Ok(DiffOptions {
-        paths: request
-            .paths
-            .iter()
-            .map(|path| context.tree_path(path))
-            .collect::<Result<_, _>>()?,
+        paths: history::path_filter(context, &request.paths)?,
         detail: match request.detail() {
             DiffDetail::Unspecified | DiffDetail::Names => Detail::Names,
             DiffDetail::Stat | DiffDetail::Patch => Detail::Content,

@@ -10,7 +10,7 @@ use sbx_store::Store;
 use sbx_store::content::PathFilter;
 use sbx_store::history::{Context, RefKind, parse_time};
 use sbx_store::objects::{Commit, CommitId};
-use sbx_work::relocate::HOME_KEY;
+
 use sbx_work::verbs;
 use sbx_work::verbs::LogQuery;
 
@@ -20,6 +20,9 @@ use crate::Result;
 use crate::call::Call;
 use crate::paging::Page;
 use crate::service::Service;
+
+/// Metadata that sbx keeps for itself starts so.
+const OWN_KEYS: &str = "sbx.";
 
 pub(super) fn log(service: &Service, call: &Call, mut request: LogRequest) -> Result<LogReply> {
     let context = place::context(service, call, &request.scope)?;
@@ -32,7 +35,8 @@ pub(super) fn log(service: &Service, call: &Call, mut request: LogRequest) -> Re
     while !page.is_full()
         && let Some((id, commit)) = found.next_commit()?
     {
-        page.push(&[], describer.commit(id, &commit)?);
+        let abandoned = found.is_abandoned(id, &commit)?;
+        page.push(&[], proto::Commit { abandoned, ..describer.commit(id, &commit)? });
     }
     Ok(LogReply {
         commits: page.items,
@@ -51,6 +55,7 @@ fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
     Ok(LogQuery {
         revision: request.rev.clone(),
         all: request.all,
+        abandoned: request.abandoned,
         saved: request.saved,
         labels: request.r#where.clone(),
         conditions: request.conditions.clone(),
@@ -66,7 +71,7 @@ fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
 pub(super) fn show(service: &Service, call: &Call, request: ShowRequest) -> Result<ShowReply> {
     let (store, context) = (&*service.store, place::context(service, call, &request.scope)?);
     let resolved = store.resolve(&call.task, &context, &request.rev)?;
-    let commit = store.read_commit(resolved.id)?;
+    let commit = store.detailed(resolved.id, store.read_commit(resolved.id)?)?;
     let member = Store::member(store.records(), &resolved.repo, resolved.id)?;
     let mut reply = ShowReply {
         commit: Some(Describer::new(store, &resolved.repo)?.commit(resolved.id, &commit)?),
@@ -145,7 +150,7 @@ impl<'a> Describer<'a> {
                 .metadata
                 .clone()
                 .into_iter()
-                .filter(|(key, _)| key != HOME_KEY)
+                .filter(|(key, _)| !key.starts_with(OWN_KEYS))
                 .collect(),
             annotations: self.store.annotations(self.repo, id)?,
             machine: commit.machine.clone().unwrap_or_default(),
@@ -153,6 +158,7 @@ impl<'a> Describer<'a> {
             tags: self.tags.get(&id).cloned().unwrap_or_default(),
             changing: commit.unsettled.iter().map(|path| path.to_vec()).collect(),
             thinned: self.store.is_thinned(id)?,
+            abandoned: false,
         })
     }
 }

@@ -48,6 +48,8 @@ pub(super) fn status(
         truncated,
         generated_count: convert::generated_count(&unsaved),
         merging: convert::id(workspace.head.merging),
+        hook_failure: sbx_work::agents::hook_failure(&service.store_dir, &workspace.dir)
+            .unwrap_or_default(),
         ..StatusReply::default()
     };
     merges::amend_status(service, call, &mut reply)?;

@@ -98,9 +98,16 @@ pub(crate) fn purge_with(
     };
     let options = PurgeOptions {
         commit: resolved.as_ref().map(|resolved| resolved.id),
+        steps: request.steps,
         dry_run: !request.confirm,
     };
+    if request.steps && !request.path.is_empty() {
+        return Err(crate::Error::invalid("give a path or steps, not both"));
+    }
     let purged = purge(repo, &path, &options)?;
+    if request.steps && request.confirm {
+        sbx_work::agents::forget_prompts(store)?;
+    }
     let describe = |Found { repo, path, commits }| PurgedPath { repo, path: path.into(), commits };
     Ok(PurgeReply {
         purged: request.confirm,

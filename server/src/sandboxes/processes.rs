@@ -11,6 +11,8 @@ use sbx_proto::{self as proto, ExecReply, Program, Reply, Scope};
 use sbx_sandbox::{Spec, from_agent};
 use sbx_store::history::{Context, parse_duration};
 
+use sbx_work::verbs::Excerpt;
+
 use super::step::{Calls, Step};
 use crate::call::Call;
 use crate::handlers::place::{self, given};
@@ -210,6 +212,7 @@ pub(super) fn exec(
 
     let started = Instant::now();
     let (process, mut stream) = launch(service, call, &scope, program, false, None)?;
+    let mut excerpt = Excerpt::default();
     let mut follow = || {
         sink(ExecReply { process: name(&process), ..Default::default() })?;
         loop {
@@ -217,6 +220,7 @@ pub(super) fn exec(
             service.check_serving().map_err(|error| Error::new(error.kind(), error))?;
             service.sandboxes.uses.note(context.workspace()?);
             let (output, exit) = convert(stream.read().map_err(from_agent)?);
+            output.iter().for_each(|piece| excerpt.push(&piece.data));
             if !output.is_empty() {
                 sink(ExecReply { output, ..Default::default() })?;
             }
@@ -233,7 +237,9 @@ pub(super) fn exec(
         follow().inspect_err(|_| process.abandon())
     })?;
     let duration_ms = started.elapsed().as_millis() as u64;
-    let ended = step.map(|step| step.end(calls, exit.code as u8, duration_ms)).transpose()?;
+    let output = Some(excerpt.finish());
+    let ended =
+        step.map(|step| step.end(calls, exit.code as u8, duration_ms, output)).transpose()?;
     let (commit, rolled_back_to) =
         ended.map(|it| (it.commit, it.rolled_back_to)).unwrap_or_default();
     sink(ExecReply { exit: Some(exit), duration_ms, commit, rolled_back_to, ..Default::default() })

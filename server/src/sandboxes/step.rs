@@ -87,14 +87,20 @@ impl Step {
         Ok(Self { workspace, request, options, text, before, _lock: lock })
     }
 
-    pub fn end(self, calls: &impl Calls, code: u8, duration_ms: u64) -> Result<Ended> {
+    pub fn end(
+        self,
+        calls: &impl Calls,
+        code: u8,
+        duration_ms: u64,
+        output: Option<Vec<u8>>,
+    ) -> Result<Ended> {
         let Self { request, options, text, before, .. } = self;
         let (scope, mut metadata) = (request.scope.clone(), options.metadata);
         metadata.insert("command".into(), text.clone());
         metadata.insert("exit_code".into(), code.to_string());
         metadata.insert("duration_ms".into(), duration_ms.to_string());
         let message = if options.message.is_empty() { text } else { options.message };
-        let committed = calls.call(CommitRequest { message, metadata, ..request });
+        let committed = calls.call(CommitRequest { message, metadata, output, ..request });
         let mut rollback = proto::RollbackReply::default();
         if code != 0 && options.rollback_on_failure {
             // With a revision the branch moves, so it must still be where this step left it.

@@ -49,6 +49,11 @@ impl PathFilter {
         Ok(Self { paths, globs, roots })
     }
 
+    /// Selects just these paths, whatever is in their names.
+    pub fn literal(paths: Vec<BString>) -> Self {
+        Self { roots: paths.clone(), paths, globs: Vec::new() }
+    }
+
     /// Paths without wildcards, at or under which lies all that it selects.
     pub fn roots(&self) -> &[BString] {
         &self.roots
@@ -105,7 +110,10 @@ mod tests {
     #[test]
     fn what_is_not_understood_is_refused() {
         for typed in [":!a", ":(exclude)a", ":", "*.{py,rs}", "*.[ch"] {
-            assert!(PathFilter::new(b"sub", vec![format!("sub/{typed}").into()]).is_err(), "{typed}");
+            assert!(
+                PathFilter::new(b"sub", vec![format!("sub/{typed}").into()]).is_err(),
+                "{typed}"
+            );
         }
     }
 }

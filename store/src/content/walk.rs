@@ -5,7 +5,9 @@ use rayon::prelude::*;
 
 use super::dir::{self, Part};
 use super::{PAGE, blob, image, path};
-use crate::objects::{Blob, Body, CommitId, Content, Data, DirId, Kind, NodeId, ObjectId, Tree};
+use crate::objects::{
+    Blob, Body, Commit, CommitId, Content, Data, DirId, Kind, NodeId, ObjectId, Tree,
+};
 use crate::storage::Objects;
 use crate::storage::frame::{self, ShortId};
 use crate::{Result, Task, parallel};
@@ -22,6 +24,11 @@ pub enum Link {
 impl Link {
     pub fn roots(tree: &Tree) -> impl Iterator<Item = Self> + use<> {
         std::iter::once(Self::Dir(tree.root)).chain(Self::of_blob(tree.links))
+    }
+
+    /// Those of its tree, and its attachments.
+    pub fn of_commit(commit: &Commit) -> impl Iterator<Item = Self> + use<> {
+        Self::roots(&commit.tree).chain(commit.attachments.map(Self::Dir))
     }
 
     pub fn of_body(body: &Body) -> Option<Self> {

@@ -69,7 +69,7 @@ pub fn split_member_key(key: &[u8]) -> Option<(CommitId, String)> {
 
 /// How many holders each commit in use has, by the tree that they were given.
 pub(crate) type Pins = Arc<Mutex<HashMap<PinKey, usize>>>;
-type PinKey = (CommitId, DirId, Blob);
+type PinKey = (CommitId, DirId, Blob, Option<DirId>);
 
 /// A commit whose contents no collection removes while this lives.
 #[derive(Clone)]
@@ -124,7 +124,7 @@ impl Store {
             if let Some(thinning) = &thinning {
                 commit = thinning.apply(id, commit)?;
             }
-            let key = (id, commit.tree.root, commit.tree.links);
+            let key = (id, commit.tree.root, commit.tree.links, commit.attachments);
             *self.pins.lock().entry(key).or_default() += 1;
             let pin = Arc::new(Pin(Arc::clone(&self.pins), key));
             // A collection thins first and looks at the pins afterwards, so one sees the other.
@@ -136,8 +136,9 @@ impl Store {
 
     /// The commits that are held, each with the top of the tree that its holders read.
     pub fn pinned(&self) -> Vec<(CommitId, Vec<Link>)> {
-        let roots = |&(id, root, links): &PinKey| {
-            (id, Link::roots(&Tree { meta: Meta::default(), root, links }).collect())
+        let roots = |&(id, root, links, attachments): &PinKey| {
+            let roots = Link::roots(&Tree { meta: Meta::default(), root, links });
+            (id, roots.chain(attachments.map(Link::Dir)).collect())
         };
         self.pins.lock().keys().map(roots).collect()
     }
@@ -301,7 +302,7 @@ impl Store {
             id if objects.standing(id)? == Standing::Listed => Ok(!objects.doubts().is_empty()),
             id => Err(Error::MissingObject(id)),
         };
-        match walk(objects, Link::roots(&commit.tree), &present) {
+        match walk(objects, Link::of_commit(commit), &present) {
             // The walk's only features are remotes, and what one cannot give is not to be had.
             Err(Error::Feature(_)) => Ok(false),
             walked => Ok(unless_damaged(walked)?.is_some()),

@@ -1,5 +1,6 @@
 //! The store as a whole, and its repos, refs, commits, workspaces and settings.
 
+mod attachments;
 mod commits;
 mod context;
 mod feature;
@@ -17,6 +18,7 @@ mod store;
 mod thinning;
 mod workspace;
 
+pub use attachments::{Attachments, MAX_TRANSCRIPT_BYTES, MESSAGE_KEY, Transcript};
 pub use commits::{COMMITS, Held, Member, NOTES, Role, SAVED, split_member_key};
 pub use context::{Context, Scope};
 pub use feature::Feature;

@@ -36,13 +36,18 @@ pub struct Remains {
     links: BString,
     /// Whether the machine record still describes it.
     is_vm: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    attachments: Option<DirId>,
+    /// Only attachments were dropped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_all_files: bool,
 }
 
 impl Remains {
-    pub(crate) fn new(tree: &Tree, is_vm: bool) -> Self {
+    pub(crate) fn new(tree: &Tree, is_vm: bool, attachments: Option<DirId>) -> Self {
         let mut links = Vec::new();
         tree.links.encode(&mut links);
-        Self { root: tree.root, links: links.into(), is_vm }
+        Self { root: tree.root, links: links.into(), is_vm, attachments, has_all_files: false }
     }
 }
 
@@ -81,12 +86,17 @@ impl Thinning {
         Self { cause, remains: None }
     }
 
+    pub(crate) fn has_all_files(&self) -> bool {
+        self.remains.as_ref().is_some_and(|remains| remains.has_all_files)
+    }
+
     /// What is left of `commit`; an error that says so when that is nothing.
     pub fn apply(&self, id: CommitId, mut commit: Commit) -> Result<Commit> {
         let remains = self.remains.as_ref().ok_or(Thinned { id, cause: self.cause })?;
         commit.tree.root = remains.root;
         commit.tree.links = decode(id.0, &remains.links, Blob::decode)?;
         commit.machine.take_if(|_| !remains.is_vm);
+        commit.attachments = remains.attachments;
         Ok(commit)
     }
 }
@@ -100,9 +110,9 @@ impl Store {
         records.get(&THINNED, id.as_bytes())
     }
 
-    /// Whether some or all of the commit's contents were dropped on purpose.
+    /// Whether some or all of the commit's files were dropped on purpose.
     pub fn is_thinned(&self, id: CommitId) -> Result<bool> {
-        Ok(self.thinning(id)?.is_some())
+        Ok(self.thinning(id)?.is_some_and(|thinning| !thinning.has_all_files()))
     }
 
     pub fn set_thinning(

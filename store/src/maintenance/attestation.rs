@@ -142,7 +142,7 @@ impl Store {
             return Ok(Contents::Thinned);
         }
         let held = self.hold(id)?;
-        match self.read_back(task, Link::roots(&held.tree))? {
+        match self.read_back(task, Link::of_commit(&held))? {
             true => Ok(Contents::Whole),
             false => Err(Error::DamagedObject {
                 id: id.0,

@@ -159,7 +159,7 @@ impl<'a> Census<'a> {
             let mut targets: Vec<_> = step.parents.iter().filter_map(|id| self.node(*id)).collect();
             let mut weight = Weight::default();
             if let Some(commit) = self.store.contents(step.id)? {
-                let roots = Link::roots(&commit.tree).map(|root| self.add_link(root, 0, 0));
+                let roots = Link::of_commit(&commit).map(|root| self.add_link(root, 0, 0));
                 let roots: Vec<_> = roots.collect::<Result<_>>()?;
                 weight = Weight { kind: Some(Kind::Commit), ..self.weight(roots[0]) };
                 targets.extend(roots);

@@ -55,9 +55,7 @@ impl<'a> Marks<'a> {
                 return Ok(());
             }
             self.kept.insert(id.as_bytes());
-            roots.extend(
-                self.store.contents(id)?.iter().flat_map(|commit| Link::roots(&commit.tree)),
-            );
+            roots.extend(self.store.contents(id)?.iter().flat_map(Link::of_commit));
             if roots.len() >= ROOTS_AT_ONCE {
                 self.mark(std::mem::take(&mut roots), false)?;
             }

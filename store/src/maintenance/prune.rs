@@ -169,7 +169,10 @@ impl Thinning {
         editor.remove(MEMORY.as_bytes())?;
         editor.remove(VMSTATE.as_bytes())?;
         let cause = earlier.map_or(Cause::Pruned, |earlier| earlier.cause);
-        Ok(Some(Self { cause, remains: Some(Remains::new(&editor.finish()?, keeps_record)) }))
+        Ok(Some(Self {
+            cause,
+            remains: Some(Remains::new(&editor.finish()?, keeps_record, commit.attachments)),
+        }))
     }
 }
 

@@ -13,7 +13,7 @@ use super::{GcOptions, OPERATION_ITEMS};
 use crate::content::walk::{Link, walk};
 use crate::content::{TreeEditor, dir, path};
 use crate::history::{Cause, Remains, Thinning};
-use crate::objects::{Body, Commit, CommitId, Content, DirId, Tree};
+use crate::objects::{Body, Commit, CommitId, Content, DirId};
 use crate::storage::frame::ShortId;
 use crate::storage::{Intent, Local, Objects, Writer};
 use crate::{Error, IoContext, Result, Store, Task, unless_damaged};
@@ -21,11 +21,20 @@ use crate::{Error, IoContext, Result, Store, Task, unless_damaged};
 /// Lists the chunks of a purge that is not finished, so that any collection finishes it. It is not
 /// in the log, where the hash of a short secret would give the secret away for good.
 const PENDING: &str = "purging";
+const QUOTED_IN_STEPS: &str =
+    "recorded output and conversations may quote it; `sbx purge --steps` removes those";
+const BEYOND_STEPS: [&str; 2] = [
+    "an agent's own transcripts; the next step of such a conversation stores it again",
+    "messages and metadata, which are part of a commit's id and have the command line of `sbx exec`",
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct PurgeOptions {
     /// Take only the version in this commit, not every one that the path has had.
     pub commit: Option<CommitId>,
+    /// In place of a path, take the attachments of the repo's commits. With `commit`, those that
+    /// share a part with that one's go too, as the steps of one conversation do.
+    pub steps: bool,
     pub dry_run: bool,
 }
 
@@ -47,6 +56,12 @@ pub struct Purged {
     pub out_of_reach: Vec<String>,
 }
 
+/// What one commit loses.
+pub struct Loss {
+    pub paths: Arc<[BString]>,
+    attachments: bool,
+}
+
 /// Finds the paths with certain contents, and reads each directory once.
 pub struct Secrets<'a> {
     objects: &'a dyn Objects,
@@ -55,24 +70,43 @@ pub struct Secrets<'a> {
     added: HashSet<DirId>,
     known: HashMap<DirId, Arc<[BString]>>,
     has_images: bool,
+    /// They come from attachments, so a file that happens to be the same stays.
+    of_steps: bool,
+    /// Attachments that stay, and may quote them.
+    has_steps: bool,
 }
 
 impl<'a> Secrets<'a> {
-    pub fn new(objects: &'a dyn Objects, task: &'a Task) -> Self {
+    pub fn new(objects: &'a dyn Objects, task: &'a Task, options: &PurgeOptions) -> Self {
         let (secrets, added, known) = Default::default();
-        Self { objects, task, secrets, added, known, has_images: false }
+        Self {
+            objects,
+            task,
+            secrets,
+            added,
+            known,
+            has_images: false,
+            of_steps: options.steps,
+            has_steps: false,
+        }
     }
 
-    pub fn check_path(path: &[u8]) -> Result<BString> {
+    pub fn check_path(path: &[u8], options: &PurgeOptions) -> Result<BString> {
+        if options.steps {
+            return Ok("--steps".into());
+        }
         let whole =
             || Error::invalid("path", "/", "name a file or a directory, not the whole tree");
         Some(path::normalize(path)?).filter(|path| !path.is_empty()).ok_or_else(whole)
     }
 
     /// Takes the contents at `path`, or of every file beneath it, for secret.
-    pub fn add(&mut self, objects: &dyn Objects, tree: &Tree, path: &[u8]) -> Result<()> {
+    pub fn add(&mut self, objects: &dyn Objects, commit: &Commit, path: &[u8]) -> Result<()> {
         self.task.check()?;
-        let mut next = Vec::from_iter(dir::lookup(objects, tree, path)?.map(|entry| entry.body));
+        let mut next = Vec::from_iter(match self.of_steps {
+            true => commit.attachments.map(Body::Dir),
+            false => dir::lookup(objects, &commit.tree, path)?.map(|entry| entry.body),
+        });
         while let Some(body) = next.pop() {
             match body {
                 Body::File(content) if Link::of_body(&body).is_some() => {
@@ -90,6 +124,9 @@ impl<'a> Secrets<'a> {
     /// How many distinct contents were found at `path`. None is an error.
     pub fn versions(&self, path: &[u8]) -> Result<u64> {
         match self.secrets.len() {
+            0 if self.of_steps => {
+                Err(Error::not_found("recorded output or conversation for", path))
+            }
             0 => Err(Error::not_found("file with contents at", path)),
             count => Ok(count as u64),
         }
@@ -115,9 +152,21 @@ impl<'a> Secrets<'a> {
         Ok(chunks.into_inner())
     }
 
-    /// Where they are in the tree below `root`.
-    pub fn paths(&mut self, root: DirId) -> Result<Arc<[BString]>> {
-        self.search(root, 0)
+    /// `None` if the commit has none of them.
+    pub fn loss(&mut self, commit: &Commit) -> Result<Option<Loss>> {
+        let paths = if self.of_steps { Arc::default() } else { self.search(commit.tree.root, 0)? };
+        let attached = commit.attachments.map(|id| self.search(id, 0)).transpose()?;
+        let attachments = attached.as_ref().is_some_and(|found| !found.is_empty());
+        self.has_steps |= attached.is_some() && !attachments;
+        Ok((attachments || !paths.is_empty()).then_some(Loss { paths, attachments }))
+    }
+
+    /// Where what steps recorded may still have them.
+    pub fn notes_on_steps(&self) -> Vec<String> {
+        match self.of_steps {
+            true => BEYOND_STEPS.map(String::from).into(),
+            false => Vec::from_iter(self.has_steps.then(|| QUOTED_IN_STEPS.into())),
+        }
     }
 
     fn search(&mut self, id: DirId, depth: usize) -> Result<Arc<[BString]>> {
@@ -146,11 +195,20 @@ impl<'a> Secrets<'a> {
 }
 
 impl Thinning {
-    pub fn without_paths(writer: &Writer, commit: &Commit, paths: &[BString]) -> Result<Self> {
+    /// `commit` is what an `earlier` thinning has left.
+    pub fn after(
+        writer: &Writer,
+        commit: &Commit,
+        loss: &Loss,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
         let mut editor = TreeEditor::new(writer, Some(&commit.tree))?;
-        paths.iter().try_for_each(|path| editor.remove(path))?;
-        let remains = Some(Remains::new(&editor.finish()?, commit.machine.is_some()));
-        Ok(Self { cause: Cause::Purged, remains })
+        loss.paths.iter().try_for_each(|path| editor.remove(path))?;
+        let tree = if loss.paths.is_empty() { commit.tree.clone() } else { editor.finish()? };
+        let attachments = commit.attachments.filter(|_| !loss.attachments);
+        let mut remains = Remains::new(&tree, commit.machine.is_some(), attachments);
+        remains.has_all_files = loss.paths.is_empty() && earlier.is_none_or(Self::has_all_files);
+        Ok(Self { cause: Cause::Purged, remains: Some(remains) })
     }
 }
 
@@ -164,7 +222,7 @@ impl Store {
         options: &PurgeOptions,
     ) -> Result<Purged> {
         self.repo(task, repo)?;
-        let path = Secrets::check_path(path)?;
+        let path = Secrets::check_path(path, options)?;
         self.maintain(task, || {
             task.begin("searching", 0);
             let mut members: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -176,21 +234,23 @@ impl Store {
                 Some(only) => only == **id,
                 None => repos.iter().any(|of| of == repo),
             });
-            let mut search = self.find_secrets(task, own.map(|(id, _)| *id), &path)?;
+            let mut search = self.find_secrets(task, own.map(|(id, _)| *id), &path, options)?;
             let (mut touched, mut found) = (Vec::new(), BTreeMap::<_, u64>::new());
+            // The steps of other repos may well have printed the same.
+            members.retain(|_, repos| !options.steps || repos.iter().any(|of| of == repo));
             for (id, repos) in &members {
                 let Some(commit) = self.contents(*id)? else { continue };
-                let paths = search.paths(commit.tree.root)?;
+                let Some(loss) = search.loss(&commit)? else { continue };
                 for repo in repos {
-                    paths.iter().for_each(|path| *found.entry((repo.clone(), path.clone())).or_default() += 1);
+                    loss.paths.iter().for_each(|path| *found.entry((repo.clone(), path.clone())).or_default() += 1);
                 }
-                touched.extend((!paths.is_empty()).then_some((*id, paths)));
+                touched.push((*id, loss));
             }
             let mut purged = Purged {
                 versions: search.versions(&path)?,
                 commits: touched.iter().map(|(id, _)| *id).collect(),
                 found: found.into_iter().map(|((repo, path), commits)| Found { repo, path, commits }).collect(),
-                out_of_reach: Vec::new(),
+                out_of_reach: search.notes_on_steps(),
             };
             self.note_copies(task, &mut purged, search.has_images)?;
             if !options.dry_run {
@@ -211,14 +271,15 @@ impl Store {
         task: &'a Task,
         ids: impl Iterator<Item = CommitId>,
         path: &[u8],
+        options: &PurgeOptions,
     ) -> Result<Secrets<'a>> {
         let objects = self.objects().as_ref();
-        let mut secrets = Secrets::new(objects, task);
+        let mut secrets = Secrets::new(objects, task, options);
         for id in ids {
-            self.contents(id)?.map_or(Ok(()), |commit| secrets.add(objects, &commit.tree, path))?;
+            self.contents(id)?.map_or(Ok(()), |commit| secrets.add(objects, &commit, path))?;
             // What a commit has lost may be on disk until the next collection.
-            if self.is_thinned(id)? {
-                unless_damaged(secrets.add(&Local(objects), &self.read_commit(id)?.tree, path))?;
+            if self.thinning(id)?.is_some() {
+                unless_damaged(secrets.add(&Local(objects), &self.read_commit(id)?, path))?;
             }
         }
         secrets.versions(path).map(|_| secrets)
@@ -252,7 +313,7 @@ impl Store {
         task: &Task,
         intent: Intent,
         secrets: &Secrets,
-        touched: &[(CommitId, Arc<[BString]>)],
+        touched: &[(CommitId, Loss)],
     ) -> Result<u64> {
         let objects = self.objects();
         let mut chunks =
@@ -262,9 +323,12 @@ impl Store {
         self.layout().replace(&self.path().join(PENDING), chunks.as_flattened())?;
         for batch in touched.chunks(OPERATION_ITEMS) {
             let (writer, mut thinnings) = (Writer::new(objects, task), Vec::new());
-            for (id, paths) in batch {
+            for (id, loss) in batch {
                 let Some(commit) = self.contents(*id)? else { continue };
-                thinnings.push((*id, Thinning::without_paths(&writer, &commit, paths)?));
+                thinnings.push((
+                    *id,
+                    Thinning::after(&writer, &commit, loss, self.thinning(*id)?.as_ref())?,
+                ));
             }
             writer.flush()?;
             self.records().transact(task, intent.clone(), |transaction| {

@@ -170,19 +170,20 @@ impl<L: Lookup + Sync> Scale<'_, L> {
         })
     }
 
-    /// The top of what is left of a commit's tree.
-    fn top(&self, id: CommitId) -> Result<Option<Link>> {
+    /// The top of what is left of a commit's tree, and of its attachments.
+    fn tops(&self, id: CommitId) -> Result<Vec<Link>> {
         let commit = match Store::thinning_in(self.records, id)? {
-            _ if self.store.is_lost(id.0)? => return Ok(None),
-            Some(Thinning { remains: None, .. }) => return Ok(None),
+            _ if self.store.is_lost(id.0)? => return Ok(Vec::new()),
+            Some(Thinning { remains: None, .. }) => return Ok(Vec::new()),
             Some(thinning) => thinning.apply(id, self.store.read_commit(id)?)?,
             None => self.store.read_commit(id)?,
         };
-        Ok(Some(Link::Dir(commit.tree.root)))
+        Ok([commit.tree.root].into_iter().chain(commit.attachments).map(Link::Dir).collect())
     }
 
     fn unseen_bytes(&self, id: CommitId, seen: &mut HashSet<ShortId>) -> Result<u64> {
-        let (mut next, mut bytes) = (vec![(self.top(id)?, 0)], 0u64);
+        let (mut next, mut bytes) =
+            (Vec::from_iter(self.tops(id)?.into_iter().map(|top| (Some(top), 0))), 0u64);
         while let Some((link, len)) = next.pop() {
             match link.filter(|link| seen.insert(link.short_id())) {
                 None => {}
@@ -200,10 +201,10 @@ impl<L: Lookup + Sync> Scale<'_, L> {
     fn growth(&self, id: CommitId) -> Result<u64> {
         let (objects, mut bytes) = (self.store.objects(), 0u64);
         let parents = self.store.read_commit(id)?.parents.into_iter();
-        let known = parents.filter_map(|id| self.top(id).transpose()).collect::<Result<_>>()?;
+        let known = parents.map(|id| self.tops(id)).collect::<Result<Vec<_>>>()?.concat();
         let local = Local(objects);
         let levels = Levels { known: Some((&local, known)), ..Levels::new(self.task, &local) };
-        levels.walk_spans(self.top(id)?.into_iter().collect(), |link, len| {
+        levels.walk_spans(self.tops(id)?, |link, len| {
             bytes = bytes.saturating_add(if link.is_chunk() { len } else { 0 });
             Ok(!link.is_chunk() && objects.contains(link.object().0)?)
         })?;

@@ -167,8 +167,7 @@ impl Store {
                 store(id.0, Kind::Commit, &bytes)?;
             }
             let commit = self.contents(id)?;
-            commit
-                .map_or(Ok(()), |commit| walk(objects.as_ref(), Link::roots(&commit.tree), &enter))
+            commit.map_or(Ok(()), |commit| walk(objects.as_ref(), Link::of_commit(&commit), &enter))
         })?;
         task.begin("reading remotes", 0);
         let mut absent = Vec::from_iter(absent.into_inner());

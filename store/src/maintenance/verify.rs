@@ -172,7 +172,10 @@ impl Store {
             let mut paths = Vec::new();
             match self.contents(id) {
                 Ok(None) if self.read_commit(id).is_ok() => {}
-                Ok(Some(commit)) if checker.are_whole(Link::roots(&commit.tree).collect()) => {}
+                Ok(Some(commit)) if checker.are_whole(Link::of_commit(&commit).collect()) => {}
+                Ok(Some(commit)) if checker.are_whole(Link::roots(&commit.tree).collect()) => {
+                    paths.push("(attachments)".into())
+                }
                 Ok(Some(commit)) => checker.broken_paths(commit.tree.root, b"", &mut paths),
                 _ => paths.push(BString::default()),
             }

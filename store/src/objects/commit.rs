@@ -30,6 +30,8 @@ pub struct Commit {
     pub machine: Option<String>,
     /// Files that were still changing when they were read.
     pub unsettled: Vec<BString>,
+    /// A directory beside the tree, with what a step recorded.
+    pub attachments: Option<DirId>,
 }
 
 impl Tree {
@@ -59,6 +61,7 @@ impl Commit {
         out.put_bytes(self.machine.as_deref().unwrap_or_default().as_bytes());
         out.put_number(self.unsettled.len() as u64);
         self.unsettled.iter().for_each(|path| out.put_bytes(path));
+        self.attachments.iter().for_each(|id| out.put_id(id.0));
         out
     }
 
@@ -78,6 +81,7 @@ impl Commit {
                 metadata: decode_metadata(input)?,
                 machine: Some(input.text()?).filter(|json| !json.is_empty()),
                 unsettled: input.list(|input| input.bytes().map(BString::from))?,
+                attachments: (!input.is_empty()).then(|| input.id().map(DirId)).transpose()?,
             })
         })
     }

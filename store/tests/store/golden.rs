@@ -74,6 +74,7 @@ fn the_id_of_a_commit_with_every_kind_of_entry_is_pinned() {
         metadata: [("step".into(), "1".into())].into(),
         machine: Some("{}".into()),
         unsettled: vec!["large".into()],
+        attachments: None,
     };
     let id = Kind::Commit.id_of(&commit.encode());
     assert_eq!(id.to_string(), "a0683681239ca776af73e00ee28482ab869857c1bf639b2cfc678d9b8868de8a");

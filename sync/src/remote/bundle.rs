@@ -298,7 +298,7 @@ pub(crate) fn read_bundle(
 
 fn objects_of(store: &Store, task: &Task, commit: Option<&Held>) -> Result<HashSet<ObjectId>> {
     let (mut found, roots) =
-        (HashSet::new(), commit.iter().flat_map(|commit| Link::roots(&commit.tree)).collect());
+        (HashSet::new(), commit.iter().flat_map(|commit| Link::of_commit(commit)).collect());
     let levels = Levels {
         prefetch: &|ids| prefetch_objects(store, task, ids),
         ..Levels::new(task, store.objects().as_ref())

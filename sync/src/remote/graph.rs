@@ -15,7 +15,7 @@ pub(super) fn roots_of(
 ) -> Result<Vec<Link>> {
     let mut roots = Vec::new();
     for id in commits {
-        roots.extend(store.contents(id)?.iter().flat_map(|commit| Link::roots(&commit.tree)));
+        roots.extend(store.contents(id)?.iter().flat_map(Link::of_commit));
     }
     Ok(roots)
 }
@@ -39,7 +39,7 @@ pub(super) fn roots_as(
     commit: &Commit,
     form: Option<&Thinning>,
 ) -> Result<Vec<Link>> {
-    Ok(contents_as(id, commit, form)?.iter().flat_map(|commit| Link::roots(&commit.tree)).collect())
+    Ok(contents_as(id, commit, form)?.iter().flat_map(Link::of_commit).collect())
 }
 
 pub(super) fn read_commit(objects: &dyn Objects, id: CommitId) -> Result<Commit> {

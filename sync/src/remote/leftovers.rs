@@ -37,9 +37,9 @@ pub(super) fn fetch_leftovers(
                 task,
                 objects: &reading,
                 prefetch: &|ids| reading.prefetch(ids),
-                known: Some((&reading, roots_of(store, commit.parents)?)),
+                known: Some((&reading, roots_of(store, commit.parents.clone())?)),
             };
-            levels.walk(Link::roots(&commit.tree).collect(), |link| {
+            levels.walk(Link::of_commit(&commit).collect(), |link| {
                 let object = link.object().0;
                 if !objects.contains(object)? {
                     let Some(at) = catalog.frame_of(object) else {

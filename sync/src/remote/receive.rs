@@ -79,10 +79,8 @@ impl<'a> Receiver<'a, '_> {
         let mut held: Vec<_> = edge.into_iter().filter_map(|id| store.hold(id).ok()).collect();
         held.retain(|commit| store.is_reusable(commit).unwrap_or(false));
         if self.depth != Depth::Commits {
-            let (local, known) = (
-                Local(objects),
-                held.iter().flat_map(|commit| Link::roots(&commit.tree)).collect(),
-            );
+            let (local, known) =
+                (Local(objects), held.iter().flat_map(|commit| Link::of_commit(commit)).collect());
             let levels = Levels {
                 task,
                 objects: &reading,

@@ -53,7 +53,7 @@ impl Shipment {
             held.extend(holding);
             thinned.extend(thinning.map(|thinning| (id, thinning)));
         }
-        let roots = held.iter().flat_map(|commit| Link::roots(&commit.tree)).collect();
+        let roots = held.iter().flat_map(|commit| Link::of_commit(commit)).collect();
         let mut objects = Self::of_trees(store, task, roots, receiver_has)?.objects;
         objects.extend(commits.iter().map(|id| (frame::short(id.0), (id.0, Kind::Commit))));
         Ok(Self { objects, thinned, _held: held })

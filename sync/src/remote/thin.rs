@@ -94,7 +94,8 @@ pub fn purge_remote(
     path: &[u8],
     options: &PurgeOptions,
 ) -> Result<Purged> {
-    let (remote, path) = (remote(store, task, on.repo, on.remote)?, Secrets::check_path(path)?);
+    let (remote, path) =
+        (remote(store, task, on.repo, on.remote)?, Secrets::check_path(path, options)?);
     let _guard = lock_remote(store, task, &remote.address)?;
     let peer = connect(store, task, &remote.address, on.credentials)?;
     let (mut purged, chunks) =
@@ -107,26 +108,26 @@ pub fn purge_remote(
                     Ok(false)
                 })?;
             let contents = attempt.fetch_directories(&commits, commits.keys().copied())?;
-            let mut secrets = Secrets::new(&attempt.reading, task);
+            let mut secrets = Secrets::new(&attempt.reading, task, options);
             let is_asked = |id: &CommitId| options.commit.is_none_or(|only| only == *id);
             for (_, commit) in contents.iter().filter(|(id, _)| is_asked(id)) {
-                secrets.add(&attempt.reading, &commit.tree, &path)?;
+                secrets.add(&attempt.reading, commit, &path)?;
             }
             // What a commit has lost is there until the next collection, or longer under a lease.
             for (_, commit) in
                 commits.iter().filter(|(id, _)| is_asked(id) && catalog.thinning(**id).is_some())
             {
-                unless_damaged(secrets.add(&attempt.reading, &commit.tree, &path))?;
+                unless_damaged(secrets.add(&attempt.reading, commit, &path))?;
             }
             let (versions, mut thinnings) = (secrets.versions(&path)?, Thinnings::new());
             let mut found = BTreeMap::<_, u64>::new();
             for (id, commit) in contents {
-                let paths = secrets.paths(commit.tree.root)?;
-                paths.iter().for_each(|path| *found.entry(path.clone()).or_default() += 1);
-                if !paths.is_empty() {
-                    thinnings
-                        .insert(id, Thinning::without_paths(&attempt.writer, &commit, &paths)?);
-                }
+                let Some(loss) = secrets.loss(&commit)? else { continue };
+                loss.paths.iter().for_each(|path| *found.entry(path.clone()).or_default() += 1);
+                thinnings.insert(
+                    id,
+                    Thinning::after(&attempt.writer, &commit, &loss, catalog.thinning(id))?,
+                );
             }
             let found = found.into_iter().map(|(path, commits)| Found {
                 repo: on.repo.into(),
@@ -135,6 +136,7 @@ pub fn purge_remote(
             });
             let mut out_of_reach =
                 Vec::from(["the stores that have pushed or pulled it, this one too".into()]);
+            out_of_reach.extend(secrets.notes_on_steps());
             if secrets.has_images() {
                 out_of_reach
                     .push("VM images there: a guest's memory or disk may hold a copy".into());
@@ -209,7 +211,7 @@ impl Attempt<'_> {
             contents
                 .extend(contents_as(id, &commits[&id], catalog.thinning(id))?.map(|it| (id, it)));
         }
-        let roots = contents.iter().flat_map(|(_, commit)| Link::roots(&commit.tree));
+        let roots = contents.iter().flat_map(|(_, commit)| Link::of_commit(commit));
         let (directories, hard_links) = roots.partition(|link| matches!(link, Link::Dir(_)));
         for (roots, takes_files) in [(directories, false), (hard_links, true)] {
             let levels =

@@ -26,6 +26,8 @@ pub(crate) struct Summary {
     pub generation: u64,
     pub parents: Vec<CommitId>,
     pub author: String,
+    /// Those may hold more metadata than `labels` tell of.
+    pub has_attachments: bool,
     labels: Vec<u32>,
     /// Against the first parent.
     footprint: Footprint,
@@ -42,6 +44,7 @@ impl Summary {
         Self {
             time: commit.time,
             generation: commit.generation,
+            has_attachments: commit.attachments.is_some(),
             labels: commit.metadata.iter().map(|(key, value)| label_hash(key, value)).collect(),
             parents: commit.parents,
             author: commit.author,
@@ -96,7 +99,7 @@ fn batch(store: &Store, task: &Task, head: CommitId, generation: u64) -> Result<
     // Keyed, so that it fails for a file of another commit or another layout.
     let digest = |bytes: &[u8]| {
         let mut hasher = blake3::Hasher::new_keyed(head.as_bytes());
-        hasher.update(b"summaries 2").update(bytes).finalize()
+        hasher.update(b"summaries 3").update(bytes).finalize()
     };
     let file = fs::read(&path).unwrap_or_default();
     if let Some((stated, bytes)) = file.split_first_chunk()

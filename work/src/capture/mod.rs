@@ -13,7 +13,7 @@ pub use directory::DirectorySource;
 pub use overlay::{Below, OverlaySource, check_base};
 use sbx_store::content::diff::{self, Change};
 use sbx_store::history::{Held, Role, check_text};
-use sbx_store::objects::{Commit, CommitId, Kind, Timestamp, Tree};
+use sbx_store::objects::{Commit, CommitId, DirId, Kind, Timestamp, Tree};
 use sbx_store::storage::{Added, Intent, Objects, Transaction, Writer};
 use sbx_store::{Error, Result, Store, Task, unless_lost};
 pub use snapshot::{ImageInput, SnapshotSource, VmParts};
@@ -156,6 +156,8 @@ pub fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
 pub struct Ingest<'a> {
     store: &'a Store,
     pub writer: Writer<'a>,
+    /// For the commit that it writes.
+    pub attachments: Option<DirId>,
     epoch: u64,
 }
 
@@ -180,7 +182,7 @@ impl<'a> Ingest<'a> {
         } else {
             Writer::new(store.objects(), task)
         };
-        Ok(Self { store, writer, epoch: store.validity()?.epoch })
+        Ok(Self { store, writer, attachments: None, epoch: store.validity()?.epoch })
     }
 
     /// `goal` with `parent` held and looked into.
@@ -212,6 +214,7 @@ impl<'a> Ingest<'a> {
             metadata,
             machine: captured.machine.clone().filter(|json| !json.is_empty()),
             unsettled: captured.unsettled.clone(),
+            attachments: self.attachments,
         };
         if !commit.tree.meta.is_canonical() {
             return Err(Error::invalid("entry", "/", "its mode or xattrs cannot be stored"));

@@ -93,6 +93,7 @@ fn commit(writer: &Writer, parent: Option<Commit>, tree: Tree) -> Commit {
         message: String::new(),
         machine: None,
         unsettled: Vec::new(),
+        attachments: None,
     }
 }
 

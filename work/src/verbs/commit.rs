@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sbx_store::history::{
-    Answered, Context, HEADS, Head, REQUESTS, RefKind, Role, Workspace, WorkspaceError,
-    check_ref_name, check_repo_name, check_text, ref_key,
+    Answered, Attachments, Context, HEADS, Head, REQUESTS, RefKind, Role, Workspace,
+    WorkspaceError, check_ref_name, check_repo_name, check_text, ref_key,
 };
 use sbx_store::objects::{CommitId, Timestamp};
 use sbx_store::storage::{Added, Lookup, Transaction, key};
@@ -55,7 +55,10 @@ pub struct CommitOptions {
     /// Where the branch must be; `Some(None)` for absent.
     pub expect: Option<Option<CommitId>>,
     pub request: Option<RequestId>,
+    pub attachments: Attachments,
     pub allow_empty: bool,
+    /// Metadata is no reason for a commit.
+    pub only_if_changed: bool,
     pub allow_changing: bool,
     pub owners: Owners,
     /// A second parent. It ends the workspace's merge, if one is in progress.
@@ -163,7 +166,7 @@ impl Committing<'_> {
         };
         description.check()?;
         check_repo_name(repo)?;
-        let ingest = Ingest::new(store, task, false)?;
+        let mut ingest = Ingest::new(store, task, false)?;
         // In this order, a twin that lands between the two is a replay and not a moved branch.
         let first = self.destination();
         if let Some(answer) = self.earlier_answer(store.records())? {
@@ -190,8 +193,9 @@ impl Committing<'_> {
             return Ok(answer);
         }
         let to = self.destination()?;
-        let wanted =
-            options.allow_empty || options.merged.is_some() || !options.metadata.is_empty();
+        let wanted = options.allow_empty
+            || options.merged.is_some()
+            || !(options.metadata.is_empty() || options.only_if_changed);
         let parent = to.parent.filter(|_| !wanted).map(|id| store.hold(id)).transpose()?;
         let written = if parent.is_some_and(|parent| {
             parent.tree == captured.tree && parent.machine == captured.machine
@@ -199,6 +203,7 @@ impl Committing<'_> {
             // Anything new here is a layer's own directories, or data that heals the parent.
             ingest.writer.flush().map(|_| None)?
         } else {
+            ingest.attachments = options.attachments.write(store, &ingest.writer)?;
             Some(ingest.write_commit(
                 &captured,
                 to.parent.into_iter().chain(options.merged).collect(),

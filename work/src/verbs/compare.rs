@@ -4,12 +4,11 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use bstr::BString;
 use sbx_store::content::diff::{self, Change};
 use sbx_store::content::patch::{self, MAX_TEXT_BYTES, Patch};
-use sbx_store::content::{PAGE_BYTES, image, path, read};
-use sbx_store::history::{Context, Held, Workspace};
-use sbx_store::objects::{Body, Content, Entry, Image, Tree};
+use sbx_store::content::{PAGE_BYTES, PathFilter, image, path, read};
+use sbx_store::history::{Context, Held, Kind, Workspace};
+use sbx_store::objects::{Body, Content, Entry, FILES, Image, Tree};
 use sbx_store::storage::Objects;
 use sbx_store::{IoContext, Result, Store, Task, parallel};
 
@@ -31,8 +30,7 @@ pub enum Detail {
 
 #[derive(Clone, Debug, Default)]
 pub struct DiffOptions {
-    /// From the root; none for everything.
-    pub paths: Vec<BString>,
+    pub paths: PathFilter,
     pub detail: Detail,
     /// Also changes of mtime alone.
     pub mtimes: bool,
@@ -137,9 +135,10 @@ fn compare_workspace(
     })?;
     drop(guard);
     let from = from.or(goal.parent.as_ref()).map(|commit| &commit.tree);
+    let shown = if workspace.kind() == Kind::Gvisor { FILES } else { "" };
     let is_relocated = present.home.is_some_and(|home| home.dir != workspace.path_key());
     let (view, live) = (&View::new(&ingest.writer, task), Some(&*workspace.dir));
-    Describer { view, options, live, is_relocated }.run(from, &present.tree, emit)?;
+    Describer { view, options, live, shown, is_relocated }.run(from, &present.tree, emit)?;
     Ok(workspace)
 }
 
@@ -152,11 +151,14 @@ pub fn diff_commits(
     options: &DiffOptions,
     emit: Emit,
 ) -> Result<()> {
-    Describer { view: &ext4::view(store, task), options, live: None, is_relocated: false }.run(
-        from.map(|commit| &commit.tree),
-        &to.tree,
-        emit,
-    )
+    Describer {
+        view: &ext4::view(store, task),
+        options,
+        live: None,
+        shown: "",
+        is_relocated: false,
+    }
+    .run(from.map(|commit| &commit.tree), &to.tree, emit)
 }
 
 struct Describer<'a> {
@@ -164,6 +166,8 @@ struct Describer<'a> {
     options: &'a DiffOptions,
     /// Where the new side's files lie, when they are not all in the store.
     live: Option<&'a Path>,
+    /// The directory of the tree that is seen there.
+    shown: &'a str,
     /// Some of those name their own directory, and the view has them as a commit would.
     is_relocated: bool,
 }
@@ -180,10 +184,11 @@ fn git_dir(path: &[u8]) -> Option<&[u8]> {
 impl Describer<'_> {
     fn run(&self, old: Option<&Tree>, new: &Tree, emit: Emit) -> Result<()> {
         let descent = if self.live.is_some() { Descent::Never } else { Descent::Always };
+        let DiffOptions { paths, mtimes, .. } = self.options;
         let changes =
-            self.view.changes((old, new), &self.options.paths, self.options.mtimes, descent)?;
+            self.view.selected_changes((old, new), paths.roots(), paths, *mtimes, descent)?;
         let is_asked_for =
-            |git: &[u8]| self.options.paths.iter().any(|wanted| path::below(git, wanted).is_some());
+            |git: &[u8]| paths.roots().iter().any(|wanted| path::below(git, wanted).is_some());
         let mut described: Vec<Described> = Vec::new();
         for change in changes {
             let Some(git) = git_dir(&change.path)
@@ -219,7 +224,7 @@ impl Describer<'_> {
         }
         // Whoever names a generated path wants to see it.
         let mut named = Vec::new();
-        for wanted in &self.options.paths {
+        for wanted in paths.roots().iter().filter(|root| !root.is_empty()) {
             if new.covers(wanted, false)? || new.covers(wanted, true)? {
                 named.push(wanted);
             }
@@ -287,6 +292,7 @@ impl Describer<'_> {
                 stored
             }
             (Body::File(content), Some(root)) if content.size() <= MAX_TEXT_BYTES as u64 => {
+                let path = path::below(self.shown.as_bytes(), path).unwrap_or(path);
                 let mut bytes = Vec::new();
                 let file = beneath::open_path(
                     beneath::open_reachable(self.view.task, root)?.as_fd(),

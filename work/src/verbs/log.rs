@@ -6,12 +6,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::vec;
 
 use sbx_store::content::PathFilter;
-use sbx_store::history::{Context, RefKind, SAVED};
+use sbx_store::history::{Context, RefKind, Role, SAVED};
 use sbx_store::objects::{Commit, CommitId, Timestamp};
 use sbx_store::storage::{Lookup, key};
 use sbx_store::{Error, Result, Store, Task};
 
 use self::condition::Condition;
+use super::timeline;
 use crate::audit;
 use crate::audit::{Summaries, Summary};
 
@@ -21,6 +22,8 @@ pub struct LogQuery {
     pub revision: String,
     /// Start from every branch and tag.
     pub all: bool,
+    /// The same, and from every commit that they have left behind.
+    pub abandoned: bool,
     /// List the repo's safety commits instead.
     pub saved: bool,
     /// Metadata or annotations that a commit must have.
@@ -47,6 +50,8 @@ pub struct LogPage<'a> {
     query: &'a LogQuery,
     conditions: Vec<Condition>,
     order: Order<'a>,
+    /// For a query that includes abandoned commits.
+    alive: Option<Ancestry<'a>>,
 }
 
 enum Order<'a> {
@@ -64,7 +69,7 @@ struct Walk<'a> {
 }
 
 /// A commit and its ancestors, read only as far back as they are asked about.
-struct Ancestry<'a> {
+pub(super) struct Ancestry<'a> {
     summaries: Summaries<'a>,
     found: HashSet<CommitId>,
     /// The parents of those that were found last, by their child's generation.
@@ -91,10 +96,12 @@ pub fn log<'a>(
         let (repo, walk) = Walk::start(store, task, context, query, skips)?;
         (repo, Order::History(Box::new(walk)))
     };
-    Ok(LogPage { repo, store, task, query, conditions, order })
+    let alive = query.abandoned.then(|| Ancestry::of_repo(store, task, &repo)).transpose()?;
+    Ok(LogPage { repo, store, task, query, conditions, order, alive })
 }
 
 impl LogPage<'_> {
+    /// With its details.
     pub fn next_commit(&mut self) -> Result<Option<(CommitId, Commit)>> {
         loop {
             self.task.check()?;
@@ -110,6 +117,10 @@ impl LogPage<'_> {
                 return Ok(Some((id, commit)));
             }
         }
+    }
+
+    pub fn is_abandoned(&mut self, id: CommitId, commit: &Commit) -> Result<bool> {
+        self.alive.as_mut().map_or(Ok(false), |alive| Ok(!alive.has_commit(id, commit)?))
     }
 
     /// Where a page that ends here is followed by another.
@@ -138,6 +149,7 @@ impl LogPage<'_> {
         };
         let may_be_met = |it: &Condition| {
             notes.contains_key(&it.key)
+                || summary.has_attachments
                 || it.only_value().is_none_or(|value| summary.may_have_label(&it.key, value))
         };
         if !self.conditions.iter().all(may_be_met)
@@ -145,7 +157,7 @@ impl LogPage<'_> {
         {
             return Ok(None);
         }
-        let commit = store.read_commit(id)?;
+        let commit = store.detailed(id, store.read_commit(id)?)?;
         let is_met = |it: &Condition| {
             notes
                 .get(&it.key)
@@ -166,11 +178,7 @@ impl<'a> Walk<'a> {
         query: &LogQuery,
         skips: bool,
     ) -> Result<(String, Self)> {
-        let mut left_out = Ancestry {
-            summaries: Summaries::new(store, task, true),
-            found: HashSet::new(),
-            frontier: BTreeMap::new(),
-        };
+        let mut left_out = Ancestry::new(store, task);
         let revision = match query.revision.split_once("..") {
             Some((_, to)) if to.starts_with('.') => {
                 return Err(Error::invalid("range", &query.revision, "only A..B is supported"));
@@ -181,8 +189,10 @@ impl<'a> Walk<'a> {
             }
             None => &query.revision,
         };
-        let (repo, mut ids) = starts(store, task, context, revision, query.all)?;
-        if let Some(page) = &query.page {
+        let (repo, mut ids) = starts(store, task, context, revision, query.all || query.abandoned)?;
+        if query.abandoned && query.page.is_none() {
+            ids.extend(former_tips(store, task, &repo, query.since)?);
+        } else if let Some(page) = &query.page {
             let member = |id: &str| {
                 id.parse().ok().filter(|id| {
                     Store::member(store.records(), &repo, *id).is_ok_and(|found| found.is_some())
@@ -215,7 +225,29 @@ impl<'a> Walk<'a> {
     }
 }
 
-impl Ancestry<'_> {
+impl<'a> Ancestry<'a> {
+    fn new(store: &'a Store, task: &'a Task) -> Self {
+        let (found, frontier) = Default::default();
+        Self { summaries: Summaries::new(store, task, true), found, frontier }
+    }
+
+    /// All that the repo's branches, tags and workspaces lead to.
+    pub fn of_repo(store: &'a Store, task: &'a Task, repo: &str) -> Result<Self> {
+        let mut ancestry = Self::new(store, task);
+        let heads = store.workspaces(task, Some(repo))?.into_iter().map(|it| it.head);
+        let mut tips =
+            Vec::from_iter(heads.flat_map(|head| head.commit.into_iter().chain(head.merging)));
+        tips.extend(starts(store, task, &Context::of_branch(repo, ""), "", true)?.1);
+        tips.into_iter().try_for_each(|tip| ancestry.add(tip)).map(|()| ancestry)
+    }
+
+    /// Asked of children before their parents, it reads little more than those.
+    pub fn has_commit(&mut self, id: CommitId, commit: &Commit) -> Result<bool> {
+        let is_found = self.found.contains(&id) || self.has(id, commit.generation)?;
+        commit.parents.iter().filter(|_| is_found).try_for_each(|parent| self.add(*parent))?;
+        Ok(is_found)
+    }
+
     fn add(&mut self, id: CommitId) -> Result<()> {
         if self.found.insert(id) {
             let summary = self.summaries.take(id)?;
@@ -252,6 +284,32 @@ fn starts(
         starts.extend(store.refs(repo, kind, "", "", usize::MAX)?.into_iter().map(|(_, id)| id));
     }
     Ok((repo.to_owned(), starts))
+}
+
+/// Where the repo's refs and workspaces have been since then, as far as it still has those commits.
+fn former_tips(
+    store: &Store,
+    task: &Task,
+    repo: &str,
+    since: Option<Timestamp>,
+) -> Result<Vec<CommitId>> {
+    let mut tips = HashSet::new();
+    for operation in timeline::operations(store, task, repo)? {
+        let operation = operation?;
+        if since.is_some_and(|since| operation.time < since) {
+            break;
+        }
+        // A commit leaves behind only its own parent.
+        if operation.intent.command != "commit" {
+            tips.extend(operation.ref_updates()?.into_iter().filter_map(|update| update.old));
+        }
+    }
+    let mut kept = Vec::new();
+    for id in tips {
+        let member = Store::member(store.records(), repo, id)?;
+        kept.extend(member.filter(|member| member.role == Role::Normal).map(|_| id));
+    }
+    Ok(kept)
 }
 
 fn saved(

@@ -9,6 +9,7 @@ use sbx_store::storage::{Intent, Transaction};
 use sbx_store::{Error, Result, Store, Task, parallel};
 
 use super::undo::{push_undo, push_undo_always};
+use crate::agents::keeping_hooks;
 use crate::capture::{Goal, Ingest};
 use crate::driver::interruption::{Update, restore_marked};
 use crate::driver::{Purpose, Request, RestoreOptions, Times, WorkingCopy, interruption};
@@ -214,9 +215,17 @@ pub(crate) fn switch(
         };
         let goal = ingest.goal(head, goal)?;
         let present = copy.capture(&ingest.writer, &goal)?;
-        let changes = diff::trees(&ingest.writer, Some(&present.tree), &target.tree, &[])?;
+        let compare = |to: &Held| diff::trees(&ingest.writer, Some(&present.tree), &to.tree, &[]);
+        let (id, changes) = (target.id, compare(&target)?);
+        let (here, leaving) =
+            ((&ingest.writer as _, &present.tree), if how.is_edit { &[] } else { &changes[..] });
+        let (changes, target) =
+            match keeping_hooks(store, task, &workspace.dir, here, leaving, &target)? {
+                Some(kept) => (compare(&kept)?, kept),
+                None => (changes, target),
+            };
         let mut switched = Switched {
-            id: target.id,
+            id,
             previous: head,
             workspace: Some(workspace.clone()),
             saved: None,
