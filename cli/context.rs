@@ -25,6 +25,9 @@ pub struct GlobalArgs {
     /// The store [default: $SBX_STORE, else sbx in the XDG data directory]
     #[arg(long, global = true, value_name = "DIR")]
     store: Option<PathBuf>,
+    /// Use the server at HOST:PORT with $SBX_TOKEN, and no local store [default: $SBX_SERVER]
+    #[arg(long, global = true, value_name = "ADDR", value_parser = parse::non_empty, conflicts_with = "store")]
+    server: Option<String>,
     /// Act as if started in DIR
     #[arg(short = 'C', global = true, value_name = "DIR")]
     directory: Option<PathBuf>,
@@ -55,15 +58,25 @@ pub struct Context {
 impl Context {
     pub fn new(args: GlobalArgs) -> Result<Self> {
         let current = current_dir();
-        let store = match args.store {
-            Some(store) => store,
-            None => default_store()?,
+        let text = |name| variable(name).map(|it| it.to_string_lossy().trim().to_owned());
+        let server = args.server.or_else(|| text("SBX_SERVER").filter(|_| args.store.is_none()));
+        let mut client = match (server, args.store) {
+            (Some(address), _) => {
+                let scratch = xdg_dir("XDG_CACHE_HOME", ".cache")?.join("client");
+                Client::remote(address, variable("SBX_TLS_CA"), scratch)
+                    .with_token(text("SBX_TOKEN"))
+            }
+            (None, store) => {
+                let store = store.or_else(|| variable("SBX_STORE"));
+                let store = store.map_or_else(|| xdg_dir("XDG_DATA_HOME", ".local/share"), Ok)?;
+                Client::new(absolute(current.as_deref(), &store)?)
+            }
         };
-        let mut client = Client::new(absolute(current.as_deref(), &store)?);
-        let base = match args.directory {
-            Some(directory) => Some(absolute(current.as_deref(), &directory)?),
+        let base = match &args.directory {
+            Some(directory) => Some(absolute(current.as_deref(), directory)?),
             None => current,
         };
+        let stands_there = !client.is_remote() || args.directory.is_some();
         let bar = (io::stderr().is_terminal() && !args.quiet).then(Bar::default);
         if let Some(bar) = bar.clone() {
             client.on_progress(move |progress| bar.show(progress));
@@ -75,7 +88,7 @@ impl Context {
             scope: Scope {
                 repo: args.repo.unwrap_or_default(),
                 branch: args.branch.unwrap_or_default(),
-                dir: base.clone().map(bytes).unwrap_or_default(),
+                dir: base.clone().filter(|_| stands_there).map(bytes).unwrap_or_default(),
                 default_repo: env::var("SBX_REPO").unwrap_or_default(),
             },
             base,
@@ -100,7 +113,23 @@ impl Context {
 
     /// A host path as requests take it: absolute, since the server has its own directory.
     pub fn host_path(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        if self.client.is_remote() && path.as_ref().is_relative() {
+            let message =
+                format!("{:?} is a path here, and the server is on another host", path.as_ref());
+            return Err(Failure::usage(&message, "give an absolute path on the server's host"));
+        }
         self.absolute(path).map(bytes)
+    }
+
+    /// For what acts on this host alone.
+    pub fn require_local(&self, what: &str) -> Result {
+        match self.client.is_remote() {
+            true => Err(Failure::usage(
+                &format!("{what} works only on the store's own host"),
+                "run it there, without --server or SBX_SERVER",
+            )),
+            false => Ok(()),
+        }
     }
 
     /// The same, and empty for a flag that was not given.
@@ -261,16 +290,16 @@ fn absolute(base: Option<&Path>, path: &Path) -> Result<PathBuf> {
     }
 }
 
-fn default_store() -> Result<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    if let Some(store) = variable("SBX_STORE") {
-        return Ok(store);
-    }
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// sbx's folder in one of the user's base directories.
+fn xdg_dir(name: &str, in_home: &str) -> Result<PathBuf> {
     // The XDG specification says to disregard a relative path.
-    let data = variable("XDG_DATA_HOME")
-        .filter(|data| data.is_absolute())
-        .or_else(|| Some(env::home_dir()?.join(".local/share")));
-    data.map(|data| data.join("sbx")).ok_or_else(|| {
+    let base = variable(name).filter(|base| base.is_absolute());
+    let base = base.or_else(|| Some(env::home_dir()?.join(in_home)));
+    base.map(|base| base.join("sbx")).ok_or_else(|| {
         Failure::usage("there is no home directory to keep the store in", "give --store DIR")
     })
 }

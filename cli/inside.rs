@@ -51,7 +51,7 @@ impl Process {
     }
 
     pub fn known_as(cx: &Context, id: String) -> Self {
-        Self { client: Arc::new(Client::new(cx.client.store_dir().into())), scope: cx.scope(), id }
+        Self { client: Arc::new(cx.client.unobserved()), scope: cx.scope(), id }
     }
 
     fn call<R: Unary + Clone>(&self, request: R) -> sbx_server::Result<R::Reply> {

@@ -200,7 +200,6 @@ impl Drop for Scratch<'_> {
                 with_branch: self.is_sandbox,
                 discard: true,
                 kill: true,
-                ..Default::default()
             };
             if let Err(failure) = self.cx.call(request) {
                 failure.report(self.cx.json);

@@ -34,6 +34,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
+    cx.require_local("bisect")?;
     // Branches may move while the search runs.
     let resolve = |rev| cx.call(ResolveRequest { scope: cx.scope(), rev }).map(|reply| reply.id);
     let request = BisectRequest {

@@ -124,7 +124,7 @@ fn step(cx: &Context, args: &Args, needs_sandbox: bool) -> Result<u8> {
     };
     let begin = || Step::begin(calls, cx.scope(), options, &program.command);
     let step = (!args.no_commit).then(begin).transpose()?;
-    let status = || StatusRequest { scope: cx.scope(), max_changes: 1, ..Default::default() };
+    let status = || StatusRequest { scope: cx.scope(), max_changes: 1 };
     let workspace = match &step {
         Some(step) => step.workspace.clone(),
         None => cx.call(status())?.workspace.unwrap_or_default(),
@@ -140,6 +140,7 @@ fn step(cx: &Context, args: &Args, needs_sandbox: bool) -> Result<u8> {
         let mut excerpt = Excerpt::default();
         (inside::run(cx, &supervisor, program, &mut excerpt)?, Some(excerpt.finish()))
     } else {
+        cx.require_local("exec outside a sandbox")?;
         supervisor.stand_in = StandIn::of(&workspace);
         let tee = step.as_ref().map(|_| Tee::start()).transpose();
         let tee =

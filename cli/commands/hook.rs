@@ -98,6 +98,7 @@ fn sbx_words(cx: &Context) -> Result<Vec<String>> {
             || Failure::usage(format!("{path:?} is not UTF-8"), "settings hold only text");
         path.to_str().map(str::to_owned).ok_or_else(refusal)
     };
+    cx.require_local("a hook")?;
     Ok(vec![word(&program)?, "--store".into(), word(cx.client.store_dir())?])
 }
 

@@ -23,7 +23,9 @@ pub struct Args {
 
 pub fn run(cx: &Context, args: Args) -> Result {
     let reply = match cx.call(RepairRequest { recover: args.recover }) {
-        Err(Failure::Error(error)) if error.kind() == ErrorKind::Damaged => {
+        Err(Failure::Error(error))
+            if error.kind() == ErrorKind::Damaged && !cx.client.is_remote() =>
+        {
             // If the store is in use, it did open, and the first error is the one to tell.
             let lost = cx.client.mend_store().map_err(|_| Failure::from(error))?;
             let reply = cx.call(RepairRequest { recover: true })?;

@@ -1,7 +1,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use sbx_proto::RunRequest;
+use sbx_proto::{RunRequest, Workspace};
 
 use super::exec::Setting;
 use super::vm::{Binary, announce, runsc};
@@ -24,9 +24,12 @@ pub struct Args {
     /// A reference to a registry, an OCI or `docker save` archive, a tar of a root, or a REV
     #[arg(value_parser = parse::non_empty)]
     image: String,
-    /// The new workspace: an empty or absent directory
+    /// The new workspace: an empty or absent directory. Without it, --repo and --branch name it
     #[arg(long, value_name = "DIR")]
-    to: PathBuf,
+    to: Option<PathBuf>,
+    /// The repo in which IMAGE is a REV. The sandbox gets none of its history
+    #[arg(long, value_name = "REPO", value_parser = parse::non_empty)]
+    template: Option<String>,
     /// vm, gvisor or container [default: the setting sandbox-kind, which is vm unless set]
     #[arg(long, value_parser = parse::non_empty)]
     kind: Option<String>,
@@ -53,6 +56,9 @@ pub struct Args {
     /// Suspend it once it has been unused for this long; using it wakes it
     #[arg(long, value_name = "DURATION", value_parser = parse::non_empty)]
     idle: Option<String>,
+    /// Commit and remove it once no command has named it for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse::non_empty)]
+    expire: Option<String>,
     /// A VM's kernel [default: the host's]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
@@ -72,12 +78,16 @@ pub struct Args {
 pub fn run(cx: &Context, args: Args) -> Result {
     // A directory that merely has an image's name is not that image.
     let is_archive = |path: &Path| path.is_file() || path.join("index.json").is_file();
-    let archive = cx.absolute(&args.image).ok().filter(|path| is_archive(path));
-    let reply = cx.call(RunRequest {
+    let is_local = !cx.client.is_remote();
+    let archive = cx.absolute(&args.image).ok().filter(|path| is_local && is_archive(path));
+    let is_placed = args.to.is_none();
+    let mut request = RunRequest {
         scope: cx.scope(),
         archive: cx.optional_host_path(archive)?,
         image: args.image,
-        to: cx.host_path(args.to)?,
+        to: cx.optional_host_path(args.to)?,
+        template: args.template.unwrap_or_default(),
+        expire: args.expire.unwrap_or_default(),
         kind: args.kind.unwrap_or_default(),
         env: args.setting.env,
         user: args.setting.user.unwrap_or_default(),
@@ -91,16 +101,22 @@ pub fn run(cx: &Context, args: Args) -> Result {
         idle: args.idle.unwrap_or_default(),
         kernel: cx.optional_host_path(args.kernel)?,
         modules: cx.optional_host_path(args.modules)?,
-        firecracker: args.binary.find(cx)?,
-        runsc: runsc(cx)?,
-        docker_config: cx.optional_host_path(parse::docker_config())?,
-        from_files: args.from_files,
         pull: args.pull,
+        from_files: args.from_files,
         ..RunRequest::default()
-    })?;
+    };
+    if is_local {
+        (request.firecracker, request.runsc) = (args.binary.find(cx)?, runsc(cx)?);
+        request.docker_config = cx.optional_host_path(parse::docker_config())?;
+    }
+    let reply = cx.call(request)?;
     let sandbox = reply.sandbox.clone().unwrap_or_default();
-    cx.print(&reply, &sandbox.workspace.unwrap_or_default().head, |out| {
+    let Workspace { repo, branch, head, .. } = &sandbox.workspace.unwrap_or_default();
+    cx.print(&reply, head, |out| {
         announce(out, "Started", &reply.sandbox)?;
+        if is_placed {
+            writeln!(out, "Reach it with --repo {} --branch {}", Text(repo), Text(branch))?;
+        }
         sandbox.ports.iter().try_for_each(|port| writeln!(out, "Published {}", Text(port)))
     })
 }

@@ -6,7 +6,7 @@ use sbx_server::{Address, ServeOptions, Tls};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::context::Context;
+use crate::context::{Context, bytes};
 use crate::failure::Result;
 
 /// Own the store and serve the gRPC API
@@ -50,6 +50,9 @@ pub struct Args {
     /// The least severe events to log: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", env = "SBX_LOG", default_value = "info")]
     log_level: LevelFilter,
+    /// Start one in the background unless one is running, and print its socket. It leaves when idle
+    #[arg(long, conflicts_with_all = ["listen", "tls_cert", "metrics", "on_demand", "stop"])]
+    start: bool,
     /// Stop the store's server, and return once it has ended
     #[arg(long, conflicts_with_all = ["listen", "tls_cert", "metrics", "on_demand"])]
     stop: bool,
@@ -68,6 +71,12 @@ pub(super) enum LogFormat {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
+    cx.require_local("serve")?;
+    if args.start {
+        let socket = bytes(cx.client.start_server()?);
+        let reply = serde_json::json!({ "socket": String::from_utf8_lossy(&socket) });
+        return cx.print_with(&reply, |out| out.write_all(&socket).and_then(|()| writeln!(out)));
+    }
     if args.stop {
         let stopped = sbx_server::stop(cx.client.store_dir(), args.all)?;
         let text = if stopped { "Stopped" } else { "No server is running" };

@@ -25,6 +25,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> Result {
+    cx.require_local("ui")?;
     let ui = Ui::bind(cx.client.store_dir().into(), args.listen, args.token)?;
     let url = ui.url();
     cx.print(&serde_json::json!({ "url": url }), &url, |out| writeln!(out, "{url}"))?;

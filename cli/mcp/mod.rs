@@ -12,7 +12,7 @@ use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::CallToolResult;
 use rmcp::{ServerHandler, ServiceExt, tool, tool_handler, tool_router};
 use sbx_proto::StatusRequest;
-use sbx_server::{Client, Error, is_sandbox};
+use sbx_server::{Error, is_sandbox};
 use serde_json::{Value, json};
 
 use self::session::Session;
@@ -35,6 +35,7 @@ pub struct Args {
 }
 
 pub fn run(cx: &Context, args: Args) -> failure::Result {
+    cx.require_local("mcp")?;
     let mut scope = cx.scope().unwrap_or_default();
     let mut forks = cx.optional_host_path(args.forks)?;
     let mut has_sandbox = false;
@@ -55,7 +56,7 @@ pub fn run(cx: &Context, args: Args) -> failure::Result {
         Err(_) => {}
     }
     let forks = (!forks.is_empty()).then(|| OsString::from_vec(forks).into());
-    let session = Arc::new(Session::new(Client::new(cx.client.store_dir().into()), scope, forks));
+    let session = Arc::new(Session::new(cx.client.unobserved(), scope, forks));
     let mut server = Server { session, tools: Server::tool_router() };
     if !has_sandbox {
         server.tools.remove_route("exec");

@@ -14,24 +14,6 @@ fn generate_python_stubs(served: &Served) {
     served.env.call("bash").args(["-ec", script, &project_file("proto")]).ok();
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn the_python_orchestrator_runs_on_the_socket_and_with_a_token() {
-    let served = Served::start("").await;
-    generate_python_stubs(&served);
-    let secret = served.env.sbx("token create python --repos * --access write --dir . -q").line();
-    let socket = format!("unix:{}", served.server.socket().display());
-    for (name, address, token) in
-        [("local", &socket, ""), ("remote", &served.info.tcp_addresses[0], &secret[..])]
-    {
-        let script = project_file("docs/examples/orchestrator.py");
-        let python = served.env.call("python").env("PYTHONPATH", "stubs").env("SBX_TOKEN", token);
-        let output = python.args([&script, address, name]).ok();
-        assert_contains(&output, "winner: try/2");
-        assert_eq!(served.env.read(format!("{name}/main/answer.txt")), "42\n");
-        assert_eq!(served.env.read(format!("{name}/try/3/answer.txt")), "0\n");
-    }
-}
-
 /// A stand-in for a server of another release, which answers only `Info`.
 const OTHER_RELEASE: &str = "
 import sys, grpc

@@ -1,4 +1,4 @@
-//! Forwarding one call to the server on the store's socket.
+//! Forwarding calls to a server.
 
 use std::io;
 use std::path::Path;
@@ -14,6 +14,7 @@ use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
 
+use super::remote::cause;
 use super::{Observer, QUIET_PERIOD};
 use crate::grpc::{CALL_ID_HEADER, CALLS, GREETS, RawCodec};
 use crate::rpc::{self, Sink};
@@ -31,28 +32,26 @@ impl Connection {
         let Ok(stream) = socket::connect(&path) else {
             return Ok(None);
         };
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .map_err(|error| Error::failed(format!("cannot talk to the server: {error}")))?;
+        let runtime = runtime()?;
         // Asking first means that a failure of the real call is never just a server that had left.
         let (channel, info) = match runtime.block_on(greet(stream)) {
             Ok(greeted) => greeted,
             Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(None),
             Err(error) => return Err(error),
         };
-        if info.version != VERSION {
-            let message = format!(
-                "this is sbx {VERSION}, but the server on {} (process {}) is sbx {}",
-                path.display(),
-                info.pid,
-                info.version
-            );
-            return Err(Error::failed(message)
-                .with_reason("VERSION_MISMATCH")
-                .with_hint("restart the server, or end it with `sbx serve --stop`; or use the sbx that matches it"));
-        }
+        check_version(&info, &format!("{} (process {})", path.display(), info.pid))?;
         Ok(Some(Self { channel, runtime }))
+    }
+
+    pub fn remote(endpoint: Endpoint, address: &str, token: Option<&str>) -> Result<Self> {
+        let runtime = runtime()?;
+        let channel = runtime.block_on(endpoint.connect()).map_err(|error| {
+            Error::new(ErrorKind::Unavailable, format!("cannot reach {address}: {}", cause(&error)))
+        })?;
+        let (connection, mut info) = (Self { channel, runtime }, InfoReply::default());
+        let sink: Sink<Bytes> = &mut |bytes| rpc::decode(bytes).map(|reply| info = reply);
+        connection.exchange(InfoRequest::PATH, token, Bytes::new(), None, sink)?;
+        check_version(&info, address).map(|()| connection)
     }
 
     pub fn exchange(
@@ -75,8 +74,14 @@ impl Connection {
                 let sink: Sink<Bytes> =
                     &mut |bytes| rpc::decode(bytes).map(|progress| observer(&progress));
                 // The call itself reports whatever goes wrong.
-                let _ =
-                    exchange(&self.channel, WatchProgressRequest::PATH, &[], request, sink).await;
+                let _ = exchange(
+                    &self.channel,
+                    WatchProgressRequest::PATH,
+                    &headers[2..],
+                    request,
+                    sink,
+                )
+                .await;
             }
             std::future::pending().await
         };
@@ -87,6 +92,23 @@ impl Connection {
             }
         })
     }
+}
+
+fn runtime() -> Result<Runtime> {
+    let built = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    built.map_err(|error| Error::failed(format!("cannot talk to the server: {error}")))
+}
+
+fn check_version(info: &InfoReply, server: &str) -> Result<()> {
+    if info.version == VERSION {
+        return Ok(());
+    }
+    Err(Error::failed(format!(
+        "this is sbx {VERSION}, but the server on {server} is sbx {}",
+        info.version
+    ))
+    .with_reason("VERSION_MISMATCH")
+    .with_hint("restart the server, or use the sbx that matches it"))
 }
 
 async fn greet(stream: std::os::unix::net::UnixStream) -> Result<(Channel, InfoReply)> {

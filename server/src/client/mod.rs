@@ -2,6 +2,7 @@
 
 mod forward;
 mod launch;
+mod remote;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,16 +12,17 @@ use std::{iter, thread};
 
 use bytes::Bytes;
 use nix::unistd::Uid;
-use sbx_proto::Progress;
+use sbx_proto::{InfoRequest, Progress};
 
 use self::forward::Connection;
 use self::launch::Launched;
+use self::remote::Remote;
 use crate::call::{self, Call};
 use crate::grant::Need;
 use crate::grpc::token_call;
 use crate::rpc::{self, Sink};
 use crate::service::{Host, NEEDS_SERVER, SHUTTING_DOWN, Service};
-use crate::{Error, ErrorKind, Result, StreamOut, Unary};
+use crate::{Error, ErrorKind, Result, StreamOut, Unary, socket};
 
 /// A call that is done sooner reports no progress.
 const QUIET_PERIOD: Duration = Duration::from_millis(300);
@@ -34,18 +36,51 @@ const REPLIES_AHEAD: usize = 4;
 
 type Observer = dyn Fn(&Progress) + Send + Sync;
 
-/// Holds neither the store nor a connection between calls, so it may sit idle for any time.
+/// Holds neither the store nor its server between calls, so it may sit idle for any time.
 ///
 /// Its methods block. In async code, call them from a thread that may.
 pub struct Client {
     store_dir: PathBuf,
+    remote: Option<Arc<Remote>>,
     observer: Option<Box<Observer>>,
     token: Option<String>,
 }
 
 impl Client {
     pub fn new(store_dir: PathBuf) -> Self {
-        Self { store_dir, observer: None, token: None }
+        Self { store_dir, remote: None, observer: None, token: None }
+    }
+
+    /// Of the server at `address`. `scratch` takes the store's place for this host's own locks.
+    pub fn remote(address: String, tls_ca: Option<PathBuf>, scratch: PathBuf) -> Self {
+        let remote = Remote { address, tls_ca, connection: Default::default() };
+        Self { remote: Some(Arc::new(remote)), ..Self::new(scratch) }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// Another of the same server, which reports no progress.
+    pub fn unobserved(&self) -> Self {
+        Self {
+            remote: self.remote.clone(),
+            token: self.token.clone(),
+            ..Self::new(self.store_dir.clone())
+        }
+    }
+
+    /// Starts a server on demand unless one is running, and returns its socket.
+    pub fn start_server(&self) -> Result<PathBuf> {
+        self.call(InfoRequest {})?;
+        let mut launched: Option<Launched> = None;
+        while Connection::open(&self.store_dir)?.is_none() {
+            if launched.as_mut().map_or(Ok(true), Launched::has_left)? {
+                launched = Some(Launched::start(&self.store_dir)?);
+            }
+            thread::sleep(LONGEST_PAUSE);
+        }
+        Ok(socket::of_store(&self.store_dir))
     }
 
     /// With a token's secret, its calls have only that token's rights.
@@ -110,6 +145,10 @@ impl Client {
         observer: Option<&Observer>,
         sink: Sink<Bytes>,
     ) -> Result<()> {
+        if let Some(remote) = &self.remote {
+            let token = self.token.as_deref();
+            return remote.connection(token)?.exchange(path, token, request, observer, sink);
+        }
         let started = Instant::now();
         let mut pause = Duration::from_micros(500);
         let mut launched: Option<Launched> = None;

@@ -17,7 +17,7 @@ use super::{admin, convert};
 use crate::call::Call;
 use crate::grant::Need;
 use crate::service::Service;
-use crate::{Error, Result, remotes};
+use crate::{Error, Result, remotes, sandboxes};
 
 pub(crate) fn checkout(
     service: &Service,
@@ -47,6 +47,7 @@ pub(crate) fn checkout(
             ..CheckoutReply::default()
         });
     }
+    sandboxes::check_growth(service, call, &context, &request.rev)?;
     // What a process writes as it is ended is set aside, rather than a reason to refuse after all.
     let save = Cell::new(request.save);
     let switched = verbs::ending_users(&call.task, request.kill, || {
@@ -76,6 +77,7 @@ pub(super) fn rollback(
     let (store, context) = (&service.store, place::context(service, call, &request.scope)?);
     let expect =
         given(&request.expect).map(|rev| store.resolve(&call.task, &context, rev)).transpose()?;
+    sandboxes::check_growth(service, call, &context, &request.rev)?;
     let how = Switch {
         unsaved: if request.discard { Unsaved::Discard } else { Unsaved::Save },
         exact: request.exact,

@@ -7,7 +7,7 @@ use sbx_proto::{
     InitRequest, ListWorkspacesReply, ListWorkspacesRequest, RemoveWorkspaceReply,
     RemoveWorkspaceRequest, StatusReply, StatusRequest,
 };
-use sbx_store::history::RefKind;
+use sbx_store::history::{Context, Kind, RefKind};
 use sbx_work::driver::{NewWorkspace, Request};
 use sbx_work::verbs;
 use sbx_work::verbs::{ForkOptions, Status};
@@ -17,7 +17,7 @@ use super::place::{self, given};
 use crate::call::Call;
 use crate::paging::Page;
 use crate::service::Service;
-use crate::{Error, Result, merges, remotes};
+use crate::{Error, Result, merges, remotes, sandboxes};
 
 pub(super) fn init(service: &Service, call: &Call, request: InitRequest) -> Result<InitReply> {
     let (dir, repo) = (call.host_path(&request.dir)?, place::optional_repo(call, &request.repo)?);
@@ -58,13 +58,31 @@ pub(super) fn status(
 }
 
 /// The branches and directories that a request asks for.
-fn planned_forks(call: &Call, request: &ForkRequest) -> Result<Vec<NewWorkspace>> {
+fn planned_forks(
+    service: &Service,
+    call: &Call,
+    context: &Context,
+    request: &ForkRequest,
+) -> Result<Vec<NewWorkspace>> {
     let to = call.optional_host_path(&request.to)?;
     let mut forks =
         NewWorkspace::numbered(request.count as usize, to.as_deref(), given(&request.prefix))?;
     // `to/1` may be a link already.
     for dir in forks.iter_mut().filter_map(|fork| fork.dir.as_mut()) {
         *dir = call.host_path(dir.as_os_str().as_bytes())?;
+    }
+    if request.place {
+        let source = context.workspace()?;
+        if to.is_some() || !Kind::SANDBOXES.contains(&source.kind()) {
+            return Err(Error::invalid(
+                "the server places only a sandbox's forks, and only with no directory given",
+            )
+            .with_hint("give --to DIR"));
+        }
+        for fork in &mut forks {
+            fork.dir =
+                fork.branch.as_ref().map(|it| place::new_dir(service, call, &source.tie.repo, it));
+        }
     }
     Ok(forks)
 }
@@ -75,8 +93,11 @@ pub(super) fn fork(service: &Service, call: &Call, request: ForkRequest) -> Resu
             Error::invalid("only forks with directories can be lazy").with_hint("give --to DIR")
         );
     }
-    let forks = planned_forks(call, &request)?;
     let context = place::context(service, call, &request.scope)?;
+    let forks = planned_forks(service, call, &context, &request)?;
+    let source = context.workspace.as_ref().filter(|_| request.place || !request.to.is_empty());
+    sandboxes::check_growth(service, call, &context, &request.rev)?;
+    let _room = sandboxes::reserve_forks(service, call, source, forks.len())?;
     let asked = Request { force: request.force, ..service.request(call) };
     let options = ForkOptions { lazy: request.lazy, allow_other: request.allow_other };
     let forked = verbs::fork(&asked, &context, &request.rev, forks, options)?;
@@ -131,9 +152,10 @@ pub(crate) fn remove(
     call: &Call,
     request: RemoveWorkspaceRequest,
 ) -> Result<RemoveWorkspaceReply> {
-    let dir = call.host_path(&request.dir)?;
+    let dir = place::workspace_dir(service, call, &request.dir)?;
     let workspace = verbs::workspace_at(&service.store, &call.task, &dir)?;
-    let options = convert::remove_options(&request);
+    let mut options = convert::remove_options(&request);
+    options.delete |= service.store.is_placed(&dir);
     let remove = || verbs::remove_workspace(&service.request(call), workspace.clone(), options);
     Ok(convert::removed(&verbs::ending_users(&call.task, request.kill, remove)?))
 }

@@ -20,7 +20,7 @@ use sbx_store::Store;
 use sbx_store::history::Workspace;
 
 use self::expiry::Expiry;
-pub(crate) use self::rights::{Rights, reserve_forks};
+pub(crate) use self::rights::{Rights, check_growth, reserve_forks};
 pub use self::step::{Calls, Ended, Step, is_sandbox};
 use crate::Result;
 use crate::call::Call;

@@ -132,6 +132,9 @@ fn launch(
                 .with_reason(if is_absent { "COMMAND_NOT_FOUND" } else { "CANNOT_RUN" })
                 .with_hint("for shell syntax, use `sbx exec -- sh -c '...'`")
         }
+        error @ sbx_guest::Error::Failed { .. } => {
+            Error::from(from_agent(error)).with_reason("CANNOT_START")
+        }
         error => from_agent(error).into(),
     })
 }
@@ -219,6 +222,7 @@ pub(super) fn exec(
             // Not with the reason that invites a repeat, since the command has run.
             service.check_serving().map_err(|error| Error::new(error.kind(), error))?;
             service.sandboxes.uses.note(context.workspace()?);
+            service.sandboxes.expiry.put_off(context.workspace()?);
             let (output, exit) = convert(stream.read().map_err(from_agent)?);
             output.iter().for_each(|piece| excerpt.push(&piece.data));
             if !output.is_empty() {

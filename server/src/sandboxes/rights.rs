@@ -2,13 +2,17 @@
 
 use sbx_proto::SandboxRights;
 use sbx_sandbox::{Runtimes, Settings};
-use sbx_store::history::{Guard, Kind, Setting, Workspace, check_repo_name, parse_size};
+use sbx_store::content::dir;
+use sbx_store::history::{
+    Context, Guard, Held, Kind, Setting, Workspace, check_repo_name, parse_size,
+};
+use sbx_store::objects::MEMORY;
 use sbx_store::storage::key;
 use serde::{Deserialize, Serialize};
 
 use crate::call::Call;
 use crate::grant::Need;
-use crate::handlers::place::given;
+use crate::handlers::place::{self, given};
 use crate::service::Service;
 use crate::{Error, ErrorKind, Result};
 
@@ -158,4 +162,31 @@ pub(crate) fn reserve_forks<'a>(
     let settings = runtime.settings(source)?.unwrap_or_default();
     check(service, call, source.kind(), &settings)?;
     reserve(service, call, count, &settings)
+}
+
+/// The memory that a VM gets from `commit`, whatever its record says. Anyone can upload one.
+pub(super) fn snapshot_bytes(service: &Service, kind: Kind, commit: &Held) -> Result<Option<u64>> {
+    let memory = dir::find(service.store.objects().as_ref(), commit.tree.root, MEMORY.as_bytes())?;
+    Ok(memory.filter(|_| kind == Kind::Vm && commit.machine.is_some()).map(|it| it.size()))
+}
+
+/// Refuses to let the context's VM, or its forks, outgrow what a token's limit counts it for.
+pub(crate) fn check_growth(
+    service: &Service,
+    call: &Call,
+    context: &Context,
+    rev: &str,
+) -> Result<()> {
+    let is_limited = call.sandbox_rights().is_some_and(|it| it.max_memory_bytes.is_some());
+    let Some(vm) = context.workspace.as_ref().filter(|it| is_limited && it.kind() == Kind::Vm)
+    else {
+        return Ok(());
+    };
+    let charged = service.require(Kind::Vm)?.settings(vm)?.and_then(|it| it.charged_bytes);
+    let wanted = snapshot_bytes(service, Kind::Vm, &place::hold(service, call, context, rev)?)?;
+    match charged.is_some() && wanted > charged {
+        true => Err(denied(call, "take a VM to a commit with more memory")
+            .with_hint("run a new one from that commit")),
+        false => Ok(()),
+    }
 }

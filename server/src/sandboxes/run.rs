@@ -66,7 +66,8 @@ pub(super) fn run(service: &Service, call: &Call, request: RunRequest) -> Result
     let mut spec = amended(spec, &request)?;
     spec.memory_bytes =
         spec.memory_bytes.or(call.sandbox_rights().and_then(Rights::default_memory));
-    let settings = &Settings { charged_bytes: spec.memory_bytes, ..settings.clone() };
+    let charged_bytes = spec.memory_bytes.max(rights::snapshot_bytes(service, kind, from)?);
+    let settings = &Settings { charged_bytes, ..settings.clone() };
     let _room = rights::reserve(service, call, 1, settings)?;
     let (spec, from_files) = (&spec, request.from_files);
     let run = Run { repo: &repo, new: &new, from, is_revision, from_files, spec, settings };

@@ -57,9 +57,7 @@ impl Step {
         words: &[Vec<u8>],
     ) -> Result<Self> {
         sbx_work::capture::check_metadata(&options.metadata)?;
-        let look = || {
-            calls.call(StatusRequest { scope: scope.clone(), max_changes: 1, ..Default::default() })
-        };
+        let look = || calls.call(StatusRequest { scope: scope.clone(), max_changes: 1 });
         let mut status = look()?;
         let dir = status.workspace.clone().unwrap_or_default().dir;
         let (lock, has_waited) = take_turn(calls, &dir, options.rollback_on_failure)?;

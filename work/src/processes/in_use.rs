@@ -32,7 +32,7 @@ impl fmt::Display for Named<'_> {
         let named: Vec<_> = self.0.iter().take(MAX_NAMED).map(Process::to_string).collect();
         match self.0.len() {
             0 => write!(f, "a process that this user cannot inspect"),
-            ..=MAX_NAMED => write!(f, "{}", named.join(", ")),
+            1..=MAX_NAMED => write!(f, "{}", named.join(", ")),
             count => write!(f, "{} and {} more", named.join(", "), count - MAX_NAMED),
         }
     }
