@@ -88,7 +88,7 @@ pub(crate) fn plug_in(pid: u32, is_tap: bool) -> Result<OwnedFd> {
 pub fn make_and_send(pid: u32, is_tap: bool) -> Result<()> {
     enter(pid).map_err(cannot("enter the sandbox's network namespace"))?;
     let tun = open_tun()?;
-    let made = if is_tap { make_tap(tun) } else { make_interface(tun) };
+    let made = if is_tap { make_tap(tun, pid) } else { make_interface(tun) };
     let frames = made.map_err(cannot("make the sandbox's network interface"))?;
     let descriptors = [frames.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -135,12 +135,16 @@ fn make_interface(tun: File) -> io::Result<OwnedFd> {
 }
 
 /// The VMM takes the device's own descriptor, so the gateway gets a packet socket on its other end.
-fn make_tap(tun: File) -> io::Result<OwnedFd> {
+fn make_tap(tun: File, vmm: u32) -> io::Result<OwnedFd> {
     let packets = socket(AddressFamily::PACKET, SocketType::RAW, None)?;
     if netdevice::name_to_index(&packets, TAP).is_err() {
         name_device(&tun, TAP)?;
-        // SAFETY: the call takes an integer.
-        checked(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong) })?;
+        // The VMM has no capabilities, and some kernels then refuse it a device with no owner.
+        let owner = fs::metadata(format!("/proc/{vmm}"))?.uid();
+        for (call, value) in [(libc::TUNSETOWNER, owner), (libc::TUNSETPERSIST, 1)] {
+            // SAFETY: both calls take an integer.
+            checked(unsafe { libc::ioctl(tun.as_raw_fd(), call, libc::c_ulong::from(value)) })?;
+        }
         inside::bring_up(TAP)?;
     }
     sockopt::set_socket_recv_buffer_size(&packets, PACKET_BUFFER_BYTES)?;

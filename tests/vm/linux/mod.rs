@@ -33,6 +33,7 @@ mod firecracker {
                 .status()
                 .unwrap()
         };
+        assert!(boot("unprivileged.sh").success());
         boot("work.sh");
         assert!(cut.exists(), "work.sh failed before the power cut");
         assert!(boot("after-the-cut.sh").success());
