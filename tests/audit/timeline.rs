@@ -117,6 +117,33 @@ fn purging_a_file_takes_the_output_that_is_that_file() {
 }
 
 #[test]
+fn a_remote_loses_recorded_output_and_keeps_the_files() {
+    let env = TestEnv::new();
+    env.workspace("ws")
+        .sh("sbx exec -- sh -c 'echo 1 | tee f'; sbx remote add far ../far; sbx push far");
+    env.dir("ws").sbx("purge --steps --remote far --yes").ok();
+    assert_eq!(env.dir("ws").sbx("show --output").ok(), "1\n");
+    let other = env.with_store("other");
+    other.sh("sbx clone $PWD/far copy; sbx verify");
+    other.dir("copy").sbx("show --output").fails(exit::NOT_FOUND);
+    assert_eq!(other.read("copy/f"), "1\n");
+}
+
+mod root {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_step_in_a_sandbox_keeps_its_output() {
+        let env = TestEnv::direct();
+        let sandbox = env.sandbox("box", "--kind container");
+        sandbox.exec("", "echo inside | tee /work/f").ok();
+        assert_eq!(sandbox.sbx("show --output").ok(), "inside\n");
+        assert_contains(&sandbox.sbx("timeline -n 1").ok(), "work/f +1");
+    }
+}
+
+#[test]
 fn the_log_prints_each_commits_changes() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
