@@ -54,6 +54,8 @@ def host(tmp_path_factory):
         for name, value in host.env.items():
             patch.setenv(name, value)
         yield host
+        for dir in host.sbx("workspace", "list", "-q").splitlines():
+            host.sbx("workspace", "rm", "--discard", dir)
         host.sbx("serve", "--stop", "--all")
     if host.server:
         host.server.wait()

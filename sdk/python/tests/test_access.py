@@ -30,6 +30,8 @@ LEAST_ACCESS = {
         PurgeRemote Keys CloneRepo
     """,
 }
+# Reading is enough, but only with a token for every repo.
+ABOUT_THE_WHOLE_STORE = {"Growth"}
 LEVELS = ["nobody", *LEAST_ACCESS]
 NEEDS = {call: level for level, calls in LEAST_ACCESS.items() for call in calls.split()}
 METHODS = [it for service in api.DESCRIPTOR.services_by_name.values() for it in service.methods]
@@ -41,9 +43,12 @@ def address(host):
 
 
 def outcome(channel, method, headers):
-    """The status of an empty request, or of the start of its stream."""
+    """The status of a request that names at most a repo, or of the start of its stream."""
+    place = {"repo": "r", "scope": api.Scope(repo="r")}
+    fields = {name: place[name] for name in place if name in method.input_type.fields_by_name}
+    request = getattr(api, method.input_type.name)(**fields)
     path = f"/{method.containing_service.full_name}/{method.name}"
-    call = channel.unary_stream(path)(b"", metadata=headers)
+    call = channel.unary_stream(path)(request.SerializeToString(), metadata=headers)
     try:
         next(call, None)
     except grpc.RpcError as failure:
@@ -57,7 +62,8 @@ def test_the_table_has_every_call():
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_a_level_is_refused_exactly_the_calls_above_it(host, address, level):
+def test_a_level_is_refused_exactly_the_calls_above_it(host, address, level, tmp_path):
+    host.sbx("commit", "--repo", "r", "--allow-empty", "--dir", tmp_path)
     headers = []
     if level == "owner":
         address = f"unix:{host.store}/sbx.sock"
@@ -69,4 +75,5 @@ def test_a_level_is_refused_exactly_the_calls_above_it(host, address, level):
     options = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(address, options) as channel:
         refused = {it.name for it in METHODS if outcome(channel, it, headers) in refusals}
-    assert refused == {call for call in NEEDS if LEVELS.index(NEEDS[call]) > LEVELS.index(level)}
+    above = {call for call in NEEDS if LEVELS.index(NEEDS[call]) > LEVELS.index(level)}
+    assert refused == above | (ABOUT_THE_WHOLE_STORE if level in LEVELS[:4] else set())

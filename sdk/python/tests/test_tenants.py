@@ -138,6 +138,7 @@ def test_the_command_line_works_from_another_host(host, address, token):
     sbx("exec --branch box -- sh -c", "echo remote >/a")
     sbx("fork --branch box --prefix try")
     sbx("cp --branch try/1 secret :/copied")
+    sbx("commit --branch try/1")
     sbx("merge --branch box try/1")
     assert sbx("exec --branch box -- cat /a /copied") == "remote\ndropped from the template"
     for dir in sbx("workspace list -q").split():
