@@ -36,7 +36,7 @@ def wheel(scratch):
 def git_url(scratch):
     git = ["git", f"--git-dir={scratch}/repo.git", f"--work-tree={ROOT}"]
     run("git", "init", "--bare", scratch / "repo.git")
-    run(*git, "add", "sdk", "proto", "LICENSE", cwd=ROOT)
+    run(*git, "add", "sdk", "proto", cwd=ROOT)
     run(*git, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "sdk")
     return f"git+file://{scratch}/repo.git#subdirectory=sdk/python"
 
