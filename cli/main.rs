@@ -21,7 +21,7 @@ use clap::Parser;
 use crate::context::{Context, GlobalArgs};
 use crate::failure::Failure;
 
-/// Git for sandboxes: commit, fork and roll back directories, overlays and Firecracker VMs
+/// Git for sandboxes: run, commit, fork, merge and roll back sandboxes and directories
 #[derive(Parser)]
 #[command(
     name = "sbx",

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use crate::ask::{Ask, history, let_timestamps_age, number};
-use crate::common::{MIB, TestEnv, assert_contains, exit, noise, write_at};
+use crate::common::{MIB, TestEnv, noise};
 
 #[test]
 fn other_bytes_of_the_same_size_and_mtime_are_noticed() {

@@ -117,7 +117,7 @@ impl LayeredFs {
     }
 
     fn sync(&self, id: INodeNo, only_data: bool) -> io::Result<()> {
-        let files = self.tree.lock().to_sync(id.0)?;
+        let files = self.tree.lock().files_to_sync(id.0)?;
         match &files[..] {
             [file] if only_data => file.sync_data(),
             files => files.iter().try_for_each(std::fs::File::sync_all),

@@ -16,9 +16,11 @@ use super::nodes::{Item, Node};
 use crate::kernel::{self, Access, Session};
 use crate::reader::Reader;
 
-/// Each commit with its number of users.
+/// A commit's lease, and its number of users.
+type Used = (Arc<Lease>, usize);
+
 #[derive(Clone, Default)]
-pub(super) struct Commits(Arc<Mutex<HashMap<CommitId, (Arc<Lease>, usize)>>>);
+pub(super) struct Commits(Arc<Mutex<HashMap<CommitId, Used>>>);
 
 impl Commits {
     pub fn find(&self, name: &[u8]) -> Option<Node> {

@@ -267,7 +267,7 @@ impl Tree {
     }
 
     /// What `fsync` has to sync: itself, and after a copy the directories on the way to it.
-    pub fn to_sync(&mut self, id: u64) -> io::Result<Vec<File>> {
+    pub fn files_to_sync(&mut self, id: u64) -> io::Result<Vec<File>> {
         let mut ids = vec![id];
         let node = self.nodes.get(id)?;
         for (parent, _) in node.names.iter().filter(|_| node.has_unsynced_names) {
