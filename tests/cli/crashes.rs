@@ -2,40 +2,15 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
 use crate::ask::{Ask, history};
 use crate::common::{
-    Call, MIB, Mount, TestEnv, assert_contains, assert_same_bytes, disk_usage, exit, noise,
-    read_at, seeds, wait_until, write_at,
+    MIB, Mount, TestEnv, Writes, assert_contains, assert_same_bytes, disk_usage, exit, kill_at,
+    noise, read_at, seeds, write_at,
 };
 use crate::images::Vm;
-
-fn duration_of(call: Call) -> Duration {
-    let start = Instant::now();
-    call.ok();
-    start.elapsed()
-}
-
-/// Kills a command at a random point of its usual duration.
-fn kill_within(call: Call, usual: Duration, rng: &mut Rng) {
-    let running = call.spawn();
-    std::thread::sleep(usual.mul_f64(rng.f64()));
-    running.kill();
-}
-
-/// Kills a commit as soon as it has written a MiB. Returns false if it finished before that.
-fn kill_while_writing(env: &TestEnv, commit: Call) -> bool {
-    let (mut running, mut least) = (commit.spawn(), u64::MAX);
-    wait_until("the commit to write", || {
-        let usage = disk_usage(env.store());
-        least = least.min(usage);
-        running.has_exited() || usage > least + MIB
-    });
-    !running.kill().status.success()
-}
 
 #[test]
 fn after_a_killed_commit_the_next_command_works_and_nothing_is_lost() {
@@ -44,12 +19,12 @@ fn after_a_killed_commit_the_next_command_works_and_nothing_is_lost() {
         let ws = env.workspace("ws");
         ws.sh("git init -q nested");
         ws.write("data", noise(seed, 2 * MIB));
-        let usual = duration_of(ws.sbx("commit"));
+        let usual = Writes::of(ws.sbx("commit"));
         let mut acknowledged = Vec::new();
         for _ in 0..12 {
             ws.write("data", noise(rng.u64(..), 2 * MIB));
             let files = ws.snapshot();
-            kill_within(ws.sbx("commit"), usual, &mut rng);
+            usual.kill(ws.sbx("commit"), &mut rng);
             ws.snapshot().assert_eq(&files);
             acknowledged.push((ws.commit("after the kill"), files));
         }
@@ -73,10 +48,10 @@ fn a_killed_checkout_or_rollback_can_be_run_again() {
             ws.sh(&format!("rm -f */{version}?"));
             (ws.commit("version"), ws.snapshot())
         });
-        let usual = duration_of(ws.sbx("checkout").arg(&versions[0].0));
+        let usual = Writes::of(ws.sbx("checkout").arg(&versions[0].0));
         for command in ["checkout", "rollback"].repeat(4) {
             for (id, files) in versions.iter().rev() {
-                kill_within(ws.sbx(command).arg(id), usual, &mut rng);
+                usual.kill(ws.sbx(command).arg(id), &mut rng);
                 ws.sbx(command).arg(id).ok();
                 ws.snapshot().assert_eq(files);
             }
@@ -84,7 +59,7 @@ fn a_killed_checkout_or_rollback_can_be_run_again() {
         for _ in 0..5 {
             let (out, (id, files)) = (env.spare(), &versions[1]);
             let checkout = || ws.sbx("checkout").arg(id).arg("--to").arg(out.path());
-            kill_within(checkout(), usual, &mut rng);
+            usual.kill(checkout(), &mut rng);
             // The kill may have come after the end, and then the directory is rightly in use.
             let again = checkout().run();
             assert!(matches!(again.status.code(), Some(0 | exit::REFUSED)), "{again}");
@@ -98,10 +73,10 @@ fn a_killed_rollback_never_loses_unsaved_work() {
     let (env, mut rng) = (TestEnv::direct(), Rng::with_seed(0));
     let (ws, _) = history(&env, ["one"]);
     ws.write("notes", noise(0, MIB));
-    let usual = duration_of(ws.sbx("rollback"));
+    let usual = Writes::of(ws.sbx("rollback"));
     for round in 1..10 {
         ws.write("notes", noise(round, MIB));
-        kill_within(ws.sbx("rollback"), usual, &mut rng);
+        usual.kill(ws.sbx("rollback"), &mut rng);
         ws.sbx("rollback").ok();
         let saved = ws.sbx("log --saved -q -n 2").ok();
         let holds_it = |id| ws.sbx(&format!("cat {id}:notes")).run().stdout == noise(round, MIB);
@@ -114,8 +89,7 @@ fn killed_commits_leave_no_growing_pile() {
     let env = TestEnv::direct();
     let (ws, _) = history(&env, ["one"]);
     ws.write("big", noise(0, 48 * MIB));
-    let kills = (0..10).take_while(|_| kill_while_writing(&env, ws.sbx("commit")));
-    assert!(kills.count() > 0);
+    (0..10).for_each(|_| assert!(kill_at(ws.sbx("commit"), "pwrite64", 5)));
     ws.commit("at last");
     let usage = disk_usage(env.store());
     assert!(usage < 58 * MIB, "the store takes {usage} bytes");
@@ -126,10 +100,10 @@ fn killed_commits_leave_no_growing_pile() {
 fn a_killed_vm_commit_leaves_the_whole_old_set_or_the_whole_new_one() {
     let (env, mut rng) = (TestEnv::direct(), Rng::with_seed(0));
     let mut current = Vm::new(&env, 0, 2 * MIB);
-    let usual = duration_of(current.commit("--memory mem"));
+    let usual = Writes::of(current.commit("--memory mem"));
     for seed in 1..8 {
         let (tip, next) = (env.id_of("main --repo vm"), Vm::new(&env, seed, 2 * MIB));
-        kill_within(next.commit("--memory mem"), usual, &mut rng);
+        usual.kill(next.commit("--memory mem"), &mut rng);
         if env.id_of("main --repo vm") != tip {
             current = next;
         }
@@ -146,7 +120,7 @@ fn a_killed_diff_commit_can_be_retried() {
     vm.dirty(&[(4 * MIB, noise(5, 48 * MIB))]);
     let files = vm.0.snapshot();
     let commit = || vm.commit(&format!("--memory-diff diff --expect {id} --request-id step"));
-    assert!(kill_while_writing(&env, commit()));
+    assert!(kill_at(commit(), "pwrite64", 20));
     parent.assert_is(&id);
     vm.0.snapshot().assert_eq(&files);
     commit().ok();

@@ -1,10 +1,8 @@
 //! Real kills, and a really full disk.
 
-use std::time::Instant;
-
 use fastrand::Rng;
 
-use crate::common::{MIB, Mount, TestEnv, Workspace, disk_usage, noise, seeds};
+use crate::common::{MIB, Mount, TestEnv, Workspace, Writes, disk_usage, noise, seeds};
 
 /// Commits files in pairs, so that every pack is half dead once one of each pair is pruned.
 fn half_dead(env: &TestEnv, seed: u64, commits: u64, pairs: u64, len: u64) -> Workspace {
@@ -34,15 +32,12 @@ fn gc_can_be_killed_anywhere() {
         let (env, mut rng) = (TestEnv::direct(), Rng::with_seed(seed));
         let ws = half_dead(&env, seed, 6, 8, 64 << 10);
         env.sh("cp -a store pristine");
-        let start = Instant::now();
-        env.sbx("gc --now").ok();
-        let (usual, clean) = (start.elapsed(), disk_usage(&env.store().join("packs")));
+        let usual = Writes::of(env.sbx("gc --now"));
+        let clean = disk_usage(&env.store().join("packs"));
         for _ in 0..8 {
             env.sh("rm -r store; cp -a pristine store");
             for _ in 0..2 {
-                let gc = env.sbx("gc --now").spawn();
-                std::thread::sleep(usual.mul_f64(rng.f64()));
-                gc.kill();
+                usual.kill(env.sbx("gc --now"), &mut rng);
             }
             assert_whole(&ws);
             env.sbx("gc --now").ok();
@@ -56,14 +51,10 @@ fn what_killed_commits_leave_is_collected() {
     let (env, mut rng) = (TestEnv::direct(), Rng::with_seed(0));
     let ws = env.workspace("ws");
     ws.write("big", noise(0, 4 * MIB));
-    let start = Instant::now();
-    ws.commit("first");
-    let usual = start.elapsed();
+    let usual = Writes::of(ws.sbx("commit"));
     for round in 1..=10 {
         ws.write("big", noise(round, 4 * MIB));
-        let commit = ws.sbx("commit").spawn();
-        std::thread::sleep(usual.mul_f64(rng.f64()));
-        commit.kill();
+        usual.kill(ws.sbx("commit"), &mut rng);
     }
     ws.sh("sbx commit; sbx prune --keep-last 1; sbx gc");
     assert_whole(&ws);
