@@ -1,4 +1,4 @@
-"""Push, pull and lazy checkout on a loopback S3 server, beside restic, and a fleet's sizing."""
+"""Push, pull and lazy checkout on a loopback S3 server, beside restic."""
 
 import json
 import os
@@ -14,12 +14,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
 from harness import (
-    GIB,
     Bench,
     Figures,
     Restic,
@@ -34,7 +33,7 @@ from harness import (
     command,
     under,
 )
-from harness.data import apparent_size, regular_files
+from harness.data import regular_files
 from harness.inputs import Replay
 from harness.process import environment
 
@@ -45,11 +44,9 @@ KEYS = {
     "AWS_DEFAULT_REGION": "us-east-1",
 }
 VM = ("--repo", "vm")
-VM_ROWS = ("later-upload", "pull", "push-bytes", "push-requests", "push-index")
+VM_ROWS = ("later-upload", "pull")
 LAZY_ROWS = ("lazy-bytes", "lazy-time")
 LATENCY = 0.02
-SANDBOXES = 10_000
-COMMITS_A_DAY = 24 * 60
 
 
 def run(bench: Bench) -> None:
@@ -177,22 +174,16 @@ def host(bench: Bench, repo: str, port: int) -> Sbx:
     return sbx
 
 
-def index_bytes(sbx: Sbx) -> int:
-    """The size of the remote's indexes, of which the store keeps a copy."""
-    return sum(apparent_size(folder) for folder in sbx.store.glob("remotes/*/indexes"))
-
-
 def vm_history(bench: Bench, meter: Meter, replay: Replay) -> None:
     sbx, vmstate = host(bench, "vm", meter.port), bench.directory() / "vmstate"
     vmstate.write_text("state")
-    pushes, indexes = [], []
+    pushes = []
     for step in map(replay.at, range(len(replay))):
         files = ("--memory", step.memory, "--vmstate", vmstate, "--disk", f"root={step.disk}")
         sbx("commit", *VM, *files)
         meter.take()
         sbx("push", *VM)
         pushes.append(meter.take())
-        indexes.append(index_bytes(sbx))
     pulls = []
     for _ in range(bench.pick(3, 1)):
         # Timed runs go straight to the server, so that the relay is not what is measured.
@@ -208,9 +199,7 @@ def vm_history(bench: Bench, meter: Meter, replay: Replay) -> None:
     title, theirs = "S3: bytes uploaded for the later steps", column(peers, "later-upload")
     bench.report(Row("later-upload", title, later, theirs, [at_most(0.25)], Unit.BYTES))
     title = "S3: pull of every step, and checkout"
-    bench.report(Row("pull", title, median(pulls), column(peers, "pull"), [at_most(1)]))
-    growths = [after - before for before, after in pairwise(indexes)]
-    sizing(bench, pushes[1:], growths)
+    bench.report(Row("pull", title, median(pulls), column(peers, "pull"), [at_most(0.7)]))
 
 
 def measure_restic(bench: Bench, meter: Meter, replay: Replay) -> Figures:
@@ -228,29 +217,6 @@ def measure_restic(bench: Bench, meter: Meter, replay: Replay) -> Figures:
     check_same_bytes(home / "out" / step.memory.name, step.memory)
     command("rm", "-rf", home)
     return {"later-upload": sum(sent[1:]), "pull": median(restores)}
-
-
-def sizing(bench: Bench, pushes: list[Count], index_growths: list[int]) -> None:
-    """Prints the formulas of docs/remotes.md, for the median step and for the lightest."""
-    steps = sorted(zip(pushes, index_growths, strict=True), key=lambda step: step[0].sent)
-    push, index = steps[len(steps) // 2]
-    for name, title, value, unit in (
-        ("push-bytes", "bytes", push.sent, Unit.BYTES),
-        ("push-requests", "requests", push.requests, Unit.COUNT),
-        ("push-index", "index bytes", index, Unit.BYTES),
-    ):
-        bench.report(Row(name, f"S3: {title} for the median step's push", value, unit=unit))
-    for name, (push, index) in (("median", steps[len(steps) // 2]), ("lightest", steps[0])):
-        rate, daily = SANDBOXES / 60, SANDBOXES * COMMITS_A_DAY
-        bench.say(
-            f"{SANDBOXES:,} sandboxes, each pushing the {name} step every minute "
-            f"(B = {push.sent:,} bytes, R = {push.requests} requests, I = {index:,} bytes):\n"
-            f"  upload    N * B / 60   = {rate * push.sent / 1e6:,.1f} MB/s\n"
-            f"  stored    N * B * 1440 = {daily * push.sent / GIB:,.0f} GiB a day\n"
-            f"  requests  N * R / 60   = {rate * push.requests:,.0f} a second\n"
-            f"  index     N * I * 1440 = {daily * index / GIB:,.0f} GiB a day, "
-            f"{COMMITS_A_DAY * index / 1e6:,.1f} MB for each sandbox"
-        )
 
 
 def lazy_checkout(bench: Bench, meter: Meter, rootfs: Path) -> None:

@@ -12,27 +12,8 @@ mod s3 {
         MIB, Server, TestEnv, assert_contains, assert_lacks, exit, noise, wait_until,
     };
     use crate::place::{Place, any_file_holds, received, sent};
-    use crate::proxy::{Fault, Seen};
+    use crate::proxy::{Fault, hold_first};
     use crate::seaweed::{KEY_ID, SECRET};
-
-    /// Holds up the first request that `matches`. The first channel says when it has come, and
-    /// dropping the second lets it go.
-    fn hold_first(
-        place: &Place,
-        matches: fn(&Seen) -> bool,
-    ) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
-        let ((arrive, arrived), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
-        let gate = Mutex::new(Some((arrive, released)));
-        place.proxy().set(move |seen| {
-            let gate = gate.lock().unwrap().take_if(|_| matches(seen));
-            if let Some((arrive, released)) = gate {
-                arrive.send(()).unwrap();
-                let _ = released.recv();
-            }
-            Fault::None
-        });
-        (arrived, release)
-    }
 
     #[test]
     #[ignore = "needs SeaweedFS"]
@@ -88,7 +69,7 @@ mod s3 {
         let place = Place::bucket();
         let (a, b) = (place.host_in(TestEnv::direct()), place.host_in(TestEnv::direct()));
         a.commit_noise("file", 1, 28 * MIB);
-        let (arrived, release) = hold_first(&place, |seen| seen.is("PUT", "indexes"));
+        let (arrived, release) = hold_first(place.proxy(), |seen| seen.is("PUT", "indexes"));
         let push = a.keyed("push").spawn();
         arrived.recv().unwrap();
         push.kill();
@@ -146,7 +127,7 @@ mod s3 {
         a.keyed("push origin --delete old").ok();
         a.write("old", noise(1, MIB));
         a.commit_noise("new", 2, MIB);
-        let (arrived, release) = hold_first(&place, |seen| seen.is("PUT", "manifests"));
+        let (arrived, release) = hold_first(place.proxy(), |seen| seen.is("PUT", "manifests"));
         let push = a.keyed("push").spawn();
         arrived.recv().unwrap();
         assert!(
@@ -166,7 +147,7 @@ mod s3 {
         a.commit_noise("file", 1, MIB);
         a.keyed("push").ok();
         a.keyed("push origin --delete main").ok();
-        let (arrived, release) = hold_first(&place, |seen| seen.is("PUT", "manifests"));
+        let (arrived, release) = hold_first(place.proxy(), |seen| seen.is("PUT", "manifests"));
         let gc = collector.keyed("gc --remote --now").spawn();
         arrived.recv().unwrap();
         assert!(sent(a.keyed("push")) < 2000);

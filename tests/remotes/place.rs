@@ -7,45 +7,67 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::common::{Call, Dir, MIB, TestEnv, Workspace, noise, write_at};
+use crate::common::{Call, Dir, MIB, Server, TestEnv, Workspace, noise, write_at};
 use crate::proxy::Proxy;
 use crate::seaweed::{self, BUCKET, KEY_ID, SECRET};
 
-pub enum Place {
-    Directory(TempDir),
-    Bucket { prefix: String, proxy: Proxy },
+pub struct Place {
+    scratch: TempDir,
+    /// The prefix, and the way to the server.
+    bucket: Option<(String, Proxy)>,
+    /// For `remote add`.
+    options: String,
 }
 
 impl Place {
     pub fn directory() -> Self {
-        Self::Directory(tempfile::tempdir().unwrap())
+        Self { scratch: tempfile::tempdir().unwrap(), bucket: None, options: String::new() }
     }
 
     pub fn bucket() -> Self {
-        Self::Bucket {
-            prefix: format!("tests/{:016x}", fastrand::u64(..)),
-            proxy: Proxy::start(seaweed::port()),
-        }
+        let prefix = format!("tests/{:016x}", fastrand::u64(..));
+        Self { bucket: Some((prefix, Proxy::start(seaweed::port()))), ..Self::directory() }
+    }
+
+    pub fn shared(self) -> Self {
+        Self { options: format!("{} --shared", self.options), ..self }
+    }
+
+    pub fn encrypted(self) -> Self {
+        TestEnv::direct().sbx("key new").arg(self.key()).ok();
+        Self { options: format!("{} --key {}", self.options, self.key().display()), ..self }
+    }
+
+    pub fn key(&self) -> PathBuf {
+        self.scratch.path().join("key")
     }
 
     pub fn proxy(&self) -> &Proxy {
-        let Self::Bucket { proxy, .. } = self else { panic!("a directory has no proxy") };
-        proxy
+        &self.bucket.as_ref().expect("a directory has no proxy").1
+    }
+
+    pub fn is_plain_directory(&self) -> bool {
+        self.bucket.is_none() && self.options.is_empty()
     }
 
     pub fn path(&self) -> PathBuf {
-        let Self::Directory(dir) = self else { panic!("a bucket has no path") };
-        dir.path().join("remote")
+        assert!(self.bucket.is_none(), "a bucket has no path");
+        self.scratch.path().join("remote")
+    }
+
+    /// With neither `--shared` nor `--key`.
+    pub fn url(&self) -> String {
+        match &self.bucket {
+            None => format!("file://{}", self.path().display()),
+            Some((prefix, proxy)) => {
+                format!("s3://{BUCKET}/{prefix} --endpoint http://127.0.0.1:{}", proxy.port)
+            }
+        }
     }
 
     /// What follows the name in `remote add`.
     pub fn address(&self) -> String {
-        match self {
-            Self::Directory(_) => format!("file://{}", self.path().display()),
-            Self::Bucket { prefix, proxy } => {
-                format!("s3://{BUCKET}/{prefix} --endpoint http://127.0.0.1:{}", proxy.port)
-            }
-        }
+        self.url() + &self.options
     }
 
     /// A host whose repo `ws` has this remote as `origin`.
@@ -54,7 +76,11 @@ impl Place {
     }
 
     pub fn host_in(&self, env: TestEnv) -> Host {
-        let ws = env.workspace("ws");
+        self.host_of(env, "ws")
+    }
+
+    pub fn host_of(&self, env: TestEnv, repo: &str) -> Host {
+        let ws = env.workspace(repo);
         ws.sbx(&format!("remote add origin {}", self.address())).ok();
         Host { ws, env }
     }
@@ -85,12 +111,25 @@ impl Deref for Host {
 impl Host {
     /// `sbx` with the test server's keys.
     pub fn keyed(&self, args: &str) -> Call {
-        self.sbx(args).env("AWS_ACCESS_KEY_ID", KEY_ID).env("AWS_SECRET_ACCESS_KEY", SECRET)
+        keyed(self.sbx(args))
     }
 
     pub fn commit_noise(&self, name: &str, seed: u64, bytes: u64) -> String {
         self.write(name, noise(seed, bytes));
         self.commit(name)
+    }
+
+    /// A running server, with the test's keys, that pushes this repo by itself.
+    pub fn auto_pushing(&self) -> Server {
+        self.sbx("config set auto-push origin").ok();
+        Server::start(self.keyed("serve"), self.env.store())
+    }
+
+    /// Where the remote's branch is, or nothing.
+    pub fn remote_tip(&self, branch: &str) -> String {
+        let shown = self.keyed("remote show").json();
+        let found = shown["refs"].as_array().unwrap().iter().find(|found| found["name"] == branch);
+        found.map_or("", |found| found["id"].as_str().unwrap()).into()
     }
 
     pub fn tip(&self, rev: &str) -> String {
@@ -120,6 +159,10 @@ impl Host {
         self.env.sbx("commit --repo ws --branch vm --memory memory --vmstate vmstate").ok();
         fs::read(memory).unwrap()
     }
+}
+
+pub fn keyed(call: Call) -> Call {
+    call.env("AWS_ACCESS_KEY_ID", KEY_ID).env("AWS_SECRET_ACCESS_KEY", SECRET)
 }
 
 /// A number in a reply, in which 64-bit ones may be strings.

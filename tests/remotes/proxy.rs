@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +12,8 @@ pub enum Fault {
     Unavailable,
     /// Answers 403, and forwards nothing.
     Forbidden,
+    /// Answers with this status and this body, and forwards nothing.
+    Answer(&'static str, &'static str),
     /// Hangs up, and forwards nothing.
     Cut,
     /// Forwards the request, and hangs up with no reply.
@@ -27,6 +29,8 @@ pub enum Fault {
 pub struct Seen {
     /// Such as `PUT /bucket/key HTTP/1.1`.
     pub line: String,
+    /// The id of the key that signed it.
+    pub key: String,
     pub received: u64,
 }
 
@@ -78,6 +82,25 @@ impl Proxy {
     }
 }
 
+/// Holds up the first request that `matches`. The first channel says when it has come, and
+/// dropping the second lets it go.
+pub fn hold_first(
+    proxy: &Proxy,
+    matches: fn(&Seen) -> bool,
+) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
+    let ((arrive, arrived), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let gate = Mutex::new(Some((arrive, released)));
+    proxy.set(move |seen| {
+        let gate = gate.lock().unwrap().take_if(|_| matches(seen));
+        if let Some((arrive, released)) = gate {
+            arrive.send(()).unwrap();
+            let _ = released.recv();
+        }
+        Fault::None
+    });
+    (arrived, release)
+}
+
 /// The server does not always hang up after a reply, so its head has to say where it ends.
 fn read_reply(server: TcpStream, is_bodiless: bool) -> io::Result<Vec<u8>> {
     let (mut input, mut reply) = (BufReader::new(server), Vec::new());
@@ -115,7 +138,8 @@ fn relay(
     let Some(line) = head.first().cloned() else {
         return Ok(());
     };
-    let seen = Seen { line, received: 0 };
+    let key = head.iter().find_map(|line| line.split_once("Credential=")?.1.split('/').next());
+    let seen = Seen { line, key: key.unwrap_or_default().into(), received: 0 };
     let answer = |status| {
         format!(
             "HTTP/1.1 {status}\r\nETag: \"0\"\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
@@ -125,6 +149,13 @@ fn relay(
     match fault {
         Fault::Unavailable => return client.write_all(answer("503 Slow Down").as_bytes()),
         Fault::Forbidden => return client.write_all(answer("403 Forbidden").as_bytes()),
+        Fault::Answer(status, body) => {
+            let length = body.len();
+            return write!(
+                client,
+                "HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n{body}"
+            );
+        }
         Fault::Cut => return Ok(()),
         _ => {}
     }

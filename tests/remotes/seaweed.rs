@@ -11,6 +11,8 @@ use crate::common::tool;
 
 pub const BUCKET: &str = "sbx";
 pub const KEY_ID: &str = "SBXTESTKEYID";
+/// Another with the same secret and rights.
+pub const LATER_KEY_ID: &str = "SBXTESTLATER";
 pub const SECRET: &str = "sbx-test-secret-0123456789";
 
 /// Statics are never dropped, so a shell waits for our end of its stdin to close.
@@ -33,7 +35,7 @@ fn start() -> (u16, Child) {
     let dir = tempfile::Builder::new().prefix("sbx-weed-").tempdir().unwrap().keep();
     let identity = serde_json::json!({"identities": [{
         "name": "tests",
-        "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}],
+        "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}, {"accessKey": LATER_KEY_ID, "secretKey": SECRET}],
         "actions": ["Admin", "Read", "Write", "List"],
     }]});
     fs::write(dir.join("s3.json"), identity.to_string()).unwrap();

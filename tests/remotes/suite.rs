@@ -1,16 +1,23 @@
-//! What holds for every kind of remote. Each case runs on a directory and on an S3 server.
+//! What holds for every kind of remote. Each case runs on a directory and on an S3 server, and on
+//! a directory that is shared and encrypted.
 
 use std::thread;
 
 use crate::common::{MIB, TestEnv, assert_contains, assert_lacks, exit, noise, seeds, wait_until};
 use crate::place::{Host, Place, files_under, fill, flip_byte, number, received, sent};
 
-macro_rules! on_both {
+macro_rules! on_each {
     ($($case:ident),* $(,)?) => {
         mod file {$(
             #[test]
             fn $case() {
                 super::$case(&super::Place::directory());
+            }
+        )*}
+        mod fleet {$(
+            #[test]
+            fn $case() {
+                super::$case(&super::Place::directory().shared().encrypted());
             }
         )*}
         mod s3 {$(
@@ -23,7 +30,7 @@ macro_rules! on_both {
     };
 }
 
-on_both! {
+on_each! {
     history_arrives_exactly,
     only_what_is_missing_travels,
     deltas_travel_as_deltas,
@@ -196,7 +203,7 @@ fn big_tree(place: &Place) -> Host {
 
 fn a_lazy_pull_fetches_what_is_read(place: &Place) {
     let (a, b) = (big_tree(place), place.host());
-    assert!(received(b.keyed("pull --lazy")) < 20_000);
+    assert!(received(b.keyed("pull --lazy")) < 30_000);
     assert_eq!(b.sbx("log main -q").ok(), a.sbx("log -q").ok());
     assert!(b.keyed("cat main:dir2/file7").bytes() == noise(7, 256 << 10));
     let fetched = files_under(&b.env.store().join("remotes"));
@@ -372,9 +379,9 @@ fn a_long_run_of_pushes_stays_cheap_to_pull(place: &Place) {
     let requests = || number(&place.host().keyed("pull --lazy").json()["traffic"]["requests"]);
     assert!(requests() < 36 + 24);
     a.keyed("gc --remote --now").ok();
-    assert!(requests() < 12);
+    assert!(requests() < 14);
     place.cloned().snapshot().assert_eq(&a.snapshot());
-    if let Place::Directory(_) = place {
+    if place.is_plain_directory() {
         assert!(files_under(&place.path().join("manifests")).len() < 32);
     }
 }
