@@ -63,6 +63,10 @@ struct State {
     socket: Option<Arc<File>>,
     credit: usize,
     received: VecDeque<u8>,
+    /// The socket's peer has spoken since it was last sent anything.
+    has_answered: bool,
+    /// It has said all that it will.
+    has_finished: bool,
     is_closed: bool,
     is_reset: bool,
 }
@@ -151,7 +155,7 @@ impl Mux {
             input.read_exact(&mut buffer)?;
             let id = u32::from_be_bytes(id);
             match (kind, &buffer[..]) {
-                (HELLO, [nonce @ .., END]) if self.next_id.load(Relaxed) % 2 == 1 => {
+                (HELLO, [nonce @ .., END]) if self.is_sandbox() => {
                     self.replace_streams(Some(HashMap::new()));
                     let _ = lock(&self.out).write_all(&frame(HELLO, 0, nonce));
                 }
@@ -182,6 +186,10 @@ impl Mux {
         };
         self.remove(&stream);
         Err(failure.into())
+    }
+
+    fn is_sandbox(&self) -> bool {
+        self.next_id.load(Relaxed) % 2 == 1
     }
 
     fn replace_streams(&self, new: Option<HashMap<u32, Arc<Stream>>>) {
@@ -291,9 +299,12 @@ impl Mux {
         loop {
             let room = stream.wait(|state| state.credit > 0).credit.min(buffer.len());
             match socket.read(&mut buffer[..room]) {
-                Ok(0) => return self.send(stream, CLOSE, &[]),
+                Ok(0) => {
+                    lock(&stream.state).has_finished = true;
+                    return self.send(stream, CLOSE, &[]);
+                }
                 Ok(length) => {
-                    lock(&stream.state).credit -= length;
+                    stream.change(|it| (it.credit, it.has_answered) = (it.credit - length, true));
                     self.send(stream, DATA, &buffer[..length])?;
                 }
                 Err(error)
@@ -309,7 +320,13 @@ impl Mux {
         loop {
             let mut state = stream.wait(|state| state.is_closed || !state.received.is_empty());
             let bytes = Vec::from(std::mem::take(&mut state.received));
+            state.has_answered &= bytes.is_empty();
             match (bytes.is_empty(), state.is_closed) {
+                // An orderly end would leave the server's socket in TIME_WAIT, and so in every
+                // checkpoint of the next minute, at several milliseconds each.
+                (true, true) if self.is_sandbox() && state.has_answered && state.has_finished => {
+                    return Ok(sockopt::set_socket_linger(socket, Some(Duration::ZERO))?);
+                }
                 (true, true) => return Ok(shutdown(socket, Shutdown::Write).unwrap_or(())),
                 (true, false) => return Err(ErrorKind::ConnectionReset.into()),
                 _ => drop(state),

@@ -35,3 +35,7 @@ mod root {
     conforms!(lazy, "needs root");
     conforms!(lazy_without_root, "needs root");
 }
+
+mod gvisor {
+    conforms!(gvisor, "needs root and runsc");
+}

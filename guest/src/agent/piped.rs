@@ -15,7 +15,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use rustix::mount::{UnmountFlags, unmount};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use self::mux::{Mux, OWN_PORT};
@@ -46,6 +46,9 @@ pub fn run(lent: &str) -> io::Result<()> {
         return Err(Command::new(COPY).args(["piped", lent]).exec());
     }
     unmount(lent, UnmountFlags::DETACH)?;
+    // A cached entry would keep its process in every later checkpoint, long after it has ended.
+    unmount("/proc", UnmountFlags::DETACH)?;
+    mount("proc", "/proc", "proc", MountFlags::empty(), c"dentry_cache_limit=0")?;
     fs::create_dir(TEMPORARY)?;
     fs::set_permissions(TEMPORARY, Permissions::from_mode(0o1777))?;
     crate::machine::mount_identity()?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sbx_holder::Holder;
-use sbx_store::content::{dir, path};
+use sbx_store::content::{diff, dir, path};
 use sbx_store::history::{Context, Held, Role, Workspace};
 use sbx_store::objects::{CommitId, FILES, Tree};
 use sbx_store::storage::{Objects, Writer};
@@ -115,6 +115,15 @@ impl<'a> SandboxCopy<'a> {
         // The host made these changes, and the processes see them come.
         self.is_disturbed = true;
         self.edit(writer, &theirs, &files_of(writer, &changed)?)
+    }
+
+    /// Fails if the host has changed the files of one that does not run.
+    pub fn check_unchanged(&mut self) -> Result<()> {
+        let point = self.resting_point().ok_or(GvisorError::OtherLayout)?;
+        let dry = &Writer::dry(self.gvisor.store.objects(), self.task);
+        let (stored, present) = (files_of(dry, &point)?, self.look(dry, &point)?);
+        let change = diff::trees(dry, Some(&stored), &present, &[])?.pop();
+        change.map_or(Ok(()), |change| Err(sbx_store::Error::ChangedMeanwhile(change.path)))
     }
 
     /// Puts it back as it was, after work that has failed.

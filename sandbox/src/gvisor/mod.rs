@@ -207,8 +207,10 @@ impl Gvisor {
             result = Some(work(&mut copy).inspect_err(|_| copy.take_back())?);
             Ok(())
         });
-        // The sandbox is what writes to its files, so the mount need not be closed to writers.
-        self.mounts.open(request, workspace, Purpose::Commit, work)?;
+        // The mount can be closed to writers only once the sandbox is not among them.
+        let is_closed = purpose == Purpose::Remove && self.running(workspace.tie.id).is_none();
+        let purpose = if is_closed { Purpose::Remove } else { Purpose::Commit };
+        self.mounts.open(request, workspace, purpose, work)?;
         result.ok_or_else(|| workspace.wrong_kind())
     }
 
@@ -334,17 +336,16 @@ impl Driver for Gvisor {
         work: Work,
     ) -> Result<()> {
         request.require_server()?;
+        if purpose != Purpose::Remove || self.running(workspace.tie.id).is_none() {
+            return self.lend(request, workspace, purpose, |copy| work(copy));
+        }
         self.lend(request, workspace, purpose, |copy| {
             work(copy)?;
-            if purpose == Purpose::Remove {
-                // Should the removal fail, it can go on from there.
-                copy.saved.map_or(Ok(()), |id| {
-                    self.log(request.task, workspace, State::Stopped, Some(id))
-                })?;
-                copy.end(&[])?;
-            }
-            Ok(())
-        })
+            // Should the removal fail, it can go on from there.
+            self.log(request.task, workspace, State::Stopped, copy.saved)?;
+            copy.end(&[])
+        })?;
+        self.lend(request, workspace, purpose, |copy| copy.check_unchanged())
     }
 
     fn check_new(&self, request: &Request, repo: &str, new: &[NewWorkspace]) -> Result<()> {

@@ -176,7 +176,7 @@ pub(super) fn explain(call: &'static str, said: &str) -> GvisorError {
     let before = said.split_once("\").beforeSave: deleted").map(|(before, _)| before);
     match before.and_then(|before| before.rsplit_once("gofer.dentry(\"")) {
         Some((_, path)) => {
-            GvisorError::DeletedInUse(printable(path.trim_end_matches(" (deleted)")))
+            GvisorError::DeletedInUse(printable(&format!("/{}", path.trim_start_matches('/'))))
         }
         None => GvisorError::Failed { call, said: printable(said.trim()) },
     }
