@@ -327,7 +327,10 @@ impl Mux {
                 (true, true) if self.is_sandbox() && state.has_answered && state.has_finished => {
                     return Ok(sockopt::set_socket_linger(socket, Some(Duration::ZERO))?);
                 }
-                (true, true) => return Ok(shutdown(socket, Shutdown::Write).unwrap_or(())),
+                (true, true) => {
+                    let _ = shutdown(socket, Shutdown::Write);
+                    return Ok(());
+                }
                 (true, false) => return Err(ErrorKind::ConnectionReset.into()),
                 _ => drop(state),
             }

@@ -114,10 +114,17 @@ pub fn lazy_without_root() -> Subject {
     mounted(TestEnv::with_fuse_overlay())
 }
 
-pub fn gvisor() -> Subject {
+fn sandbox(kind: &str, keeps_memory: bool) -> Subject {
     let env = TestEnv::new();
-    env.sandbox("ws", "--kind gvisor");
-    let place =
-        Place { dir: env.dir("ws"), work: "/work", keeps_memory: true, can_be_deleted: true };
+    env.sandbox("ws", &format!("--kind {kind}"));
+    let place = Place { dir: env.dir("ws"), work: "/work", keeps_memory, can_be_deleted: true };
     Subject { place, _mount: None, env }
+}
+
+pub fn container() -> Subject {
+    sandbox("container", false)
+}
+
+pub fn gvisor() -> Subject {
+    sandbox("gvisor", true)
 }

@@ -34,6 +34,7 @@ mod root {
     conforms!(overlay, "needs root");
     conforms!(lazy, "needs root");
     conforms!(lazy_without_root, "needs root");
+    conforms!(container, "needs root");
 }
 
 mod gvisor {
