@@ -29,6 +29,10 @@ impl Place {
         Self { bucket: Some((prefix, Proxy::start(seaweed::port()))), ..Self::directory() }
     }
 
+    pub fn is_shared(&self) -> bool {
+        self.options.contains("--shared")
+    }
+
     pub fn shared(self) -> Self {
         Self { options: format!("{} --shared", self.options), ..self }
     }

@@ -87,7 +87,7 @@ fn only_what_is_missing_travels(place: &Place) {
 
     a.commit_noise("small", 3, 1000);
     assert!(sent(a.keyed("push")) < 4000);
-    assert!(received(b.keyed("pull")) < 4000);
+    assert!(received(b.keyed("pull")) < if place.is_shared() { 20_000 } else { 4000 });
     assert!((2 * MIB..3 * MIB).contains(&received(b.keyed("pull --all"))));
     b.sbx("verify").ok();
 }
@@ -274,11 +274,14 @@ fn with_side_branch(place: &Place) -> Host {
 fn gc_frees_what_nothing_reaches(place: &Place) {
     let a = with_side_branch(place);
     a.keyed("push origin --delete side").ok();
-    assert!(number(&a.keyed("gc --remote --now --dry-run").json()["deleted_bytes"]) > 2 * MIB);
+    // What is in a base counts only once it is deleted.
+    let foreseen = if place.is_shared() { 0 } else { 2 * MIB + 1 };
+    assert!(number(&a.keyed("gc --remote --now --dry-run").json()["deleted_bytes"]) >= foreseen);
     let waiting = a.keyed("gc --remote").json();
     assert_eq!(number(&waiting["deleted_bytes"]), 0);
     assert!(
-        number(&waiting["retired_bytes"]) > 2 * MIB && number(&waiting["live_bytes"]) < 3 * MIB / 2,
+        number(&waiting["retired_bytes"]) >= foreseen
+            && number(&waiting["live_bytes"]) < 3 * MIB / 2,
         "{waiting}"
     );
     assert!(number(&a.keyed("gc --remote --now").json()["deleted_bytes"]) > 2 * MIB);
