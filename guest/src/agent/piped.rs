@@ -46,8 +46,9 @@ pub fn run(lent: &str) -> io::Result<()> {
         return Err(Command::new(COPY).args(["piped", lent]).exec());
     }
     unmount(lent, UnmountFlags::DETACH)?;
+    // `runsc` hides it under a tmpfs if it is empty.
+    let _ = unmount("/tmp", UnmountFlags::DETACH);
     // A cached entry would keep its process in every later checkpoint, long after it has ended.
-    unmount("/proc", UnmountFlags::DETACH)?;
     mount("proc", "/proc", "proc", MountFlags::empty(), c"dentry_cache_limit=0")?;
     fs::create_dir(TEMPORARY)?;
     fs::set_permissions(TEMPORARY, Permissions::from_mode(0o1777))?;

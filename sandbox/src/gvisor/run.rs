@@ -28,9 +28,9 @@ const RUNSC: &str = "runsc.json";
 const LOG: &str = "log";
 /// What the holder keeps the kernel's pidfd as.
 const KERNEL: &str = "kernel";
-/// Where the agent finds itself, until it unmounts that. A mount there also stops `runsc` from
-/// hiding the sandbox's own `/tmp`.
-const LENT: &str = "/tmp";
+/// Where the agent finds itself. `runsc` covers the root's own directory there for good, so it is
+/// one that holds no files.
+const LENT: &str = "/proc";
 const AGENT: &str = "sbx-agent";
 /// gVisor's own kernel grants them, so none reaches the host.
 const CAPABILITIES: &str = "AUDIT_WRITE CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID IPC_LOCK \
@@ -168,7 +168,8 @@ fn write_bundle(folder: &Path, root: &Path, agent: &Path, runsc: &Runsc) -> std:
     for old in [&lent, &folder.join(STATE)] {
         let _ = fs::remove_dir_all(old);
     }
-    fs::create_dir(&lent).and_then(|()| fs::hard_link(agent, lent.join(AGENT)))?;
+    // A copy, since the sandbox can write to it through its root.
+    fs::create_dir(&lent).and_then(|()| fs::copy(agent, lent.join(AGENT)))?;
     // JSON cannot name every path, but it can name a link to any.
     let _ = fs::remove_file(folder.join("root"));
     std::os::unix::fs::symlink(root, folder.join("root"))?;
