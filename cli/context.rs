@@ -116,7 +116,7 @@ impl Context {
         if self.client.is_remote() && path.as_ref().is_relative() {
             let message =
                 format!("{:?} is a path here, and the server is on another host", path.as_ref());
-            return Err(Failure::usage(&message, "give an absolute path on the server's host"));
+            return Err(Failure::usage(message, "give an absolute path on the server's host"));
         }
         self.absolute(path).map(bytes)
     }
@@ -125,7 +125,7 @@ impl Context {
     pub fn require_local(&self, what: &str) -> Result {
         match self.client.is_remote() {
             true => Err(Failure::usage(
-                &format!("{what} works only on the store's own host"),
+                format!("{what} works only on the store's own host"),
                 "run it there, without --server or SBX_SERVER",
             )),
             false => Ok(()),

@@ -39,11 +39,10 @@ impl SandboxError {
 impl Fault for SandboxError {
     fn kind(&self) -> ErrorKind {
         match self {
-            Self::NotOne(_)
-            | Self::NoAgent(_)
-            | Self::NotRunning { .. }
-            | Self::OtherKind { .. } => ErrorKind::Refused,
-            Self::NoSuchKind(_) => ErrorKind::Invalid,
+            Self::NoAgent(_) | Self::NotRunning { .. } | Self::OtherKind { .. } => {
+                ErrorKind::Refused
+            }
+            Self::NotOne(_) | Self::NoSuchKind(_) => ErrorKind::Invalid,
             Self::Lacking { .. } | Self::DidNotStart(_) | Self::Agent(_) => ErrorKind::Failed,
         }
     }

@@ -102,14 +102,33 @@ fn pick(rng: &mut Rng, choices: &[&str], count: std::ops::RangeInclusive<usize>)
 }
 
 fn random_name(rng: &mut Rng) -> String {
-    let odd = ["a", "b", "A", "1", "é", " ", "\t", "\r", "-", "!", "#", "[", "]", "{", "}", ",", "\\", "*"];
+    let odd = [
+        "a", "b", "A", "1", "é", " ", "\t", "\r", "-", "!", "#", "[", "]", "{", "}", ",", "\\", "*",
+    ];
     if rng.bool() { pick(rng, &["a", "b"], 1..=2) } else { pick(rng, &odd, 1..=2) }
 }
 
 fn random_pattern(rng: &mut Rng) -> String {
     let members = [
-        "a", "b", "-", "]", "[", ":", "!", "^", "\\", "/", "A", "é", "[:alpha:]", "[:space:]", "[:blank:]",
-        "[:punct:]", "[:upper:]", "[:odd:]", "[:",
+        "a",
+        "b",
+        "-",
+        "]",
+        "[",
+        ":",
+        "!",
+        "^",
+        "\\",
+        "/",
+        "A",
+        "é",
+        "[:alpha:]",
+        "[:space:]",
+        "[:blank:]",
+        "[:punct:]",
+        "[:upper:]",
+        "[:odd:]",
+        "[:",
     ];
     let piece = |rng: &mut Rng| match rng.u8(..10) {
         0..3 => random_name(rng),
@@ -126,7 +145,8 @@ fn random_pattern(rng: &mut Rng) -> String {
     let pattern = start + &names.join("/") + &pick(rng, &["", "", "", "/", " ", "\r"], 1..=1);
     // Versions of git differ on `a**/b`. Its manual says that those are plain stars.
     let before = &pattern[..pattern.find(['*', '?', '[', '\\']).unwrap_or(0)];
-    let is_disputed = pattern[before.len()..].starts_with("**") && !(before.ends_with('/') || matches!(before, "" | "!"));
+    let is_disputed = pattern[before.len()..].starts_with("**")
+        && !(before.ends_with('/') || matches!(before, "" | "!"));
     if is_disputed { random_pattern(rng) } else { pattern }
 }
 
@@ -161,8 +181,18 @@ fn random_patterns_agree_with_git_check_ignore() {
         let ignored = BTreeSet::from_iter(answer.split_terminator('\0'));
         assert!((files.len() / 10..files.len() * 9 / 10).contains(&ignored.len()));
         for path in &files {
-            let rules = || ws.sh(&format!("grep -r --include=.gitignore '' {}", path.split('/').next().unwrap()));
-            assert_eq!(!copy.has(path), ignored.contains(&path[..]), "seed {seed}: {path:?} under {:?}", rules());
+            let rules = || {
+                ws.sh(&format!(
+                    "grep -r --include=.gitignore '' {}",
+                    path.split('/').next().unwrap()
+                ))
+            };
+            assert_eq!(
+                !copy.has(path),
+                ignored.contains(&path[..]),
+                "seed {seed}: {path:?} under {:?}",
+                rules()
+            );
         }
     }
 }

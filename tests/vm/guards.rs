@@ -46,7 +46,7 @@ fn bad_requests_change_nothing(lab: &Lab) {
     lab.write("vm/mine", "keep");
     start("").fails(exit::REFUSED);
     assert_eq!(lab.read("vm/mine"), "keep");
-    assert_contains(&lab.workspace("plain").sbx("vm suspend").fails(exit::USAGE), "not a VM");
+    assert_contains(&lab.workspace("plain").sbx("vm suspend").fails(exit::USAGE), "of a sandbox");
 }
 
 #[test]

@@ -61,8 +61,10 @@ impl Glob {
                 b'*' => {
                     let more = rest.iter().take_while(|byte| **byte == b'*').count();
                     rest = &rest[more..];
-                    let starts_name =
-                        matches!(tokens.last(), None | Some(Token::Byte(b'/') | Token::Directories));
+                    let starts_name = matches!(
+                        tokens.last(),
+                        None | Some(Token::Byte(b'/') | Token::Directories)
+                    );
                     match rest {
                         _ if across_names => Token::Anything,
                         _ if more == 0 || !starts_name => Token::InName,
@@ -85,7 +87,8 @@ impl Glob {
 
     /// Up to `max` bytes with which every match ends.
     pub(super) fn ending(&self, max: usize) -> Vec<u8> {
-        let literal = |token: &Token| if let Token::Byte(byte) = token { Some(*byte) } else { None };
+        let literal =
+            |token: &Token| if let Token::Byte(byte) = token { Some(*byte) } else { None };
         let mut ending = Vec::from_iter(self.tokens.iter().rev().map_while(literal).take(max));
         ending.reverse();
         ending
@@ -214,8 +217,12 @@ mod tests {
         let name = "a".repeat(200);
         let path = [&name[..]; 20].join("/");
         for (pattern, text) in [("*a".repeat(100), &name), ("**/*a*a/".repeat(15), &path)] {
-            assert!(!Glob::by_names(format!("{pattern}b").as_bytes()).unwrap().matches(text.as_bytes()));
-            assert!(Glob::by_names(format!("{pattern}*").as_bytes()).unwrap().matches(text.as_bytes()));
+            assert!(
+                !Glob::by_names(format!("{pattern}b").as_bytes()).unwrap().matches(text.as_bytes())
+            );
+            assert!(
+                Glob::by_names(format!("{pattern}*").as_bytes()).unwrap().matches(text.as_bytes())
+            );
         }
     }
 }

@@ -304,7 +304,11 @@ impl Capture for SnapshotSource<'_> {
             .map(|file| path::join(FILES.as_bytes(), file))
             .collect();
         parts.files = files.map(|files| files.tree);
-        Ok(Captured { machine: self.machine.clone(), unsettled, ..parts.write(writer, parent)?.into() })
+        Ok(Captured {
+            machine: self.machine.clone(),
+            unsettled,
+            ..parts.write(writer, parent)?.into()
+        })
     }
 
     fn stored(&mut self, commit: CommitId) {
