@@ -5,13 +5,14 @@
 //! tail is worth folding in. Packs and the log are its write-ahead log.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock, RwLockUpgradableReadGuard};
-use rocksdb::{DB, Direction, IteratorMode, WriteBatch};
 
+use super::rocks::{self, Database};
 use super::tail::Tail;
 use crate::{Error, IoContext, Result};
 
@@ -19,6 +20,18 @@ const TAIL_ENTRIES: usize = 4096;
 const TAIL_BATCHES: usize = 64;
 /// Left in the index's folder when it proves damaged, so that the next start rebuilds it.
 const DAMAGE_MARK: &str = "DAMAGED";
+
+/// Tables are partitioned, so that opening reads and holds little however large the index is. Nearly
+/// every look-up during a commit is a miss, which the filters answer without a search.
+const OPTIONS: &CStr = c"\
+    block_based_table_factory={filter_policy=bloomfilter:10:false;index_type=kTwoLevelIndexSearch;\
+    partition_filters=true;block_cache=32M};\
+    memtable_prefix_bloom_size_ratio=0.02;memtable_whole_key_filtering=true;\
+    create_if_missing=true;compression=kNoCompression;write_buffer_size=16M;\
+    level0_file_num_compaction_trigger=6;max_bytes_for_level_base=64M;\
+    max_file_opening_threads=1;max_open_files=512;manifest_preallocation_size=0;\
+    skip_stats_update_on_db_open=true;info_log_level=HEADER_LEVEL;keep_log_file_num=1;\
+    stats_dump_period_sec=0;stats_persist_period_sec=0";
 
 /// Keys to set, or with `None` to delete, all at once.
 pub(crate) type Batch = Vec<(Vec<u8>, Option<Vec<u8>>)>;
@@ -40,7 +53,7 @@ pub struct Index {
 #[derive(Default)]
 struct State {
     /// Absent until the first fold.
-    db: Option<Arc<DB>>,
+    db: Option<Arc<Database>>,
     writable: bool,
     tail: Tail,
     /// Kept apart, so that they are known when RocksDB fails.
@@ -51,7 +64,7 @@ struct State {
 }
 
 impl State {
-    fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>, rocksdb::Error> {
+    fn get(&self, key: &[u8]) -> rocks::Result<Option<Vec<u8>>> {
         match (self.tail.get(key), &self.db) {
             (Some(value), _) => Ok(value.map(Vec::from)),
             (None, Some(db)) => db.get(key),
@@ -59,7 +72,7 @@ impl State {
         }
     }
 
-    fn list(&self, prefix: &[u8], start: &[u8], limit: usize) -> Result<Entries, rocksdb::Error> {
+    fn list(&self, prefix: &[u8], start: &[u8], limit: usize) -> rocks::Result<Entries> {
         let start = start.max(prefix);
         let tail = self.tail.since(start).take_while(|(key, _)| key.starts_with(prefix));
         let mut found: Vec<_> = tail
@@ -67,15 +80,14 @@ impl State {
             .take(limit)
             .collect();
         let enough = found.len().saturating_add(limit);
-        let from = IteratorMode::From(start, Direction::Forward);
-        for item in self.db.iter().flat_map(|db| db.iterator(from)) {
-            let (key, value) = item?;
-            if !key.starts_with(prefix) || found.len() == enough {
-                break;
-            }
-            if self.tail.get(&key).is_none() {
-                found.push((key.into(), value.into()));
-            }
+        if let Some(db) = &self.db {
+            db.scan(start, |key, value| {
+                let is_wanted = key.starts_with(prefix) && found.len() < enough;
+                if is_wanted && self.tail.get(key).is_none() {
+                    found.push((key.into(), value.into()));
+                }
+                is_wanted
+            })?;
         }
         found.sort();
         found.truncate(limit);
@@ -85,37 +97,6 @@ impl State {
 
 type Entries = Vec<(Vec<u8>, Vec<u8>)>;
 
-fn is_damage(error: &rocksdb::Error) -> bool {
-    error.kind() == rocksdb::ErrorKind::Corruption || error.as_ref().contains("No such file")
-}
-
-fn options() -> rocksdb::Options {
-    let mut table = rocksdb::BlockBasedOptions::default();
-    table.set_bloom_filter(10.0, false);
-    // Partitioned, so that opening reads and holds little however large the index is.
-    table.set_index_type(rocksdb::BlockBasedIndexType::TwoLevelIndexSearch);
-    table.set_partition_filters(true);
-    table.set_block_cache(&rocksdb::Cache::new_lru_cache(32 << 20));
-    let mut options = rocksdb::Options::default();
-    options.set_block_based_table_factory(&table);
-    options.create_if_missing(true);
-    options.set_compression_type(rocksdb::DBCompressionType::None);
-    options.set_write_buffer_size(16 << 20);
-    // Nearly every look-up during a commit is a miss, which this answers without a search.
-    options.set_memtable_prefix_bloom_ratio(0.02);
-    options.set_memtable_whole_key_filtering(true);
-    options.set_level_zero_file_num_compaction_trigger(6);
-    options.set_max_bytes_for_level_base(64 << 20);
-    options.set_max_file_opening_threads(1);
-    options.set_max_open_files(512);
-    options.set_manifest_preallocation_size(0);
-    options.set_log_level(rocksdb::LogLevel::Header);
-    options.set_keep_log_file_num(1);
-    options.set_stats_dump_period_sec(0);
-    options.set_stats_persist_period_sec(0);
-    options
-}
-
 impl Index {
     /// An index that is missing or unreadable opens empty, for its owner to fill again.
     /// `before_writing` makes what was replayed durable, so that the index never outlasts it.
@@ -124,7 +105,7 @@ impl Index {
         before_writing: impl Fn() -> Result<()> + Send + Sync + 'static,
     ) -> Result<Self> {
         let usable = path.join("CURRENT").exists() && !path.join(DAMAGE_MARK).exists();
-        let db = usable.then(|| DB::open_for_read_only(&options(), path, false).ok()).flatten();
+        let db = usable.then(|| Database::open(path, OPTIONS, false).ok()).flatten();
         let is_empty = db.is_none();
         let index = Self::new(path, db, Arc::new(before_writing));
         if is_empty {
@@ -135,7 +116,7 @@ impl Index {
 
     fn new(
         path: &Path,
-        db: Option<DB>,
+        db: Option<Database>,
         before_writing: Arc<dyn Fn() -> Result<()> + Send + Sync>,
     ) -> Self {
         let state = RwLock::new(State { db: db.map(Arc::new), ..State::default() });
@@ -192,14 +173,14 @@ impl Index {
         filled
     }
 
-    fn read<T>(&self, read: impl Fn(&State) -> Result<T, rocksdb::Error>) -> Result<T> {
+    fn read<T>(&self, read: impl Fn(&State) -> rocks::Result<T>) -> Result<T> {
         let attempt = |state: &State| match &state.broken {
             Some(reason) => Err(Error::Index(reason.clone())),
             None => Ok(read(state)),
         };
         let state = self.state.read_recursive();
         let rebuilds = match attempt(&state)? {
-            Err(error) if is_damage(&error) && self.refill.get().is_some() => state.rebuilds,
+            Err(error) if error.is_damage() && self.refill.get().is_some() => state.rebuilds,
             result => return result.map_err(|error| self.failure(error)),
         };
         drop(state);
@@ -277,7 +258,7 @@ impl Index {
     pub fn compact(&self) {
         // A plain read lock would keep a waiting writer, and with it every commit, out.
         let db = self.state.read().db.clone();
-        db.iter().for_each(|db| db.compact_range::<&[u8], &[u8]>(None, None));
+        db.iter().for_each(|db| db.compact());
     }
 
     fn fold(&self) -> Result<()> {
@@ -289,30 +270,24 @@ impl Index {
         if !state.writable {
             (self.before_writing)()?;
             state.with_upgraded(|state| {
-                let db = DB::open(&options(), &self.path).map_err(|error| self.failure(error))?;
+                let db = Database::open(&self.path, OPTIONS, true)
+                    .map_err(|error| self.failure(error))?;
                 (state.db, state.writable) = (Some(Arc::new(db)), true);
                 Ok::<_, Error>(())
             })?;
         }
-        let mut batch = WriteBatch::default();
-        for (key, value) in state.tail.since(&[]) {
-            match value {
-                Some(value) => batch.put(key, value),
-                None => batch.delete(key),
-            }
-        }
-        let written = state.db.as_ref().map_or(Ok(()), |db| db.write_without_wal(batch));
+        let written = state.db.as_ref().map_or(Ok(()), |db| db.write(state.tail.since(&[])));
         written.map_err(|error| self.failure(error))?;
         let folded = std::mem::take(&mut RwLockUpgradableReadGuard::upgrade(state).tail);
         drop(folded);
         Ok(())
     }
 
-    fn failure(&self, error: rocksdb::Error) -> Error {
-        if is_damage(&error) {
+    fn failure(&self, error: rocks::Failure) -> Error {
+        if error.is_damage() {
             let _ = self.abandon();
         }
-        Error::Index(error.into_string())
+        Error::Index(error.0)
     }
 }
 
@@ -326,7 +301,7 @@ impl Drop for Index {
         if self.sync().is_ok()
             && let Some(db) = &self.state.get_mut().db
         {
-            let _ = db.wait_for_compact(&rocksdb::WaitForCompactOptions::default());
+            db.wait_for_compactions();
         }
     }
 }

@@ -18,6 +18,7 @@ mod object_store;
 mod operation;
 pub mod packs;
 mod records;
+mod rocks;
 mod sealed;
 pub(crate) mod segment;
 mod tail;
