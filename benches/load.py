@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import quantiles
 from typing import TypeVar
@@ -120,5 +121,13 @@ def check_nothing_is_lost_or_left(sbx: Sbx, workers: list[Worker]) -> None:
     check(not list(client.sandboxes()), "sandboxes are left")
     placed = f"{sbx.store}/placed"
     check(placed not in Path("/proc/mounts").read_text(), "mounts are left")
-    running = subprocess.run(["pgrep", "-f", placed], capture_output=True, text=True).stdout
-    check(not running, f"processes are left: {running}")
+    left = [it.name for it in Path("/proc").glob("[0-9]*") if belongs_to_a_sandbox(it, sbx.store)]
+    check(not left, f"processes are left: {left}")
+
+
+def belongs_to_a_sandbox(process: Path, store: Path) -> bool:
+    """The agent's file is among bubblewrap's arguments, and is mounted in each container."""
+    agent = f"/{store.parent.name}/{store.name}/sandboxes/agent-".encode()
+    with suppress(OSError):
+        return any(agent in (process / name).read_bytes() for name in ("cmdline", "mountinfo"))
+    return False

@@ -1,8 +1,6 @@
 //! Processes that the server starts, and that live for as long as the holder keeps them.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,11 +35,9 @@ impl Holder {
     /// Starts `command` in a process group of its own, to be found again by `name`.
     pub fn spawn(self: &Arc<Self>, name: &str, command: &mut Command) -> Result<Process> {
         let (link, program) = (self.link()?, command.get_program().to_owned());
-        let (lifeline, trigger) = io::pipe().context("run", &program)?;
-        let mut child = command.process_group(0).spawn().context("run", &program)?;
+        let (mut child, lifeline, trigger) = lifeline::spawn(command).context("run", &program)?;
         let pid = Pid::from_child(&child);
-        let armed = lifeline::arm(lifeline.as_fd(), pid).and(lifeline::arm(trigger.as_fd(), pid));
-        let pidfd = armed.and_then(|()| Ok(pidfd_open(pid, PidfdFlags::empty())?));
+        let pidfd = pidfd_open(pid, PidfdFlags::empty());
         let pidfd = pidfd.inspect_err(|_| drop(child.kill().and_then(|()| child.wait())));
         let process = Process {
             name: name.into(),
