@@ -274,13 +274,10 @@ fn with_side_branch(place: &Place) -> Host {
 fn gc_frees_what_nothing_reaches(place: &Place) {
     let a = with_side_branch(place);
     a.keyed("push origin --delete side").ok();
-    // What is in a base counts only once it is deleted.
     let foreseen = a.keyed("gc --remote --now --dry-run").json();
     let waiting = a.keyed("gc --remote").json();
-    if !place.is_shared() {
-        assert!(number(&foreseen["deleted_bytes"]) > 2 * MIB, "{foreseen}");
-        assert!(number(&waiting["retired_bytes"]) > 2 * MIB, "{waiting}");
-    }
+    assert!(number(&foreseen["deleted_bytes"]) > 2 * MIB, "{foreseen}");
+    assert!(number(&waiting["retired_bytes"]) > 2 * MIB, "{waiting}");
     assert_eq!(number(&waiting["deleted_bytes"]), 0);
     assert!(number(&waiting["live_bytes"]) < 3 * MIB / 2, "{waiting}");
     assert!(number(&a.keyed("gc --remote --now").json()["deleted_bytes"]) > 2 * MIB);

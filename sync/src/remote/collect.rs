@@ -202,10 +202,12 @@ impl<'a> Collecting<'a> {
         let (doomed, waiting): (Vec<_>, Vec<_>) = unused
             .into_iter()
             .partition(|listed| options.now || next.manifest.retired[&listed.file] <= oldest);
-        collected.deleted_bytes = doomed.iter().map(|listed| listed.bytes).sum();
-        collected.retired_bytes = waiting.iter().map(|listed| listed.bytes).sum();
+        collected.retired_bytes = self.bytes_freed_by(&waiting)?;
         if options.dry_run {
-            return Ok(Some(collected));
+            return Ok(Some(Collected {
+                deleted_bytes: self.bytes_freed_by(&doomed)?,
+                ..collected
+            }));
         }
         let (old, new) = (&view.manifest, &next.manifest);
         if !is_tidy
@@ -220,8 +222,9 @@ impl<'a> Collecting<'a> {
         }
         task.begin("deleting", 0);
         let mut files = leases.expired;
-        for Listed { file, .. } in doomed {
-            match file.strip_prefix("pins/").and_then(Name::parse) {
+        for Listed { file, bytes, .. } in doomed {
+            collected.deleted_bytes += bytes;
+            match pin_in(&file) {
                 Some(pin) => collected.deleted_bytes += peer.unpin(task, pin)?,
                 None => files.push(file),
             }
@@ -235,6 +238,19 @@ impl<'a> Collecting<'a> {
             ));
         }
         Ok(Some(collected))
+    }
+
+    /// A base goes with the last of its pins.
+    fn bytes_freed_by(&self, files: &[Listed]) -> Result<u64> {
+        let pins = HashSet::<_>::from_iter(files.iter().filter_map(|listed| pin_in(&listed.file)));
+        let size = |files: &[Listed]| files.iter().map(|listed| listed.bytes).sum::<u64>();
+        let mut bytes = size(files);
+        for base in BTreeSet::from_iter(pins.iter().filter_map(|pin| pin.base())) {
+            if self.peer.pins(self.task, base)?.iter().all(|pin| pins.contains(pin)) {
+                bytes += size(&self.peer.bucket.list(self.task, &format!("bases/{base}"))?);
+            }
+        }
+        Ok(bytes)
     }
 
     fn mark(&self, manifest: &Manifest, reader: &Reader, leases: &Leases) -> Result<Marked> {
@@ -465,6 +481,10 @@ impl<'a> Collecting<'a> {
             unused.iter().map(|listed| (listed.file.clone(), since(&listed.file))).collect();
         Ok(unused)
     }
+}
+
+fn pin_in(file: &str) -> Option<Name> {
+    file.strip_prefix("pins/").and_then(Name::parse)
 }
 
 fn files_of(manifest: &Manifest, packs: impl IntoIterator<Item = Name>) -> HashSet<String> {
