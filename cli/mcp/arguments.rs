@@ -41,7 +41,7 @@ arguments! {
         pub message: String,
         /// Pairs that `log` can search for.
         #[serde(default)]
-        pub metadata: BTreeMap<String, String>,
+        pub metadata: Pairs,
     }
     Exec {
         /// For `sh -c`, inside the sandbox.
@@ -68,7 +68,7 @@ arguments! {
         pub paths: Vec<String>,
         /// Only commits whose metadata has all of these pairs.
         #[serde(default)]
-        pub r#where: BTreeMap<String, String>,
+        pub r#where: Pairs,
         /// The `next_page_token` of the previous result.
         pub page_token: Option<String>,
     }
@@ -91,6 +91,9 @@ arguments! {
         pub count: Option<u32>,
         /// Start from this revision instead of the workspace as it is.
         pub rev: Option<String>,
+        /// Mount the copies, which takes no time and no room however large the workspace is.
+        #[serde(default)]
+        pub lazy: bool,
     }
     Merge {
         /// What to merge, such as "try/2".
@@ -125,6 +128,48 @@ arguments! {
         /// End the processes that are in the way, such as one that has a database open.
         #[serde(default)]
         pub kill: bool,
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(transform = RecursiveTransform(without_null))]
+pub struct Forks {
+    /// Only the forks NAME/1, NAME/2 and so on.
+    pub name: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveFork {
+    /// Such as "try/2".
+    pub fork: String,
+    /// End the processes that are still at work in it.
+    #[serde(default)]
+    pub kill: bool,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[schemars(inline)]
+pub struct Pairs(BTreeMap<String, Scalar>);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "text, a number, true or false")]
+#[schemars(inline)]
+enum Scalar {
+    Text(String),
+    Number(serde_json::Number),
+    Switch(bool),
+}
+
+impl Pairs {
+    pub fn into_text<T: FromIterator<(String, String)>>(self) -> T {
+        let text = |value| match value {
+            Scalar::Text(text) => text,
+            Scalar::Number(number) => number.to_string(),
+            Scalar::Switch(switch) => switch.to_string(),
+        };
+        self.0.into_iter().map(|(key, value)| (key, text(value))).collect()
     }
 }
 

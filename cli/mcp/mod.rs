@@ -21,8 +21,9 @@ use crate::failure::{self, Failure};
 
 /// Offer one repo to an agent, as an MCP server on stdio
 ///
-/// The tools are status, commit, log, diff, fork, merge, rollback and undo, and in a sandbox exec.
-/// They reach this workspace and the forks in the forks directory, and every result is bounded.
+/// The tools are status, commit, log, diff, fork, forks, remove_fork, merge, rollback and undo, and
+/// in a sandbox exec. They reach this workspace and the forks in the forks directory, and every
+/// result is bounded.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -138,6 +139,21 @@ impl Server {
     #[tool(annotations(destructive_hint = false))]
     async fn fork(&self, Parameters(arguments): Parameters<arguments::Fork>) -> CallToolResult {
         self.call(Session::fork, arguments).await
+    }
+
+    /// List the forks, and say which have unsaved work.
+    #[tool(annotations(read_only_hint = true))]
+    async fn forks(&self, Parameters(arguments): Parameters<arguments::Forks>) -> CallToolResult {
+        self.call(Session::forks, arguments).await
+    }
+
+    /// Remove a fork's directory and branch. Unsaved work is saved first.
+    #[tool]
+    async fn remove_fork(
+        &self,
+        Parameters(arguments): Parameters<arguments::RemoveFork>,
+    ) -> CallToolResult {
+        self.call(Session::remove_fork, arguments).await
     }
 
     /// Merge a branch's commits into the workspace. After conflicts, edit the marked files and call

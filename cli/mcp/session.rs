@@ -1,6 +1,8 @@
 //! The tools, as calls that cannot leave one repo.
 
-use std::path::{Path, PathBuf};
+mod forks;
+
+use std::path::PathBuf;
 
 use sbx_proto::{self as proto, Change, DiffDetail, Scope};
 use sbx_server::{Client, Error};
@@ -8,12 +10,9 @@ use serde_json::{Value, json};
 
 use super::arguments::{self, Ending, Side};
 use super::bounded::{Ends, MAX_BYTES, MAX_ITEMS};
-use crate::context::bytes;
 use crate::failure::{Failure, Result};
 
 const MAX_COMMITS: u32 = 100;
-const MAX_FORKS: u32 = 64;
-const MAX_NAME_BYTES: usize = 100;
 
 pub struct Session {
     client: Client,
@@ -44,38 +43,9 @@ fn paths(typed: Vec<String>) -> Vec<Vec<u8>> {
     typed.into_iter().map(String::into_bytes).collect()
 }
 
-fn check_fork_name(name: &str) -> Result {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
-    if name.is_empty() || name.len() > MAX_NAME_BYTES || !name.chars().all(is_plain) {
-        return Err(Failure::usage(
-            format!("{name:?} cannot name a fork"),
-            "use letters, digits, - and _",
-        ));
-    }
-    Ok(())
-}
-
 impl Session {
     pub fn new(client: Client, scope: Scope, forks: Option<PathBuf>) -> Self {
         Self { client, scope, forks }
-    }
-
-    fn scope(&self, fork: Option<String>) -> Result<Option<Scope>> {
-        let Some(fork) = fork.filter(|fork| !fork.is_empty()) else {
-            return Ok(Some(self.scope.clone()));
-        };
-        fork.split('/').try_for_each(check_fork_name)?;
-        let dir = self.forks.as_ref().map(|forks| forks.join(&fork));
-        if !fork.contains('/') || dir.as_ref().is_some_and(|dir| !dir.is_dir()) {
-            return Err(Error::not_found(format!("no fork {fork:?}"))
-                .with_hint("give a name that the fork tool returned")
-                .into());
-        }
-        Ok(Some(Scope {
-            dir: dir.map(bytes).unwrap_or_default(),
-            branch: fork,
-            ..self.scope.clone()
-        }))
     }
 
     /// Commit ids reach across a store's repos, so each revision is looked at first.
@@ -120,7 +90,7 @@ impl Session {
         let reply = self.client.call(proto::CommitRequest {
             scope: self.scope(arguments.fork)?,
             message: arguments.message,
-            metadata: arguments.metadata.into_iter().collect(),
+            metadata: arguments.metadata.into_text(),
             ..Default::default()
         })?;
         Ok(
@@ -173,7 +143,7 @@ impl Session {
         let mut request = proto::LogRequest {
             rev: self.revision(&scope, arguments.rev)?,
             scope,
-            r#where: arguments.r#where.into_iter().collect(),
+            r#where: arguments.r#where.into_text(),
             paths: paths(arguments.paths),
             page_size: arguments.limit.unwrap_or(20).clamp(1, MAX_COMMITS),
             page_token: arguments.page_token.unwrap_or_default(),
@@ -236,53 +206,6 @@ impl Session {
         }
     }
 
-    pub fn fork(&self, arguments: arguments::Fork) -> Result<Value> {
-        let count = arguments.count.unwrap_or(1);
-        if !(1..=MAX_FORKS).contains(&count) {
-            return Err(Failure::usage(
-                format!("{count} forks cannot be made"),
-                format!("ask for 1 to {MAX_FORKS}"),
-            ));
-        }
-        let scope = self.scope(arguments.fork)?;
-        let name = arguments.name.map_or_else(|| self.free_name(), Ok)?;
-        check_fork_name(&name)?;
-        let reply = self.client.call(proto::ForkRequest {
-            rev: self.revision(&scope, arguments.rev)?,
-            scope,
-            count,
-            to: self
-                .forks
-                .as_deref()
-                .map(|forks: &Path| bytes(forks.join(&name)))
-                .unwrap_or_default(),
-            prefix: name,
-            ..Default::default()
-        })?;
-        let forks =
-            reply.forks.iter().map(|fork| json!({ "fork": fork.branch, "dir": text(&fork.dir) }));
-        Ok(json!({ "id": reply.id, "forks": forks.collect::<Value>(), "warnings": reply.warnings }))
-    }
-
-    fn free_name(&self) -> Result<String> {
-        let mut name = "try".to_owned();
-        for number in 2.. {
-            let request = proto::ListRefsRequest {
-                scope: self.scope(None)?,
-                prefix: format!("{name}/"),
-                page_size: 1,
-                ..Default::default()
-            };
-            if self.client.call(request)?.refs.is_empty()
-                && self.forks.as_ref().is_none_or(|forks| !forks.join(&name).exists())
-            {
-                break;
-            }
-            name = format!("try{number}");
-        }
-        Ok(name)
-    }
-
     pub fn merge(&self, arguments: arguments::Merge) -> Result<Value> {
         let scope = self.scope(arguments.fork)?;
         let everything = |side| Vec::from_iter((arguments.prefer == Some(side)).then(String::new));
@@ -295,7 +218,10 @@ impl Session {
         });
         let (rev, paths, dry_run) =
             (self.revision(&scope, arguments.rev)?, paths(arguments.paths), arguments.dry_run);
-        let reply = match arguments.action {
+        let left_behind = self.has_unsaved_work(&rev).is_ok_and(|has| has).then(|| {
+            format!("{rev} has unsaved work, which is not merged: commit there, and merge again")
+        });
+        let mut reply = match arguments.action {
             None => self.client.call(proto::MergeRequest {
                 scope,
                 rev,
@@ -317,6 +243,7 @@ impl Session {
                 self.client.call(proto::AbortMergeRequest { scope, kill: arguments.kill })?
             }
         };
+        reply.warnings.extend(left_behind);
         let conflicts = reply.conflicts.iter().map(|conflict| {
             let [ours, theirs] = [&conflict.ours, &conflict.theirs].map(|side| side.as_ref().map(|entry| text(&entry.path)));
             json!({ "path": text(&conflict.path), "kind": conflict.kind, "ours": ours, "theirs": theirs })
