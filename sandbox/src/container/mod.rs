@@ -146,17 +146,6 @@ impl Containers {
         }
     }
 
-    fn locked<T>(
-        &self,
-        request: &Request,
-        workspace: &Workspace,
-        work: impl FnOnce(&Context, &Workspace) -> Result<T>,
-    ) -> Result<T> {
-        let context = Context::of_workspace(workspace.clone());
-        let (_guard, workspace) = self.store.lock_workspace(request.task, &context)?;
-        work(&Context::of_workspace(workspace.clone()), &workspace)
-    }
-
     /// `first` is the batch's commit, if it was written for them.
     fn create_all(
         &self,
@@ -298,7 +287,7 @@ impl Runtime for Containers {
     }
 
     fn suspend(&self, request: &Request, workspace: &Workspace, message: &str) -> Result<()> {
-        self.locked(request, workspace, |context, workspace| {
+        request.locked(workspace, |context, workspace| {
             let options = CommitOptions {
                 message: message.into(),
                 command: Some("sandbox suspend"),
@@ -318,7 +307,7 @@ impl Runtime for Containers {
     }
 
     fn resume(&self, request: &Request, workspace: &Workspace) -> Result<()> {
-        self.locked(request, workspace, |_, workspace| {
+        request.locked(workspace, |_, workspace| {
             self.set_stopped(request.task, workspace, false)?;
             self.start(workspace)
         })
@@ -326,7 +315,7 @@ impl Runtime for Containers {
 
     /// Its files stay as they are, so there is nothing to save.
     fn stop(&self, request: &Request, workspace: &Workspace, _: bool) -> Result<Option<CommitId>> {
-        self.locked(request, workspace, |_, workspace| {
+        request.locked(workspace, |_, workspace| {
             self.set_stopped(request.task, workspace, true)?;
             self.end(workspace.tie.id);
             Ok(network_of(&self.store, workspace).close().map(|()| None)?)

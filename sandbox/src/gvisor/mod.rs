@@ -214,17 +214,6 @@ impl Gvisor {
         result.ok_or_else(|| workspace.wrong_kind())
     }
 
-    fn locked<T>(
-        &self,
-        request: &Request,
-        workspace: &Workspace,
-        work: impl FnOnce(&Context, &Workspace) -> Result<T>,
-    ) -> Result<T> {
-        let context = Context::of_workspace(workspace.clone());
-        let (_guard, workspace) = self.store.lock_workspace(request.task, &context)?;
-        work(&Context::of_workspace(workspace.clone()), &workspace)
-    }
-
     /// Ends its processes, once `save` has stored them. Returns that commit, if any ran.
     fn put_to_rest(
         &self,
@@ -233,7 +222,7 @@ impl Gvisor {
         state: State,
         save: impl FnOnce(&Context, &mut SandboxCopy) -> Result<CommitId>,
     ) -> Result<Option<CommitId>> {
-        self.locked(request, workspace, |context, workspace| {
+        request.locked(workspace, |context, workspace| {
             if self.running(workspace.tie.id).is_none() {
                 return Ok(None);
             }
@@ -480,7 +469,7 @@ impl Runtime for Gvisor {
 
     fn resume(&self, request: &Request, workspace: &Workspace) -> Result<()> {
         request.require_server()?;
-        self.locked(request, workspace, |_, workspace| match self.running(workspace.tie.id) {
+        request.locked(workspace, |_, workspace| match self.running(workspace.tie.id) {
             Some(_) => Ok(()),
             None => self.lend(request, workspace, Purpose::Commit, |copy| copy.wake()),
         })
@@ -501,7 +490,7 @@ impl Runtime for Gvisor {
         } else {
             self.put_to_rest(request, workspace, State::Stopped, save)?
         };
-        self.locked(request, workspace, |_, workspace| {
+        request.locked(workspace, |_, workspace| {
             let point = self.record(workspace)?.saved.filter(|_| !discard);
             self.end(workspace.tie.id);
             self.log(request.task, workspace, State::Stopped, point)?;

@@ -5,7 +5,7 @@ mod host;
 mod host_copy;
 pub mod interruption;
 
-use sbx_store::history::{Held, Kind, Workspace};
+use sbx_store::history::{Context, Held, Kind, Workspace};
 use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::Objects;
 use sbx_store::{ErrorKind, Fault, Result, Store, Task};
@@ -171,6 +171,17 @@ impl<'a> Request<'a> {
     /// For work that must outlive the command. Ask before changing anything.
     pub fn require_server(&self) -> Result<()> {
         if self.is_served { Ok(()) } else { Err(NeedsServer.into()) }
+    }
+
+    /// Takes the lock of `workspace`, and gives `work` that workspace as it is by then.
+    pub fn locked<T>(
+        &self,
+        workspace: &Workspace,
+        work: impl FnOnce(&Context, &Workspace) -> Result<T>,
+    ) -> Result<T> {
+        let context = Context::of_workspace(workspace.clone());
+        let (_guard, workspace) = self.store.lock_workspace(self.task, &context)?;
+        work(&Context::of_workspace(workspace.clone()), &workspace)
     }
 
     /// Runs `work` on the working copy of `workspace`, whose lock the caller holds.
