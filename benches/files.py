@@ -33,10 +33,10 @@ from harness.tools import Peer, commit_work
 PEERS: dict[str, Callable[[Path], Peer]] = {"git": Git, "borg": Borg, "restic": Restic, "cp": Cp}
 STORES = ("git", "borg", "restic")
 ROWS: dict[str, tuple[str, Unit, list[Target]]] = {
-    "first-commit": ("Files: first commit", Unit.SECONDS, [faster(4, *STORES)]),
-    "no-change": ("Files: commit with no change", Unit.SECONDS, [faster(3, *STORES)]),
-    "ten-edits": ("Files: commit of ten edits", Unit.SECONDS, [faster(3, *STORES)]),
-    "rollback": ("Files: rollback of ten edits", Unit.SECONDS, [faster(2, "git")]),
+    "first-commit": ("Files: first commit", Unit.SECONDS, [faster(5, *STORES)]),
+    "no-change": ("Files: commit with no change", Unit.SECONDS, [faster(4, *STORES)]),
+    "ten-edits": ("Files: commit of ten edits", Unit.SECONDS, [faster(5, *STORES)]),
+    "rollback": ("Files: rollback of ten edits", Unit.SECONDS, [faster(3, "git")]),
     "rollback-unsaved": ("Files: the same, saving them first", Unit.SECONDS, [faster(2, "git")]),
     "checkout": ("Files: fresh checkout", Unit.SECONDS, [faster(1, "cp"), faster(1.5, *STORES)]),
     "first-size": ("Files: size of the first commit", Unit.BYTES, [at_most(0.95, *STORES)]),

@@ -1,5 +1,9 @@
 """A recorded guest's memory and disk, step by step, beside restic, borg and cp."""
 
+import mmap
+import os
+import random
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -7,6 +11,7 @@ from statistics import median
 
 from harness import (
     MIB,
+    PAGE,
     Bench,
     Borg,
     Cp,
@@ -18,6 +23,7 @@ from harness import (
     Unit,
     Work,
     at_most,
+    check,
     check_same_bytes,
     check_sparse,
     column,
@@ -39,7 +45,7 @@ PEERS: dict[str, Callable[[Path], Peer]] = {
 }
 STORES = ("restic", "borg", "borg-4k")
 ROWS: dict[str, tuple[str, Unit, list[Target]]] = {
-    "first-commit": ("VM: first commit", Unit.SECONDS, [faster(4, *STORES)]),
+    "first-commit": ("VM: first commit", Unit.SECONDS, [faster(5, *STORES)]),
     "later-commit": ("VM: later commit from full files", Unit.SECONDS, [faster(4, *STORES)]),
     "diff": ("VM: commit of a 1 MiB Diff", Unit.SECONDS, [faster(100, "restic")]),
     "diff-with-disk": (
@@ -47,16 +53,23 @@ ROWS: dict[str, tuple[str, Unit, list[Target]]] = {
         Unit.SECONDS,
         [faster(100, "restic")],
     ),
-    "checkout": ("VM: checkout", Unit.SECONDS, [faster(1.7, *STORES)]),
+    "checkout": ("VM: checkout", Unit.SECONDS, [faster(3, *STORES)]),
     "first-size": ("VM: size of the first commit", Unit.BYTES, []),
     "growth": ("VM: growth over the later steps", Unit.BYTES, [at_most(0.7, *STORES)]),
     "idle-growth": ("VM: growth for the idle last step", Unit.BYTES, [at_most(0.15, *STORES)]),
+    "first-size-compacted": (
+        "VM: size of the first commit, compacted",
+        Unit.BYTES,
+        [at_most(0.95, "borg")],
+    ),
+    "growth-compacted": ("VM: growth, compacted", Unit.BYTES, [at_most(0.5, "borg-4k")]),
 }
+COMPACTED = ("first-size-compacted", "growth-compacted", "compacting", "lazy-compacted")
 REPO = ("--repo", "vm")
 
 
 def run(bench: Bench) -> None:
-    if not bench.wants(*ROWS):
+    if not bench.wants(*ROWS, *COMPACTED):
         return
     replay = Replay(bench.corpus.steps, bench.scale, bench.directory())
     ours, work = measure_sbx(bench, replay)
@@ -67,7 +80,8 @@ def run(bench: Bench) -> None:
     for name, value in ours.items():
         title, unit, targets = ROWS[name]
         # No peer takes a Diff, so each must read the full files.
-        theirs = column(peers, "later-commit" if name.startswith("diff") else name)
+        figure = "later-commit" if name.startswith("diff") else name.removesuffix("-compacted")
+        theirs = column(peers, figure)
         limit = bench.limit(work[name], bench.corpus.steps[-1].memory) if name in work else None
         bench.report(
             Row(name, title, value, theirs, targets, unit, limit, name != "diff-with-disk")
@@ -121,10 +135,55 @@ def measure_sbx(bench: Bench, replay: Replay) -> tuple[Figures, dict[str, Work]]
         work["checkout"] = Work(
             decompressed_bytes=written, hashed_bytes=written, written_bytes=written
         )
+    if bench.wants(*COMPACTED):
+        figures |= measure_compacted(bench, replay, sbx)
+        step = replay.at(len(replay) - 1)
     for name, disk in (("diff", None), ("diff-with-disk", step.disk)):
         if bench.wants(name):
             figures[name], work[name] = measure_diffs(bench, sbx, name, step.memory, disk)
     return figures, work
+
+
+def measure_compacted(bench: Bench, replay: Replay, plain: Sbx) -> Figures:
+    """The same history as in `plain`, compacted after its first commit and after its last."""
+    sbx, sizes, times = bench.sbx(), [], []
+    for number, step in enumerate(map(replay.at, range(len(replay)))):
+        sbx(*commit_args(sbx, "main", step.disk), "--memory", step.memory)
+        if number in (0, len(replay) - 1):
+            times.append(sbx.timed("gc", "--compact").seconds)
+            sizes.append(sbx.size())
+    check_checkout(bench, sbx, "main", step)
+    bench.report(Row("compacting", "VM: compacting the first commit", times[0]))
+    if bench.wants("lazy-compacted") and os.geteuid() == 0:
+        lazy_restores(bench, replay, plain, sbx)
+    return {"first-size-compacted": sizes[0], "growth-compacted": sizes[1] - sizes[0]}
+
+
+def lazy_restores(bench: Bench, replay: Replay, plain: Sbx, compacted: Sbx) -> None:
+    """Faults in, in random order, the pages that the guest went on to change in its next step."""
+    number = (len(replay) - 1) // 2
+    with replay.at(number + 1).memory.open("rb") as image:
+        later = [hash(page) for page in iter(partial(image.read, PAGE), b"")]
+    with replay.at(number).memory.open("rb") as image:
+        pages = enumerate(iter(partial(image.read, PAGE), b""))
+        touched = [(at * PAGE, page[0]) for at, page in pages if hash(page) != later[at]]
+    random.Random(0).shuffle(touched)
+
+    def restore(sbx: Sbx) -> float:
+        view = bench.directory()
+        with sbx.serving():
+            sbx("mount", f"main~{len(replay) - 1 - number}", view, *REPO)
+            warm(sbx.store / "packs")
+            with (view / "memory").open("rb") as file:
+                start = time.perf_counter()
+                with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as memory:
+                    check(all(memory[at] == byte for at, byte in touched), "a page differs")
+                return time.perf_counter() - start
+
+    rounds = [(restore(plain), restore(compacted)) for _ in range(bench.pick(5, 1))]
+    before, after = (median(times) for times in zip(*rounds, strict=True))
+    title = "VM: lazy restore of a step's pages, compacted"
+    bench.report(Row("lazy-compacted", title, after, {"as committed": before}, [at_most(1.5)]))
 
 
 def commit_args(sbx: Sbx, branch: str, disk: Path | None) -> list[Arg]:

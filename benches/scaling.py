@@ -31,6 +31,8 @@ def run(bench: Bench) -> None:
         large_guest(bench)
     if bench.wants("deep-commit", "deep-checkout", "deep-log"):
         deep_history(bench)
+    if bench.wants("startup"):
+        startup(bench)
     if bench.wants("many-first", "many-second", "many-commit-memory", "many-checkout-memory"):
         many_files(bench)
 
@@ -132,7 +134,15 @@ def deep_history(bench: Bench) -> None:
     }.items():
         near, far = in_turns(bench, jobs)
         title = f"{name} at depth 2,500"
-        bench.report(Row(f"deep-{name}", title, far, {"depth 100": near}, [at_most(1.5)]))
+        target = at_most(1.2 if name == "checkout" else 1.5)
+        bench.report(Row(f"deep-{name}", title, far, {"depth 100": near}, [target]))
+
+
+def startup(bench: Bench) -> None:
+    history = History(bench, bench.pick(100, 2))
+    jobs = [lambda: history.sbx("branch", cwd=history.tree).seconds] * 10
+    title = "Starting a command and opening the store"
+    bench.report(Row("startup", title, median(in_turns(bench, jobs))))
 
 
 def many_files(bench: Bench) -> None:

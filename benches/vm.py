@@ -195,7 +195,7 @@ def commits(bench: Bench, lab: Lab, suffix: str, size: str) -> None:
     title = f"Pause for a commit of 1 MiB, {size} guest"
     bench.report(Row(f"pause{suffix}", title, median(pauses), peers, [at_most(1.5)]))
     title = f"Whole durable commit of 1 MiB, {size} guest"
-    bench.report(Row(f"commit{suffix}", title, median(wholes), peers, [at_most(3)]))
+    bench.report(Row(f"commit{suffix}", title, median(wholes), peers, [at_most(2.5)]))
 
 
 def restores(bench: Bench, lab: Lab) -> None:
@@ -220,8 +220,8 @@ def restores(bench: Bench, lab: Lab) -> None:
     ]
     first, deep, bare = (median(times) for times in zip(*turns, strict=True))
     title = "From a commit to the guest's first answer"
-    bench.report(Row("restore", title, first, {BARE: bare}, [at_most(2)]))
-    bench.report(Row("restore-deep", "The same at depth 1,000", deep, {BARE: bare}, [at_most(2)]))
+    bench.report(Row("restore", title, first, {BARE: bare}, [at_most(1.5)]))
+    bench.report(Row("restore-deep", "The same at depth 1,000", deep, {BARE: bare}, [at_most(1.5)]))
 
 
 def resident(pids: Sequence[int]) -> int:

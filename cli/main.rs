@@ -16,7 +16,7 @@ mod reference;
 mod text;
 mod trial;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::context::{Context, GlobalArgs};
 use crate::failure::Failure;
@@ -44,6 +44,13 @@ struct Cli {
     global: GlobalArgs,
 }
 
+/// Parsing sets up only the command that is called, which saves a millisecond. Help needs them all.
+fn all_commands() -> clap::Command {
+    let mut root = Cli::command();
+    root.build();
+    root
+}
+
 fn main() {
     process::grow_heaps_in_large_steps();
     let code = match Cli::try_parse() {
@@ -51,7 +58,9 @@ fn main() {
             let json = cli.global.json;
             run(cli).map_or_else(|failure| failure.report(json), |()| 0)
         }
-        Err(error) => failure::report_usage(&error),
+        Err(error) => {
+            failure::report_usage(&all_commands().try_get_matches().err().unwrap_or(error))
+        }
     };
     process::exit(if code == 2 && commands::is_called_by_an_agent() { 1 } else { code })
 }

@@ -14,12 +14,16 @@ use crate::text::{count, size};
 #[command(after_help = "\
 Examples:
   sbx gc
+  sbx gc --compact
   sbx gc --now --dry-run
   sbx gc --remote origin")]
 pub struct Args {
     /// Waive the undo window: safety commits and deleted branches go for good
     #[arg(long)]
     now: bool,
+    /// Also compress the data again, for size: slow, and at low priority
+    #[arg(long, conflicts_with_all = ["remote", "dry_run"])]
+    compact: bool,
     /// Collect on this remote of the repo instead [default: the only one, else origin]
     #[arg(long, value_name = "REMOTE", num_args = 0..=1, default_missing_value = "")]
     remote: Option<String>,
@@ -28,11 +32,11 @@ pub struct Args {
     dry_run: bool,
 }
 
-pub fn run(cx: &Context, Args { now, remote, dry_run }: Args) -> Result {
+pub fn run(cx: &Context, Args { now, compact, remote, dry_run }: Args) -> Result {
     if let Some(remote) = remote {
         return super::gc_remote::collect(cx, &remote, now, dry_run);
     }
-    let reply = cx.call(GcRequest { now, dry_run })?;
+    let reply = cx.call(GcRequest { now, dry_run, compact })?;
     cx.print(&reply, &reply.freed_bytes.to_string(), |out| {
         let (freed, packs) = (size(reply.freed_bytes), count(reply.removed_packs, "pack"));
         let commits = count(reply.dropped_commits, "unreachable commit");

@@ -75,6 +75,7 @@ use crate::mcp;
 macro_rules! commands {
     ($($(#[$attribute:meta])* $name:ident($module:ident),)*) => {
         #[derive(clap::Subcommand)]
+        #[command(defer = true)]
         pub enum Command {
             $($(#[$attribute])* $name(Box<$module::Args>),)*
         }

@@ -4,13 +4,17 @@ use std::sync::LazyLock;
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rayon::prelude::*;
+use rustix::process::setpriority_process;
+use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use crate::{IoContext, Result};
 
 /// Address space only; enough to recurse to the deepest directory allowed.
 const STACK_BYTES: usize = 512 << 20;
 const MAX_THREADS: usize = 32;
+/// Each takes about 10 MiB to compress.
+const MAX_SPARE_THREADS: usize = 8;
 
 pub fn threads() -> usize {
     static CORES: LazyLock<usize> =
@@ -32,6 +36,20 @@ pub fn run<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         .stack_size(STACK_BYTES)
         .start_handler(move |worker| move_to_own_core(home, worker));
     builder.build().map_err(io::Error::other).context("start", "worker threads")?.install(work)
+}
+
+/// Runs `work` on every item at the lowest priority, with results in order. It must take no lock
+/// that others need, since it may stand still for long.
+pub(crate) fn in_spare_time<T: Send, R: Send>(
+    items: Vec<T>,
+    work: impl Fn(T) -> Result<R> + Send + Sync,
+) -> Result<Vec<R>> {
+    // On Linux, each thread has a niceness of its own.
+    let builder = rayon::ThreadPoolBuilder::new()
+        .num_threads(threads().min(MAX_SPARE_THREADS))
+        .start_handler(|_| _ = setpriority_process(Some(gettid()), 19));
+    let pool = builder.build().map_err(io::Error::other).context("start", "worker threads")?;
+    pool.install(|| items.into_par_iter().with_max_len(1).map(work).collect())
 }
 
 /// Runs `work` on every item, `width` at a time, and starts no more after a failure. The results are

@@ -12,7 +12,7 @@ use sbx_work::verbs;
 use sbx_work::verbs::{CommitOptions, RollbackOptions};
 
 use crate::common::{TestEnv, seeds};
-use crate::lab::{self, Files, NOW, REPO, assert_holds, task, version};
+use crate::lab::{self, COMPACT, Files, NOW, REPO, assert_holds, task, version};
 use crate::sim_disk::{Failure, SimDisk};
 
 const VERSIONS: u64 = 4;
@@ -198,6 +198,17 @@ fn a_collection_survives_every_fault() {
         store.gc(&task(), NOW).unwrap();
         assert_eq!(store.usage(&task(), None).unwrap().totals.unwrap().garbage_bytes, 0);
         assert_holds(store, &[]);
+    });
+}
+
+#[test]
+fn compacting_survives_every_fault() {
+    let compact: Action = |_, store| store.gc(&task(), COMPACT).map(|_| Vec::new());
+    let world = World::new(|store| assert_eq!(store.gc(&task(), NOW).unwrap().written_packs, 1));
+    world.try_every_fault(compact, 0.., |world, store| {
+        store.gc(&task(), COMPACT).unwrap();
+        assert_eq!(store.usage(&task(), None).unwrap().totals.unwrap().garbage_bytes, 0);
+        assert_holds(store, &world.history);
     });
 }
 

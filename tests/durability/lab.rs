@@ -18,7 +18,8 @@ use crate::common::noise;
 pub type Files = BTreeMap<String, Vec<u8>>;
 
 pub const REPO: &str = "lab";
-pub const NOW: GcOptions = GcOptions { now: true, dry_run: false };
+pub const NOW: GcOptions = GcOptions { now: true, dry_run: false, compact: false };
+pub const COMPACT: GcOptions = GcOptions { compact: true, ..NOW };
 
 pub fn task() -> Task {
     Task::new("tester")

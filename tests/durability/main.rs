@@ -4,6 +4,7 @@
 mod common;
 
 mod audit_trail;
+mod compaction;
 mod damage;
 mod faults;
 mod kills;

@@ -19,7 +19,7 @@ use sbx_work::verbs;
 use sbx_work::verbs::CommitOptions;
 
 use crate::common::{TestEnv, seeds, wait_until};
-use crate::lab::{self, Files, NOW, REPO, assert_holds, task, version};
+use crate::lab::{self, COMPACT, Files, NOW, REPO, assert_holds, task, version};
 
 /// Commits four versions and thins all but the last.
 fn make_garbage(env: &TestEnv, store: &Store) {
@@ -204,9 +204,10 @@ fn commits_and_reads_go_on_while_collections_run() {
         };
         thread::scope(|scope| {
             let workers = [0, 1, 2].map(|branch| scope.spawn(move || work(branch)));
+            let mut options = [NOW, COMPACT].into_iter().cycle();
             while !workers.iter().all(|worker| worker.is_finished()) {
                 lab::keep_last(&store, 1).unwrap();
-                store.gc(&task(), NOW).unwrap();
+                store.gc(&task(), options.next().unwrap()).unwrap();
                 assert_holds(&store, &[]);
             }
             assert_holds(&store, &workers.map(|worker| worker.join().unwrap()));

@@ -58,8 +58,8 @@ pub(crate) fn prune_with(
 }
 
 pub(super) fn gc(service: &Service, call: &Call, request: GcRequest) -> Result<GcReply> {
-    let GcRequest { now, dry_run } = request;
-    let collected = service.store.gc(&call.task, GcOptions { now, dry_run })?;
+    let GcRequest { now, dry_run, compact } = request;
+    let collected = service.store.gc(&call.task, GcOptions { now, dry_run, compact })?;
     Ok(GcReply {
         dropped_commits: collected.commits,
         freed_bytes: collected.freed_bytes,

@@ -29,7 +29,7 @@ pub(crate) struct State {
     housekeeping: Mutex<Option<Housekeeping>>,
 }
 
-/// The thread that prunes and collects by each repo's policy.
+/// The thread that prunes and collects by each repo's policy, and compacts when all is quiet.
 struct Housekeeping {
     task: Task,
     /// Dropping it ends the thread.

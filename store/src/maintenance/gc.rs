@@ -5,7 +5,7 @@
 //! 3. Condemn those packs. From then on a new writer stores again whatever it finds only there.
 //! 4. Wait for the writers that began earlier, and mark what they added.
 //! 5. Copy what is marked, publish the copies, sync the index, and remove the packs.
-//! 6. Compress the log's full segments.
+//! 6. Compress the log's full segments, and on request [the packs](super::compact).
 //!
 //! A kill leaves duplicates and condemned packs at worst, and the next run takes those up.
 
@@ -22,7 +22,7 @@ use crate::storage::frame::ShortId;
 use crate::{Result, Store, Task};
 
 /// With less free space than this, the reserve is released and nothing is rewritten for tidiness.
-const TIGHT_BYTES: u64 = 32 << 20;
+pub(super) const TIGHT_BYTES: u64 = 32 << 20;
 const STAT_CACHE_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 const STAT_CACHES: usize = 4096;
 
@@ -32,6 +32,8 @@ pub struct GcOptions {
     pub now: bool,
     /// Only work out what would go.
     pub dry_run: bool,
+    /// Compress what stays again, for size. A dry run leaves that out.
+    pub compact: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,12 +64,15 @@ impl Store {
             self.with_reserve(|| {
                 self.drop_stale_caches();
                 let commits = self.drop_unreachable(task, options.now, false)?.len() as u64;
-                let swept = self.sweep(task, "gc", options, &HashSet::new(), None)?;
+                let mut swept = self.sweep(task, "gc", options, &HashSet::new(), None)?;
                 self.drop_stale_records(task)?;
                 self.drop_stale_summaries()?;
                 if !self.is_tight() {
                     task.begin("compressing the log", 0);
                     self.records().seal_segments(task)?;
+                }
+                if options.compact {
+                    self.compact_all(task, &mut swept)?;
                 }
                 Ok(Collected { commits, ..swept })
             })

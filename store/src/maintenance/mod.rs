@@ -2,9 +2,11 @@
 
 mod attestation;
 mod census;
+mod compact;
 mod evacuate;
 mod gc;
 mod graph;
+mod housekeeper;
 mod id_map;
 mod mark;
 mod policy;
@@ -23,7 +25,8 @@ mod verify;
 pub use attestation::{Attestation, Attested, Contents};
 pub use gc::{Collected, GcOptions};
 pub use graph::Step;
-pub use policy::{Housekeeper, Policy};
+pub use housekeeper::Housekeeper;
+pub use policy::Policy;
 pub use prune::{Lineage, PruneOptions, Pruned};
 pub use purge::{Found, PurgeOptions, Purged, Secrets};
 pub use quota::Room;
@@ -41,7 +44,8 @@ pub(crate) const FEATURE: Feature = Feature {
         policy::KEEP_HOURLY,
         policy::KEEP_DAILY,
         policy::MEMORY_ONLY,
-        policy::GC_INTERVAL,
+        housekeeper::GC_INTERVAL,
+        housekeeper::COMPACT_AFTER,
         quota::QUOTA,
     ],
     repo_tables: &[prune::RELEASED.name, quota::CHARGED.name],

@@ -1,20 +1,16 @@
-//! Which commits retention keeps, and applying each repo's policy unasked.
+//! Which commits retention keeps.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{GcOptions, PruneOptions};
 use crate::history::{Setting, parse_duration, parse_switch};
 use crate::objects::Timestamp;
-use crate::{Error, Result, Store, Task};
-
-/// This many new packs call for a collection even where no repo has a policy.
-const NEW_PACKS: u64 = 1000;
+use crate::{Error, Result, Store};
 
 const fn count(key: &'static str) -> Setting {
     Setting { key, default: "", check: |value| parse_count(value).map(drop) }
 }
 
-const fn duration(key: &'static str, default: &'static str) -> Setting {
+pub(super) const fn duration(key: &'static str, default: &'static str) -> Setting {
     Setting { key, default, check: |value| parse_duration(value).map(drop) }
 }
 
@@ -27,8 +23,6 @@ pub(super) const MEMORY_ONLY: Setting = Setting {
     default: "false",
     check: |value| parse_switch(value).map(drop),
 };
-/// Of the store alone. Zero is never.
-pub(super) const GC_INTERVAL: Setting = duration("gc-interval", "1h");
 
 fn parse_count(text: &str) -> Result<u32> {
     text.parse().map_err(|_| Error::invalid("count", text, "give a whole number such as 24"))
@@ -97,59 +91,6 @@ impl Store {
             keep_daily: count(&KEEP_DAILY)?,
             memory_only: parse_switch(&self.setting(Some(repo), &MEMORY_ONLY)?)?,
         })
-    }
-}
-
-/// Prunes and collects for a process that stays, such as the server.
-pub struct Housekeeper {
-    last_round: Instant,
-    /// The newest pack after the last collection.
-    last_pack: Option<u64>,
-}
-
-impl Default for Housekeeper {
-    fn default() -> Self {
-        Self { last_round: Instant::now(), last_pack: None }
-    }
-}
-
-impl Housekeeper {
-    /// Does a round if one is due. Call it every now and then.
-    pub fn tick(&mut self, store: &Store, task: &Task) -> Result<()> {
-        let interval = parse_duration(&store.setting(None, &GC_INTERVAL)?)?;
-        if interval.is_zero() || self.last_round.elapsed() < interval {
-            return Ok(());
-        }
-        let result = self.round(store, task);
-        self.last_round = Instant::now();
-        result
-    }
-
-    fn round(&mut self, store: &Store, task: &Task) -> Result<()> {
-        let packs = &store.objects().packs;
-        let new_packs = match self.last_pack {
-            Some(last) => packs.newest().0 - last,
-            None => packs.list()?.len() as u64,
-        };
-        let mut is_due = new_packs >= NEW_PACKS || !store.condemned()?.is_empty();
-        // One repo's trouble must not hold up the others.
-        let mut outcome = Ok(());
-        for repo in store.repos(task)? {
-            let policy = store.policy(&repo)?;
-            if policy.has_rules() {
-                match store.prune(task, &repo, &PruneOptions { policy, ..PruneOptions::default() })
-                {
-                    Ok(pruned) => is_due |= new_packs > 0 || !pruned.thinned.is_empty(),
-                    Err(error) => outcome = Err(error),
-                }
-            }
-        }
-        if is_due {
-            let collected = store.gc(task, GcOptions::default())?;
-            tracing::info!(collected.commits, collected.freed_bytes, "collected");
-            self.last_pack = Some(packs.newest().0);
-        }
-        outcome
     }
 }
 

@@ -1,6 +1,7 @@
 //! Writing objects into new packs, and retiring the packs that they came from.
 
 use std::collections::HashSet;
+use std::mem;
 
 use crate::content::PAGE_BYTES;
 use crate::objects::{Kind, ObjectId};
@@ -15,29 +16,56 @@ pub(super) fn chunk_shelf(slots: &[Slot]) -> Shelf {
     if slots.iter().all(is_page) { Shelf::Pages } else { Shelf::Files }
 }
 
-/// Keeps objects in the order in which it is given them.
-pub(super) struct Repacker<'a> {
-    pub filler: Filler<'a>,
+/// Sorts objects into frames, and keeps the order in which it is given them.
+pub(super) struct Shelves {
     /// One for each shelf, and one for commits, so that walking history reads nothing else.
     open: [FrameBuilder; 4],
+    frame_bytes: fn(Shelf) -> usize,
 }
 
-impl<'a> Repacker<'a> {
-    pub fn new(packs: &'a Packs) -> Self {
-        Self { filler: Filler::new(packs), open: Default::default() }
+impl Shelves {
+    pub fn new(frame_bytes: fn(Shelf) -> usize) -> Self {
+        Self { open: Default::default(), frame_bytes }
     }
 
+    /// Returns the frame that this has filled.
     pub fn push(
         &mut self,
         chunks: Shelf,
         (id, kind): (ObjectId, Kind),
         base: Option<ShortId>,
         stored: &[u8],
-    ) -> Result<()> {
+    ) -> Option<FrameBuilder> {
         let shelf = if kind == Kind::Chunk { chunks } else { Shelf::Structure };
         let at = if kind == Kind::Commit { self.open.len() - 1 } else { shelf as usize };
         self.open[at].push(id, kind, base, stored);
-        if self.open[at].is_full(shelf.frame_bytes()) { self.seal(at) } else { Ok(()) }
+        self.open[at].is_full((self.frame_bytes)(shelf)).then(|| mem::take(&mut self.open[at]))
+    }
+
+    /// Takes the frames that are not full.
+    pub fn rest(&mut self) -> impl Iterator<Item = FrameBuilder> + use<> {
+        mem::take(&mut self.open).into_iter().filter(|open| !open.is_empty())
+    }
+}
+
+pub(super) struct Repacker<'a> {
+    pub filler: Filler<'a>,
+    shelves: Shelves,
+}
+
+impl<'a> Repacker<'a> {
+    pub fn new(packs: &'a Packs) -> Self {
+        Self { filler: Filler::new(packs), shelves: Shelves::new(Shelf::frame_bytes) }
+    }
+
+    pub fn push(
+        &mut self,
+        chunks: Shelf,
+        object: (ObjectId, Kind),
+        base: Option<ShortId>,
+        stored: &[u8],
+    ) -> Result<()> {
+        self.shelves.push(chunks, object, base, stored).map_or(Ok(()), |full| self.seal(full))
     }
 
     /// Whether a frame is large enough to be worth keeping as it is.
@@ -48,23 +76,19 @@ impl<'a> Repacker<'a> {
             || slots.last().is_some_and(|last| last.span.end >= shelf.frame_bytes() / 2)
     }
 
-    fn seal(&mut self, at: usize) -> Result<()> {
-        let (frame, slots) = self.open[at].seal().context("compress", "a frame")?;
+    fn seal(&self, mut frame: FrameBuilder) -> Result<()> {
+        let (frame, slots) = frame.seal().context("compress", "a frame")?;
         self.filler.append(&frame, slots).map(drop)
     }
 
     /// Makes all that was added durable, and the copy that readers get.
     pub fn publish(&mut self) -> Result<()> {
-        for at in 0..self.open.len() {
-            if !self.open[at].is_empty() {
-                self.seal(at)?;
-            }
-        }
+        self.shelves.rest().try_for_each(|frame| self.seal(frame))?;
         self.filler.flush().map(drop)
     }
 }
 
-/// The end of a condemned pack, from which all that is wanted has been copied.
+/// The end of a pack, from which all that is wanted has been copied.
 pub(super) struct Vacated {
     pub pack: PackId,
     /// Where that begins; zero for the whole pack.
@@ -118,7 +142,7 @@ impl Store {
         removed.and_then(|()| self.sync_packs())
     }
 
-    fn sync_packs(&self) -> Result<()> {
+    pub(super) fn sync_packs(&self) -> Result<()> {
         let folder = self.path().join("packs");
         self.layout().disk.sync_dir(&folder).context("sync", &folder)
     }

@@ -15,9 +15,12 @@ const MAGIC: [u8; 4] = *b"sbxF";
 const DELTA_FLAG: u8 = 0x80;
 /// In the table's length: the payload went through [`calls::to_positions`].
 const CALLS_FLAG: u32 = 1 << 31;
-/// Only frames of files are larger. Those of pages are read too often to be rewritten each time.
+/// Only frames of files are larger. Those of pages are read too often to be rewritten each time,
+/// unless that is known to pay.
 const SMALL_FRAME_BYTES: usize = 128 << 10;
 pub(crate) const PREFIX_LEN: usize = 20;
+/// The most that zstd puts before its first block.
+pub(crate) const ZSTD_HEADER_LEN: usize = 18;
 pub(crate) const MAX_OBJECTS: usize = 256;
 pub const MAX_OBJECT_BYTES: usize = 64 << 20;
 const MAX_TABLE_BYTES: usize = MAX_OBJECTS * 64;
@@ -166,27 +169,44 @@ impl Frame {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Effort {
+enum Effort {
     Normal,
     /// About 1.5 times as fast, and 4% larger.
     Hurried,
+    /// Fifty times as slow, and an eighth smaller.
+    Utmost,
 }
 
-impl Effort {
-    /// Zero leaves a parameter to the level.
-    fn parameters(self, is_large: bool) -> [CParameter; 3] {
-        let (level, hash_log, min_match) = match self {
-            Self::Normal => (3, 0, 0),
-            Self::Hurried if is_large => (1, 15, 5),
-            Self::Hurried => (1, 0, 0),
-        };
-        [
-            CParameter::CompressionLevel(level),
-            CParameter::HashLog(hash_log),
-            CParameter::MinMatch(min_match),
-        ]
-    }
+/// Frames that compaction has dealt with are told apart by stating no size to zstd.
+pub(crate) fn is_compacted(zstd_header: &[u8]) -> bool {
+    matches!(zstd::zstd_safe::get_frame_content_size(zstd_header), Ok(None))
 }
+
+fn compress(payload: &[u8], effort: Effort, is_compacted: bool) -> io::Result<Vec<u8>> {
+    thread_local! {
+        static CONTEXT: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
+    }
+    // Zero leaves a parameter to the level.
+    let (level, hash_log, min_match) = match effort {
+        Effort::Normal => (3, 0, 0),
+        Effort::Hurried if payload.len() > SMALL_FRAME_BYTES => (1, 15, 5),
+        Effort::Hurried => (1, 0, 0),
+        Effort::Utmost => (19, 0, 0),
+    };
+    let parameters = [
+        CParameter::CompressionLevel(level),
+        CParameter::HashLog(hash_log),
+        CParameter::MinMatch(min_match),
+        CParameter::ContentSizeFlag(!is_compacted),
+    ];
+    CONTEXT.with_borrow_mut(|zstd| {
+        parameters.into_iter().try_for_each(|one| zstd.set_parameter(one))?;
+        zstd.compress(payload)
+    })
+}
+
+/// An encoded frame, and its table.
+pub type Sealed = (Vec<u8>, Vec<Slot>);
 
 #[derive(Default)]
 pub struct FrameBuilder {
@@ -209,21 +229,43 @@ impl FrameBuilder {
         self.payload.len() >= target_bytes || self.slots.len() >= MAX_OBJECTS
     }
 
-    /// The encoded frame and its table. The builder is empty afterwards.
-    pub fn seal(&mut self) -> io::Result<(Vec<u8>, Vec<Slot>)> {
+    /// The builder is empty afterwards.
+    pub fn seal(&mut self) -> io::Result<Sealed> {
         self.seal_with(Effort::Normal)
     }
 
-    pub fn seal_with(&mut self, effort: Effort) -> io::Result<(Vec<u8>, Vec<Slot>)> {
-        thread_local! {
-            static CONTEXT: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
+    pub(super) fn seal_in_a_hurry(&mut self) -> io::Result<Sealed> {
+        self.seal_with(Effort::Hurried)
+    }
+
+    /// As small as can be. It is read back, since it is to replace the only copy.
+    pub(crate) fn seal_compacted(mut self) -> io::Result<Sealed> {
+        let mut rewritten = self.payload.clone();
+        calls::to_positions(&mut rewritten);
+        let plain = compress(&self.payload, Effort::Normal, true)?;
+        // Undoing the rewrite costs every reader, so it has to save a hundredth.
+        let has_calls = compress(&rewritten, Effort::Normal, true)?.len() < plain.len() * 99 / 100;
+        let compressed = match has_calls {
+            true => compress(&rewritten, Effort::Utmost, true)?,
+            false if plain.len() > self.payload.len() * 99 / 100 => plain,
+            false => compress(&self.payload, Effort::Utmost, true)?,
+        };
+        let (frame, slots) = self.finish(&compressed, has_calls);
+        match Frame::decode(&frame) {
+            Ok(read) if read.payload == self.payload && read.slots == slots => Ok((frame, slots)),
+            _ => Err(io::Error::other("it does not read back")),
         }
-        let is_large = self.payload.len() > SMALL_FRAME_BYTES;
-        let has_calls = is_large && calls::to_positions(&mut self.payload);
-        let compressed = CONTEXT.with_borrow_mut(|zstd| {
-            effort.parameters(is_large).into_iter().try_for_each(|one| zstd.set_parameter(one))?;
-            zstd.compress(&self.payload)
-        })?;
+    }
+
+    fn seal_with(&mut self, effort: Effort) -> io::Result<Sealed> {
+        let has_calls =
+            self.payload.len() > SMALL_FRAME_BYTES && calls::to_positions(&mut self.payload);
+        let compressed = compress(&self.payload, effort, false)?;
+        self.payload.clear();
+        Ok(self.finish(&compressed, has_calls))
+    }
+
+    fn finish(&mut self, compressed: &[u8], has_calls: bool) -> Sealed {
         let mut table = Vec::new();
         for slot in &self.slots {
             table.put_id(slot.id);
@@ -232,11 +274,10 @@ impl FrameBuilder {
             table.extend(slot.base.iter().flatten());
         }
         let table_len = table.len() as u32 | if has_calls { CALLS_FLAG } else { 0 };
-        let fields = [table_len, compressed.len() as u32, crc32c::crc32c(&compressed)];
+        let fields = [table_len, compressed.len() as u32, crc32c::crc32c(compressed)];
         let fields = fields.map(u32::to_le_bytes).concat();
         let head_crc = crc32c::crc32c_append(crc32c::crc32c(&fields), &table).to_le_bytes();
-        self.payload.clear();
-        let frame = [&MAGIC[..], &head_crc, &fields, &table, &compressed].concat();
-        Ok((frame, std::mem::take(&mut self.slots)))
+        let frame = [&MAGIC[..], &head_crc, &fields, &table, compressed].concat();
+        (frame, std::mem::take(&mut self.slots))
     }
 }

@@ -198,6 +198,14 @@ impl Packs {
         frame::parse_table(&head).map_err(|reason| self.damage(at, reason))
     }
 
+    pub(crate) fn is_compacted(&self, at: Location) -> Result<bool> {
+        let prefix = self.read(Location { len: frame::PREFIX_LEN, ..at })?;
+        let head = Prefix::parse(&prefix).map_err(|reason| self.damage(at, reason))?.head_len();
+        let len = at.len.saturating_sub(head).min(frame::ZSTD_HEADER_LEN);
+        let header = self.read(Location { offset: at.offset + head as u64, len, ..at })?;
+        Ok(frame::is_compacted(&header))
+    }
+
     /// The raw bytes at `at`.
     pub fn read(&self, at: Location) -> Result<Vec<u8>> {
         let mut bytes = vec![0; at.len];

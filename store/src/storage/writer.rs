@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use parking_lot::{Condvar, Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::frame::{self, Effort, FrameBuilder, ShortId, Slot};
+use super::frame::{self, FrameBuilder, ShortId, Slot};
 use super::packs::{Listing, PackId};
 use super::{Filler, ObjectStore, Objects, delta};
 use crate::objects::{Kind, ObjectId};
@@ -288,8 +288,8 @@ impl<'a> Writer<'a> {
         let layout = &self.store.packs.layout;
         let is_hurried =
             self.hurried.load(Relaxed) && self.added[1].load(Relaxed) > UNHURRIED_BYTES;
-        let effort = if is_hurried { Effort::Hurried } else { Effort::Normal };
-        let (frame, slots) = builder.seal_with(effort).context("compress for", &layout.root)?;
+        let sealed = if is_hurried { builder.seal_in_a_hurry() } else { builder.seal() };
+        let (frame, slots) = sealed.context("compress for", &layout.root)?;
         self.filler.append(&frame, slots).map(|published| self.forget(&published))
     }
 
