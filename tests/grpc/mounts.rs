@@ -81,6 +81,41 @@ mod root {
 
     #[tokio::test(flavor = "multi_thread")]
     #[ignore = "needs root"]
+    async fn a_token_leaves_no_set_id_program_or_device_on_the_host() {
+        let served = Served::start("").await;
+        served.env.sh("mkdir tree granted; cd tree; cp /bin/true su; cp su ping; chmod 6755 su
+            setcap cap_net_raw+p ping; mknod disk b 8 0; sbx commit --repo r --dir .");
+        let mut client = served.with_token("t --repos r --access write --dir granted").await;
+        let privileged = |dir: &str| {
+            served.env.sh(&format!("cd {dir}; find . -perm /6000 -o -type b | sort; getcap ping"))
+        };
+        let all = privileged("tree");
+        assert_eq!(all.lines().count(), 3);
+        for (dir, lazy) in [("granted/copy", false), ("granted/lazy", true)] {
+            let (scope, to, rev) = (scope("r", ""), served.path(dir), "main".to_owned());
+            let request = CheckoutRequest { scope, lazy, to, rev, ..Default::default() };
+            client.checkout(request).await.unwrap();
+        }
+        assert_eq!(privileged("granted/copy"), "");
+        assert_contains(&served.env.sh("findmnt -no VFS-OPTIONS granted/lazy"), "nosuid,nodev");
+
+        // A mount that ignores them can have them back, and the owner's own cannot.
+        served.env.sbx("checkout main --repo r --lazy --to granted/owners").ok();
+        for dir in ["granted/lazy", "granted/owners"] {
+            served.env.sh(&format!("cd {dir}; rm su ping disk"));
+            let scope = Some(Scope { dir: served.path(dir), ..Scope::default() });
+            client.rollback(RollbackRequest { scope, ..Default::default() }).await.unwrap();
+        }
+        assert_eq!(privileged("granted/lazy"), all);
+        assert_eq!(privileged("granted/owners"), "");
+
+        served.env.sh("cd granted/copy; touch su ping new; sbx commit");
+        served.env.sbx("checkout main --repo r --to again").ok();
+        assert_eq!(privileged("again"), all);
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    #[ignore = "needs root"]
     async fn a_token_works_in_a_lazy_workspace_that_forbids_what_its_directory_does() {
         let mut served = Served::start("").await;
         put(&mut served.owner, "r", "main", b"x").await;

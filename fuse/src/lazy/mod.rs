@@ -19,7 +19,7 @@ use sbx_holder::protocol::{FileAction, Name};
 use sbx_holder::{Handle, Holder};
 use sbx_store::history::{Held, Kind, Tie, Workspace};
 use sbx_store::objects::CommitId;
-use sbx_store::{IoContext, Result, Store};
+use sbx_store::{IoContext, Result, Store, Task};
 
 use self::overlay::MountedOverlay;
 pub use self::vm_copy::VmCopy;
@@ -30,6 +30,8 @@ use crate::kernel::{self, MountPoint};
 const FOLDERS: &str = "lazy";
 const UPPER: &str = "upper";
 const ALLOW_OTHER: &str = "allow-other";
+/// A token made it, so it is mounted `nosuid,nodev`.
+const UNPRIVILEGED: &str = "unprivileged";
 const MADE_DIR: &str = "made-dir";
 /// A link to the workspace, for cleaning up when it has no record.
 const DIR: &str = "dir";
@@ -144,11 +146,12 @@ impl Host {
     }
 
     /// Makes the folder of a workspace that is about to be mounted for the first time.
-    pub fn prepare(&self, workspace: &Workspace, allow_other: bool) -> Result<()> {
+    pub fn prepare(&self, task: &Task, workspace: &Workspace, allow_other: bool) -> Result<()> {
         let folder = Folder::of(&self.store, workspace.tie.id);
         folder.create()?;
         symlink(&workspace.dir, folder.0.join(DIR)).context("write to", &folder.0)?;
         folder.set_flag(ALLOW_OTHER, allow_other)?;
+        folder.set_flag(UNPRIVILEGED, !task.may_make_privileged())?;
         folder.set_flag(MADE_DIR, !workspace.dir.exists())
     }
 

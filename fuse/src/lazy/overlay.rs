@@ -20,7 +20,7 @@ use sbx_store::objects::Meta;
 use sbx_store::{IoContext, Result};
 use sbx_work::processes::{InUse, writers_of_dir};
 
-use super::{ALLOW_OTHER, Folder, Host, UPPER};
+use super::{ALLOW_OTHER, Folder, Host, UNPRIVILEGED, UPPER};
 use crate::error::MountError;
 use crate::kernel::{self, MountPoint, OverlayDriver, SOURCE};
 
@@ -84,12 +84,15 @@ impl MountedOverlay {
             dress_root(&upper, &host.store.hold(plan.base)?.tree.meta)?;
         }
         fs::create_dir_all(&work).context("create", &work)?;
-        let forbidden = match is_sandbox {
-            // Its root can make set-uid programs and devices, which must be neither on the host.
-            true => StatVfsMountFlags::NOSUID | StatVfsMountFlags::NODEV,
+        let mut forbidden = StatVfsMountFlags::empty();
+        if !is_sandbox {
             // What the filesystem around it forbids, as for a copy.
-            false => rustix::fs::statvfs(dir).context("inspect", dir)?.f_flag,
-        };
+            forbidden = rustix::fs::statvfs(dir).context("inspect", dir)?.f_flag;
+        }
+        if is_sandbox || folder.flag(UNPRIVILEGED) {
+            // Its user can make set-uid programs and devices, which must be neither on the host.
+            forbidden |= StatVfsMountFlags::NOSUID | StatVfsMountFlags::NODEV;
+        }
         let held = MountPoint::cover(dir, || {
             if plan.dialect == Dialect::Kernel {
                 let restrictions = RESTRICTIONS.into_iter().filter(|it| forbidden.contains(it.0));

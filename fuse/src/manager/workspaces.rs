@@ -103,7 +103,7 @@ impl Mounts {
         workspaces.iter().try_for_each(|workspace| self.check_no_view(&workspace.dir))?;
         let mount = |workspace: &Workspace| {
             task.check()?;
-            self.host.prepare(workspace, batch.allow_other)?;
+            self.host.prepare(task, workspace, batch.allow_other)?;
             Ok((workspace.dir.clone(), Arc::new(self.host.mount(workspace)?)))
         };
         let mounted = workspaces.iter().map(mount).collect::<Result<Vec<_>>>();

@@ -24,6 +24,7 @@ pub struct HostCopy<'a> {
     settling: Option<Settling>,
     opened: Timestamp,
     way: Way,
+    is_own_mount: bool,
 }
 
 impl<'a> HostCopy<'a> {
@@ -37,7 +38,8 @@ impl<'a> HostCopy<'a> {
             overlay = Some((store.hold(mounted.base)?, mounted.dialect));
         }
         let (opened, way) = (Timestamp::now(), Way::default());
-        Ok(Self { dir: dir.clone(), source, overlay, settling: None, opened, way })
+        let is_own_mount = tie.manager.is_some() && overlay.is_some();
+        Ok(Self { dir: dir.clone(), source, overlay, settling: None, opened, way, is_own_mount })
     }
 
     pub fn forget_cache(&self) {
@@ -125,7 +127,12 @@ impl WorkingCopy for HostCopy<'_> {
         let retimed = from.map_or(Ok(Retimed::new()), |from| {
             Rewriting { objects, from, to: &to.tree, began: self.opened }.times(times)
         })?;
-        let options = ApplyOptions { discard: options.discard, way, retimed };
+        let options = ApplyOptions {
+            discard: options.discard,
+            way,
+            retimed,
+            is_own_mount: self.is_own_mount,
+        };
         task.begin("writing", 0);
         if self.overlay.is_some() {
             let device = |dir: &Path| dir.metadata().map(|meta| meta.dev()).context("open", dir);

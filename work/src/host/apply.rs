@@ -20,6 +20,7 @@ use sbx_store::{Error, Result, Task, parallel};
 use super::attributes::{DEFAULT_ACL, Handle, Present, is_beyond_us};
 use super::fill::Filler;
 use super::listing::Listing;
+use super::privileges::Privileges;
 use super::stat::{Settling, Stamp, Stat};
 use super::stat_cache::{Seen, StatCache, path_key};
 use super::way::Way;
@@ -33,6 +34,8 @@ pub(crate) struct ApplyOptions {
     pub discard: bool,
     pub way: Way,
     pub retimed: Retimed,
+    /// The directory is a mount that sbx made, whose files lie in the store.
+    pub is_own_mount: bool,
 }
 
 pub(crate) struct Applied {
@@ -62,6 +65,7 @@ pub(crate) fn apply(
         task,
         root,
         root_dir: root_dir.as_fd(),
+        privileges: Privileges::of(task, root_dir.as_fd(), options.is_own_mount),
         options,
         creator: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
         relinked: links::regrouped(objects, from, to)?,
@@ -78,7 +82,8 @@ pub(crate) fn apply(
     };
     parallel::run(|| {
         let ApplyOptions { way, discard, .. } = &applier.options;
-        logs::put_back(applier.objects, task, (root, root_dir.as_fd()), way, *discard)?;
+        let place = (root, root_dir.as_fd());
+        logs::put_back(applier.objects, task, place, way, *discard, applier.privileges)?;
         applier.dir(root_dir.as_fd(), b"", from.map(|tree| tree.root), Some(to.root), 0)?;
         applier.finish_dir(root_dir.as_fd(), b"", &to.meta)?;
         applier.make_late_links()
@@ -92,6 +97,7 @@ struct Applier<'a> {
     task: &'a Task,
     root: &'a Path,
     root_dir: BorrowedFd<'a>,
+    privileges: Privileges,
     options: ApplyOptions,
     creator: (u32, u32),
     /// Paths whose hard links change, sorted. They are made anew even if their entries are equal.
@@ -230,7 +236,7 @@ impl Applier<'_> {
 
     fn finish_dir(&self, dir: BorrowedFd, path: &[u8], meta: &Meta) -> Result<()> {
         let stat = Stat::of(dir).map_err(self.failure("read", path))?;
-        self.restore(Handle::Open(dir), path, meta, Present::existing(&stat))
+        self.set_attributes(Handle::Open(dir), path, meta, Present::existing(&stat))
     }
 
     fn reattribute(&self, spot: Spot, old: &Entry, new: &Entry, stamp: Stamp) -> Result<Stamp> {
@@ -317,7 +323,11 @@ impl Applier<'_> {
                 } else {
                     FileType::BlockDevice
                 };
-                match node(kind, fs::makedev(device.major, device.minor)) {
+                let made = match self.privileges.are_allowed {
+                    true => node(kind, fs::makedev(device.major, device.minor)),
+                    false => Err(self.failure("create", spot.path)(Errno::PERM)),
+                };
+                match made {
                     Err(Error::Io { source, .. })
                         if Errno::from_io_error(&source).is_some_and(is_beyond_us) =>
                     {
@@ -455,7 +465,20 @@ impl Applier<'_> {
         Ok(stat)
     }
 
+    /// For anything but a directory.
     fn restore(&self, handle: Handle, path: &[u8], meta: &Meta, present: Present) -> Result<()> {
+        let cut = self.privileges.cut(meta);
+        self.incomplete.fetch_or(cut.is_some(), Relaxed);
+        self.set_attributes(handle, path, cut.as_ref().unwrap_or(meta), present)
+    }
+
+    fn set_attributes(
+        &self,
+        handle: Handle,
+        path: &[u8],
+        meta: &Meta,
+        present: Present,
+    ) -> Result<()> {
         let retimed = self.options.retimed.get(path.as_bstr());
         let retimed = retimed.map(|&mtime| Meta { mtime, ..meta.clone() });
         let complete = handle

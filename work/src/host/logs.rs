@@ -14,6 +14,7 @@ use sbx_store::{Error, IoContext, Result, Task};
 use super::attributes::{Handle, Present};
 use super::beneath;
 use super::fill::Filler;
+use super::privileges::Privileges;
 use super::stat::Stat;
 use super::way::Way;
 use super::written_pages::WrittenPages;
@@ -27,6 +28,7 @@ pub(super) fn put_back(
     (root, root_dir): (&Path, BorrowedFd),
     way: &Way,
     discard: bool,
+    privileges: Privileges,
 ) -> Result<()> {
     let Some(first) = way.logs.first() else { return Ok(()) };
     let pause = Pause::new()?;
@@ -57,7 +59,8 @@ pub(super) fn put_back(
         file.write_all_at(&since, size).context("write", host_path).and(filled)?;
         if let Some(new) = new {
             let handle = Handle::Open(file.as_fd());
-            let restored = handle.restore(&new.meta, Present::existing(&stat), since.is_empty());
+            let meta = privileges.cut(&new.meta).unwrap_or_else(|| new.meta.clone());
+            let restored = handle.restore(&meta, Present::existing(&stat), since.is_empty());
             restored.context("set the attributes of", host_path)?;
         }
     }

@@ -11,6 +11,7 @@ mod lazy_dir;
 mod listing;
 mod logs;
 pub mod mounts;
+mod privileges;
 mod read_file;
 mod rescue;
 mod scan;

@@ -240,10 +240,14 @@ impl Scanner<'_> {
     /// `meta` as it is to be stored.
     pub(super) fn adjust(&self, mut meta: Meta, previous: Option<&Meta>) -> Meta {
         if let Some(previous) = previous.filter(|_| self.options.lossy) {
-            if meta.uid == rustix::process::geteuid().as_raw()
-                && (meta.uid, meta.gid) != (previous.uid, previous.gid)
-            {
+            let user = rustix::process::geteuid();
+            let lost_owner =
+                meta.uid == user.as_raw() && (meta.uid, meta.gid) != (previous.uid, previous.gid);
+            if lost_owner {
                 (meta.uid, meta.gid) = (previous.uid, previous.gid);
+            }
+            // Root's workspace is lossy because a token, which may not set them, wrote it.
+            if lost_owner || user.is_root() || !self.writer.task().may_make_privileged() {
                 meta.mode |= previous.mode & SET_ID_BITS;
             }
             let privileged = |(key, _): &&(BString, BString)| {
