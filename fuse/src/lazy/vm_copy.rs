@@ -12,6 +12,7 @@ use sbx_store::storage::{Objects, Writer};
 use sbx_store::{Error, Result, Task};
 use sbx_work::capture::{Capture, Captured, Goal, check_base};
 use sbx_work::driver::{RestoreOptions, WorkingCopy};
+use sbx_work::processes::{InUse, writers_of_file};
 
 use super::vm_files::{VmFiles, disk_image, is_vm, parts};
 use crate::error::MountError;
@@ -74,6 +75,9 @@ impl Capture for VmCopy {
         if let Some(stray) = files.stray() {
             writer.task().warn(format!("{stray:?} is not stored: here only disks can change"));
         }
+        if goal.target.is_some() || goal.exact {
+            writer.distrust();
+        }
         self.store_disks(&files, writer)?;
 
         let (shown, parent) = (&files.shown, goal.parent.as_ref().unwrap_or(&files.shown));
@@ -122,7 +126,20 @@ impl Capture for VmCopy {
 }
 
 impl WorkingCopy for VmCopy {
-    /// A disk that has to change becomes a new file. Whoever still has the old one open gets
+    fn make_way(&mut self, _: &Task, objects: &dyn Objects, _: &Tree, to: &Tree) -> Result<()> {
+        let new = parts(objects, to)?;
+        for (at, found) in &self.found {
+            if new.get(at).and_then(|new| disk_image(at, new)) != Some(found.image) {
+                let writers = writers_of_file(found.disk.path());
+                if !writers.is_empty() {
+                    return Err(InUse::new(at.clone(), writers).into());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A disk that has to change becomes a new file. A loop device that still has the old one gets
     /// errors, since a filesystem mounted from it would not survive the change.
     fn restore(
         &mut self,

@@ -224,6 +224,9 @@ impl Capture for SandboxCopy<'_> {
         let captured = match (runsc, &checkpoint) {
             (Some(runsc), Some(checkpoint)) => {
                 let like = memory_before.flatten().filter(|_| goal.reusable);
+                if is_last {
+                    writer.distrust();
+                }
                 let memory = layout::store_memory(writer, &checkpoint.image(), like)?;
                 let captured = layout::captured(writer, spec, &files, Some((memory, runsc)))?;
                 Captured { pause: checkpoint.paused_for(), ..captured }

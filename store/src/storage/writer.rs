@@ -14,7 +14,7 @@ use super::frame::{self, FrameBuilder, ShortId, Slot};
 use super::packs::{Listing, PackId};
 use super::{Filler, ObjectStore, Objects, delta};
 use crate::objects::{Kind, ObjectId};
-use crate::{Error, ErrorKind, IoContext, Result, Task, parallel};
+use crate::{Error, ErrorKind, IoContext, Result, Task, parallel, unless_damaged};
 
 /// Up to here, compressing is too quick to be worth hurrying.
 const UNHURRIED_BYTES: u64 = 8 << 20;
@@ -96,6 +96,7 @@ pub struct Writer<'a> {
     pending: Mutex<HashMap<ObjectId, Option<Bytes>>>,
     filler: Filler<'a>,
     hurried: AtomicBool,
+    wary: AtomicBool,
     /// Set once an object that was taken is lost, so that nothing can be built on it.
     failed: AtomicBool,
     /// Objects, and their bytes.
@@ -117,6 +118,7 @@ impl<'a> Writer<'a> {
             pending: Mutex::default(),
             filler: Filler::new(&store.packs),
             hurried: AtomicBool::new(false),
+            wary: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             added: Default::default(),
         }
@@ -140,6 +142,14 @@ impl<'a> Writer<'a> {
     /// Trades a little size for speed, if there turns out to be much to store.
     pub fn hurry(&self) {
         self.hurried.store(true, Relaxed);
+    }
+
+    /// Makes it read back what the store has already, and store it again if that fails. This is for
+    /// a source that is about to be destroyed, and cannot be read a second time.
+    pub fn distrust(&self) {
+        if !self.dry && !self.wary.swap(true, Relaxed) {
+            self.store.forget_frames();
+        }
     }
 
     /// Adds an object that can be read back at once. `like` names an earlier version of it.
@@ -171,7 +181,10 @@ impl<'a> Writer<'a> {
         }
         let lane = rayon::current_thread_index().unwrap_or(0) % self.lanes.len();
         let presence = self.presence(&mut self.lanes[lane].lock(), id)?;
-        if presence == Presence::Stored {
+        if presence == Presence::Stored
+            && (!self.wary.load(Relaxed)
+                || unless_damaged(self.store.get_local(id, kind))?.is_some())
+        {
             return Ok(());
         }
         match self.pending.lock().entry(id) {

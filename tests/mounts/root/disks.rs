@@ -175,3 +175,38 @@ fn newer_disks_are_never_offered_for_resuming_with_older_memory() {
     assert_contains(&ws.sbx("commit").run().expect(0).stderr, "cannot be resumed");
     assert_lacks(&ws.sbx("show --json").ok(), "vcpus");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_rollback_refuses_while_a_disk_that_would_go_is_open_for_writing() {
+    let env = TestEnv::new();
+    env.write("disk", noise(1, MIB));
+    commit_vm(&env);
+    let ws = lazy_checkout(&env, "vm", "ws");
+    let disk = open_disk(&ws);
+    disk.write_all_at(b"unsaved", 0).unwrap();
+    assert_contains(&ws.sbx("rollback").fails(exit::REFUSED), &std::process::id().to_string());
+    disk.write_all_at(b"goes on", 0).unwrap();
+    drop(disk);
+    ws.sbx("rollback").ok();
+    assert_same_bytes(&ws.join("disks/root"), &env.join("disk"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_disk_that_is_saved_does_not_rely_on_a_damaged_copy() {
+    for command in ["rollback", "workspace rm ."] {
+        let (env, unsaved) = (TestEnv::new(), noise(2, MIB));
+        env.write("disk", &unsaved);
+        env.sbx("commit --repo other --disk root=disk").ok();
+        let pack = env.store().join("packs/0000000001.pack");
+        write_at(&pack, MIB / 2, &[!read_at(&pack, MIB / 2, 1)[0]]);
+        env.write("disk", noise(1, MIB));
+        commit_vm(&env);
+        let ws = lazy_checkout(&env, "vm", "ws");
+        write_at(&ws.join("disks/root"), 0, &unsaved);
+        env.sbx("-C ws").args(command.split(' ')).ok();
+        let saved = env.sbx("log --repo vm --saved -q").line();
+        assert!(stored_disk(&env, &saved) == unsaved, "after {command}");
+    }
+}

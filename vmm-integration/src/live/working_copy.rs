@@ -281,6 +281,7 @@ impl Capture for LiveVm<'_> {
         let mut then = Then::Resume;
         if goal.target.is_some() || self.ending.is_some() {
             (then, self.setback) = (Then::StayPaused, Some(Setback::Paused));
+            writer.distrust();
         }
         let (captured, pending) = run.capture(&self.vms.store, writer, goal, then)?;
         if run.progress.is_holding && !pending.is_settled {

@@ -51,7 +51,8 @@ pub trait WorkingCopy: Capture {
     }
 
     /// Makes sure that the store can read back what becoming `to` would destroy, or with `None`
-    /// what removal would. `stored` is what the last capture gave, and is durable.
+    /// what removal would. `stored` is what the last capture gave, and is durable. Memory and disks
+    /// cannot be read again by then, so their capture [distrusts](sbx_store::storage::Writer::distrust) the store instead.
     fn secure(&mut self, _: &Task, _stored: &Tree, _to: Option<&Tree>) -> Result<()> {
         Ok(())
     }

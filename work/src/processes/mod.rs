@@ -20,7 +20,7 @@ pub(crate) use self::in_use::Named;
 pub use self::in_use::{InUse, ending_users};
 pub(crate) use self::pause::Pause;
 pub(crate) use self::users::{Access, Files, Use, standing_in, works_in};
-pub use self::users::{users_of_dir, writers_of_dir};
+pub use self::users::{users_of_dir, writers_of_dir, writers_of_file};
 pub(crate) use self::watch::watch;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
