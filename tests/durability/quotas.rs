@@ -76,6 +76,10 @@ fn a_safety_commit_past_the_quota_is_kept_and_joins_no_branch() {
     for command in ["branch x", "tag x", "checkout -b x --to ../x", "fork --to ../y"] {
         assert_refused(&ws, &format!("{command} {saved}"));
     }
+    for command in ["rollback", "checkout -b x"] {
+        assert_refused(&ws, &format!("{command} {saved}"));
+        assert!(!ws.has("big"), "{command} wrote files");
+    }
     env.sbx(&format!("rollback --repo ws {saved}")).fails(exit::REFUSED);
     // It takes no room from other work, and its files can be had.
     ws.sh("sbx gc; echo two > small; sbx commit");

@@ -111,8 +111,8 @@ impl Store {
 
     /// Refuses `tips`, which need not be enrolled yet, if their history does not fit in `repo`.
     ///
-    /// The operation that points a ref at them enforces the quota in any case. This spares it the
-    /// measuring, for which every other operation would have to wait.
+    /// The operation that points a ref at them enforces the quota in any case. This refuses before any
+    /// file is rewritten, and spares it the measuring, for which every other operation would wait.
     pub fn check_quota(
         &self,
         task: &Task,

@@ -116,6 +116,7 @@ pub(crate) fn import_image(
         written.push((commit, known, (ingest, found)));
     }
     let id = written.last().ok_or_else(|| ArchiveError::Image("it has no layers".into()))?.0.id;
+    let _room = store.check_quota(task, repo, [id])?;
     store.records().transact(task, context.intent("import", "image"), |transaction| {
         Store::expect_tip(transaction, repo, branch, tip)?;
         start.iter().try_for_each(|start| store.adopt(transaction, repo, start.id))?;

@@ -4,7 +4,7 @@ use sbx_store::content::diff;
 use sbx_store::history::{Held, Role, Workspace};
 use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::{Intent, Objects, Transaction, Writer};
-use sbx_store::{Error, Result, Store, Task, parallel};
+use sbx_store::{Result, Store, Task, parallel};
 
 use crate::capture::{Capture, Captured, Description, Goal, Ingest};
 use crate::driver::{RestoreOptions, WorkingCopy, interruption};
@@ -101,25 +101,11 @@ pub(super) fn edit_workspace(
             written.enrol(transaction, repo, Role::Normal)?;
             store.admit(transaction, repo)
         };
-        rehearse(store, task, &update)?;
+        let _room = store.check_quota(task, repo, [written.id])?;
         // It has just been read, and need not be read again.
         let copy = &mut ReadBy { copy, read: &|_, _, _| Ok(present.clone()) };
         let how = Switch { touch, is_edit: true, ..Switch::default() };
         let to = Move { target: store.hold(written.id)?, how, intent, update: Some(&update) };
         verbs::switch(store, task, workspace, copy, to).map(Some)
     })
-}
-
-/// Tries `update` without logging it, so that a full quota shows before any file is rewritten.
-pub(super) fn rehearse(
-    store: &Store,
-    task: &Task,
-    update: &dyn Fn(&mut Transaction) -> Result<()>,
-) -> Result<()> {
-    let mut outcome = Ok(());
-    let _ = store.records().transact(task, Default::default(), |transaction| {
-        outcome = update(transaction);
-        Err::<(), _>(Error::Cancelled)
-    });
-    outcome
 }

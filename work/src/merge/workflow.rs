@@ -13,7 +13,6 @@ use sbx_store::storage::{Intent, Transaction};
 use sbx_store::{Error, Result, Store, Task, parallel};
 
 use super::choices::Chooser;
-use super::edit::rehearse;
 use super::guest::has_guest;
 use super::pending::Pending;
 use super::plan::{Plan, Planner, Recipe};
@@ -390,6 +389,7 @@ impl Job<'_> {
                 .iter()
                 .try_for_each(|workspace| transaction.set(&HEADS, &workspace.key(), &head))
         };
+        let _room = store.check_quota(task, repo, [id])?;
         let intent = Intent { files_before, ..context.intent(self.command(), self.label) };
         let Some((workspace, copy)) = place else {
             let update = |transaction: &mut Transaction| {
@@ -397,7 +397,6 @@ impl Job<'_> {
             };
             return store.records().transact(task, intent, update).map(|()| None);
         };
-        rehearse(store, task, &update)?;
         let unsaved = if options.save { Unsaved::Save } else { Unsaved::Refuse };
         let how = Switch { unsaved, touch: options.touch, is_edit: true, ..Switch::default() };
         let to = Move { target: target.commit.clone(), how, intent, update: Some(&update) };

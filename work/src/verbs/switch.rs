@@ -99,6 +99,7 @@ pub fn checkout(
             .read_ref(repo, RefKind::Branch, new)?
             .map_or(Ok(()), |_| Err(Error::exists("branch", new)))?;
     }
+    let _room = store.check_quota(task, repo, options.new_branch.as_ref().map(|_| resolved.id))?;
     let update = |transaction: &mut Transaction| {
         options.new_branch.iter().try_for_each(|new| {
             store.add_ref(transaction, repo, RefKind::Branch, new, resolved.id)
@@ -134,6 +135,7 @@ pub fn rollback(
     }
     let head = Head { branch: workspace.head.branch.clone(), commit: Some(id), merging: None };
     let moved_branch = head.branch.as_ref().filter(|_| !revision.is_empty());
+    let _room = store.check_quota(task, repo, moved_branch.map(|_| id))?;
     let update = |transaction: &mut Transaction| {
         if let Some(branch) = moved_branch {
             options
@@ -178,6 +180,7 @@ fn move_branch(
             &[],
         )?;
     } else {
+        let _room = store.check_quota(task, repo, [target.id])?;
         store.records().transact(
             task,
             context.intent("rollback", format!("{branch} to {}", target.id.short())),
