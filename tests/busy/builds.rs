@@ -155,3 +155,19 @@ fn python_drops_bytecode_of_the_same_size_and_second() {
         "echo 'print(2)' >m.py; python3 -c 'import m'; sbx rollback >&2; python3 -c 'import m'";
     assert_eq!(ws.sh(script), "2\n1\n");
 }
+
+#[test]
+fn an_output_inside_does_not_hide_one_that_the_settings_allow_outside() {
+    let make = [("Makefile", "O ?= .\n$(O)/out: a\n\tcat a >$@\n"), ("out", "")];
+    let cargo = [("Cargo.toml", ""), (".cargo/config.toml", "build.target-dir = '../t'")];
+    for files in [make, cargo] {
+        let env = TestEnv::new();
+        let ws = env.workspace("ws");
+        files.iter().for_each(|(name, text)| ws.write(name, text));
+        ws.sh("mkdir target; echo old >a; sbx commit");
+        edit(&ws, "a", "new");
+        ws.sh("sbx commit; touch ../built");
+        let_the_clock_tick();
+        ws.sh("sbx rollback HEAD~1; test a -nt ../built");
+    }
+}

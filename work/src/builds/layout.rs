@@ -14,7 +14,7 @@ use super::makefile::Targets;
 use crate::generated::{Generated, Made};
 
 const MAKEFILES: [&str; 3] = ["GNUmakefile", "makefile", "Makefile"];
-const MAX_MAKEFILE_BYTES: usize = 4 << 20;
+const MAX_BUILD_FILE_BYTES: usize = 4 << 20;
 /// Their tools build wherever the command line says.
 const OUT_OF_TREE: [&str; 5] =
     ["CMakeLists.txt", "meson.build", "build.ninja", "configure", "SConstruct"];
@@ -131,6 +131,26 @@ impl<'a> Layout<'a> {
         Ok(Rc::clone(self.dirs.entry(path.into()).or_insert(Rc::new(dir))))
     }
 
+    fn text(&self, entry: Option<&Entry>) -> Result<Option<Vec<u8>>> {
+        let Some(content) = entry.and_then(Entry::content) else { return Ok(None) };
+        let text = unless_lost(read::to_vec(self.objects, content, MAX_BUILD_FILE_BYTES), true)?;
+        Ok(Some(text.flatten().unwrap_or_default()))
+    }
+
+    /// Whether cargo's settings in `dir` say where it builds.
+    fn names_a_target_dir(&self, dir: &Dir) -> Result<bool> {
+        for settings in dir.find(".cargo").filter_map(Entry::dir) {
+            let files = dir::load(self.objects, settings)?;
+            for name in ["config.toml", "config"] {
+                let text = self.text(dir::named(&files, name.as_bytes()))?.unwrap_or_default();
+                if text.contains_str("target-dir") || text.contains_str("build-dir") {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
     fn inspect(&self, dir: &mut Dir, name: &[u8]) -> Result<()> {
         if matches!(name, b".git" | b"node_modules" | b"__pycache__") || dir.has("pyvenv.cfg") {
             dir.role = Some(Role::Apart);
@@ -140,17 +160,16 @@ impl<'a> Layout<'a> {
             dir.role = Some(Role::Output);
             return Ok(());
         }
-        let makefile = MAKEFILES.iter().flat_map(|name| dir.find(name)).find_map(Entry::content);
-        if let Some(makefile) = makefile {
-            let text = unless_lost(read::to_vec(self.objects, makefile, MAX_MAKEFILE_BYTES), true)?;
-            dir.targets = Some(Targets::parse(&text.flatten().unwrap_or_default()));
-        }
+        let makefile =
+            MAKEFILES.iter().flat_map(|name| dir.find(name)).find(|it| it.content().is_some());
+        dir.targets = self.text(makefile)?.map(|text| Targets::parse(&text));
         let (is_cargo, is_other) =
             (dir.has("Cargo.toml"), OUT_OF_TREE.iter().any(|it| dir.has(it)));
         let makes_here = |targets: &Targets| {
             targets.are_inside() && targets.tops().any(|top| dir.find(top).next().is_some())
         };
         dir.may_build_elsewhere = is_other
+            || self.names_a_target_dir(dir)?
             || (is_cargo && !dir.and_above().any(|dir| dir.has("target")))
             || dir.targets.as_ref().is_some_and(|targets| !makes_here(targets));
         dir.is_built = is_cargo || is_other || dir.targets.is_some();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bstr::{BString, ByteSlice};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use sbx_store::content::path;
 
 const MAX_NESTING: usize = 16;
@@ -19,9 +19,13 @@ pub(super) struct Targets {
     is_open_ended: bool,
 }
 
+#[derive(Default)]
 struct Variables<'a> {
     values: HashMap<&'a [u8], Vec<u8>>,
     budget: usize,
+    /// Those that invite another value with `?=`, and whether one has been expanded.
+    defaults: HashSet<&'a [u8]>,
+    met_default: bool,
 }
 
 impl Variables<'_> {
@@ -37,6 +41,7 @@ impl Variables<'_> {
             });
             let (name, rest) = after.split_at(end.map_or(after.len(), |end| end + 1));
             let name = name.get(1..name.len().saturating_sub(1)).unwrap_or(name);
+            self.met_default |= self.defaults.contains(name);
             match self.values.get(name).filter(|it| depth < MAX_NESTING && it.len() < self.budget) {
                 Some(value) => {
                     self.budget -= value.len() + 1;
@@ -55,7 +60,7 @@ impl Targets {
         let text = text.replace("\r\n", "\n").replace("\\\n", " ");
         let lines = text.lines().map(|line| line.split_str("#").next().unwrap_or_default());
         let mut lines = lines.filter(|line| !line.trim().is_empty()).peekable();
-        let mut variables = Variables { values: HashMap::default(), budget: MAX_EXPANDED_BYTES };
+        let mut variables = Variables { budget: MAX_EXPANDED_BYTES, ..Variables::default() };
         let (mut targets, mut words, mut phony) = (Self::default(), Vec::new(), BTreeSet::new());
         while let Some(line) = lines.next() {
             if line.starts_with(b"\t") {
@@ -67,11 +72,15 @@ impl Targets {
                 .filter(|(name, _)| !name.trim_end_with(|c| c == ':').contains(&b':'));
             if let Some((name, value)) = assignment {
                 let bare = name.trim_end_with(|c| ":?+! \t".contains(c)).fields().last();
+                variables.defaults.extend(bare.filter(|_| name.ends_with(b"?")));
                 let known = variables.values.entry(bare.unwrap_or_default()).or_default();
                 let kept = if name.ends_with(b"+") { &known[..] } else { b"" };
                 *known = [kept, value.trim()].join(&b' ').trim().into();
                 continue;
             }
+            variables.met_default = false;
+            variables.expand(line.split_once_str(":").unwrap_or_default().0, 0);
+            targets.is_open_ended |= variables.met_default;
             let line = variables.expand(line, 0);
             let Some((made, needs)) = line.split_once_str(":") else {
                 targets.is_open_ended |=
@@ -128,7 +137,7 @@ mod tests {
     #[test]
     fn targets_are_found_through_variables_patterns_and_continued_lines() {
         let targets = Targets::parse(
-            b"OUT ?= build\r\nPROGRAMS := one \\\r\n two # three\r\nPROGRAMS += four\r\n\
+            b"CC ?= cc\nOUT := build\r\nPROGRAMS := one \\\r\n two # three\r\nPROGRAMS += four\r\n\
               .PHONY: all\r\nall: $(PROGRAMS)\r\n${PROGRAMS}: main.c\r\n\tcc -o $@ $<\r\n\
               $(OUT)/%.js: %.ts ; tsc $<\r\nmain.c: config.h\r\n",
         );
@@ -142,7 +151,9 @@ mod tests {
     #[test]
     fn a_target_that_is_outside_or_unknown_is_noticed() {
         let endless = "A = $(A)$(A)$(A)$(A)\n$(A): a\n\ttrue";
-        for text in ["../out: a\n\ttrue", "/out: a ; true", "$(O)/out: a", "include x.mk", endless]
+        let default = "O ?= .\nOUT = $(O)/out\n$(OUT): a ; true";
+        for text in
+            ["../out: a\n\ttrue", "/out: a ; true", "$(O)/out: a", "include x.mk", endless, default]
         {
             assert!(!Targets::parse(text.as_bytes()).are_inside(), "{text}");
         }
