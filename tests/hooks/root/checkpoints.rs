@@ -136,6 +136,17 @@ fn no_login_is_stored() {
 
 #[test]
 #[ignore = "needs root"]
+fn nor_is_one_in_a_home_that_is_the_workspace() {
+    let (_env, dir) = offline();
+    dir.write(".claude.json", "made-up key");
+    dir.write(".config/cursor/auth.json", "made-up key");
+    dir.sbx("hook install claude").env("HOME", dir.path()).ok();
+    assert_ne!(dir.sbx("log -q -- README").ok(), "");
+    assert_eq!(dir.sbx("log -q -- .claude.json .config/cursor").ok(), "");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn purge_removes_prompts_commands_output_and_transcripts() {
     let (env, dir) = offline();
     let claude = Claude::install(&env, &dir);

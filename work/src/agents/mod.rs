@@ -15,7 +15,6 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use bstr::ByteSlice;
 use sbx_store::{Error, IoContext, Result, Store};
 
 pub use self::checkpoint::checkpoint;
@@ -124,10 +123,11 @@ impl Homes {
         home.is_some_and(|home| home.starts_with(dir))
     }
 
-    /// Has commits leave out each agent's directory that lies in `workspace`.
+    /// Has commits leave out each agent's login that lies in `workspace`.
     pub fn keep_out_of(&self, workspace: &Path) -> Result<()> {
-        let homes = Agent::ALL.into_iter().filter_map(|it| self.of(it).ok()?.canonicalize().ok());
-        for home in homes.filter(|home| home.starts_with(workspace)) {
+        let inside =
+            |dir: PathBuf| dir.canonicalize().ok().filter(|dir| dir.starts_with(workspace));
+        for home in Agent::ALL.into_iter().filter_map(|it| inside(self.of(it).ok()?)) {
             if home == workspace {
                 let reason = "it holds an agent's login; work in another directory";
                 return Err(Error::invalid(
@@ -136,15 +136,21 @@ impl Homes {
                     reason,
                 ));
             }
-            let path = home.join(".sbxignore");
-            if fs::read(&path).unwrap_or_default().lines().next_back() != Some(&b"*"[..]) {
-                let file = fs::File::options().create(true).append(true).open(&path);
-                file.and_then(|mut file| file.write_all(b"\n# It holds a login.\n*\n"))
-                    .context("write", &path)?;
-            }
+            ignore(&home, "*")?;
         }
-        Ok(())
+        let home = self.variable("HOME").and_then(inside);
+        home.map_or(Ok(()), |home| ignore(&home, "/.claude.json*\n/.config/cursor/"))
     }
+}
+
+/// Makes `patterns` the last word in `dir`.
+fn ignore(dir: &Path, patterns: &str) -> Result<()> {
+    let (path, end) = (dir.join(".sbxignore"), format!("\n# Agents' logins.\n{patterns}\n"));
+    if fs::read(&path).unwrap_or_default().ends_with(end.as_bytes()) {
+        return Ok(());
+    }
+    let file = fs::File::options().create(true).append(true).open(&path);
+    file.and_then(|mut file| file.write_all(end.as_bytes())).context("write", &path)
 }
 
 /// The words as a shell would take them.
