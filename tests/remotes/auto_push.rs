@@ -139,6 +139,8 @@ async fn status_commit_and_a_metric_say_when_it_fails() {
     let place = Place::directory();
     let a = place.host_in(TestEnv::direct());
     let commit = || a.sbx("commit --allow-empty").run().expect(0).stderr;
+    a.sbx("config set auto-push orign").ok();
+    assert_contains(&commit(), "no remote \"orign\"");
     a.sbx("config set auto-push origin").ok();
     assert_contains(&commit(), "no server is running");
     std::fs::write(place.path(), "in the way").unwrap();

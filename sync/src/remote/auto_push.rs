@@ -15,7 +15,7 @@ use sbx_store::{Error, ErrorKind, IoContext, Result, Store, Task};
 use super::jumps::Trail;
 use super::notes::has_unpushed_notes;
 use super::push::push_trails;
-use super::registry::{self, REMOTES, TRACKED, is_pushed, lock_remote};
+use super::registry::{self, DECLINED, REMOTES, TRACKED, is_pushed, lock_remote, remote_key};
 use super::{AUTO_PUSH, Remote};
 
 const PUSHES: usize = 8;
@@ -117,6 +117,17 @@ pub fn auto_push_failure(store: &Store, task: &Task, repo: &str) -> Result<Optio
     let (health, remote) = (store.extension::<Health>(), store.setting(Some(repo), &AUTO_PUSH)?);
     if remote.is_empty() {
         return Ok(None);
+    }
+    // A repo with no remote at all, or that has declined this one, is not meant to be pushed.
+    let remotes = registry::remotes(store, task, repo)?;
+    let has_declined = store.records().get(&DECLINED, &remote_key(repo, &remote))?.is_some();
+    if remotes.iter().all(|it| it.name != remote)
+        && !has_declined
+        && (!remotes.is_empty() || registry::default_remote(store)?.is_some())
+    {
+        return Ok(Some(format!(
+            "the repo has no remote {remote:?}; add it with `sbx remote add`"
+        )));
     }
     if health.is_running.load(Relaxed) {
         return Ok(health.failures.lock().get(repo).cloned());

@@ -56,7 +56,7 @@ pub(super) fn check_remote_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-fn remote_key(repo: &str, name: &str) -> Vec<u8> {
+pub(super) fn remote_key(repo: &str, name: &str) -> Vec<u8> {
     key(&[repo.as_bytes(), name.as_bytes()])
 }
 
