@@ -22,14 +22,14 @@ Examples:
   sbx log --where 'exit!=0' main..try/1
   sbx log -- src/main.py '*.toml'")]
 pub struct Args {
-    /// Where to start, or A..B for what B has and A lacks [default: HEAD, or the branch]
+    /// Where to start; A..B for what B has and A lacks; A...B for what only one has [default: HEAD, or the branch]
     #[arg(conflicts_with_all = ["all", "saved", "abandoned"], value_parser = parse::revision)]
     rev: Option<String>,
     /// List at most N commits
     #[arg(short = 'n', long, value_name = "N")]
     max_count: Option<u32>,
     /// Draw how the commits descend from one another
-    #[arg(long, conflicts_with_all = ["filter", "author", "grep", "paths", "saved"])]
+    #[arg(long, conflicts_with_all = ["filter", "author", "grep", "paths", "saved", "first_parent", "merges", "no_merges"])]
     graph: bool,
     /// Changes nothing; it is here for those who are used to git
     #[arg(long = "oneline", hide = true)]
@@ -40,6 +40,15 @@ pub struct Args {
     /// The same, with the commits that rollbacks have left behind
     #[arg(long, conflicts_with = "saved")]
     abandoned: bool,
+    /// Follow only the first parent of a merge
+    #[arg(long)]
+    first_parent: bool,
+    /// Only merges
+    #[arg(long)]
+    merges: bool,
+    /// No merges
+    #[arg(long, conflicts_with = "merges")]
+    no_merges: bool,
     /// Print counts of changed lines for each commit
     #[arg(long, conflicts_with = "graph")]
     stat: bool,
@@ -53,10 +62,10 @@ pub struct Args {
     #[arg(long = "where", value_name = "CONDITION")]
     filter: Vec<String>,
     /// Only commits from TIME on, such as "2h ago", "14:00" or "2026-12-25 14:00"
-    #[arg(long, value_name = "TIME", value_parser = parse::time)]
+    #[arg(long, alias = "after", value_name = "TIME", value_parser = parse::time)]
     since: Option<String>,
     /// Only commits up to TIME
-    #[arg(long, value_name = "TIME", value_parser = parse::time)]
+    #[arg(long, alias = "before", value_name = "TIME", value_parser = parse::time)]
     until: Option<String>,
     /// Only commits whose message contains TEXT, in any case
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -90,6 +99,8 @@ pub fn run(cx: &Context, args: Args) -> Result {
         saved: args.saved,
         all: args.all,
         abandoned: args.abandoned,
+        first_parent: args.first_parent,
+        merges: (args.merges || args.no_merges).then_some(args.merges),
         ..LogRequest::default()
     };
     if !details.is_empty() {

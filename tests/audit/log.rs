@@ -98,9 +98,7 @@ fn a_filter_that_is_not_understood_is_an_error() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
     ws.commit("only");
-    for filter in
-        ["--where a", "--where a>b", "-- :!a", "-- *.{a,b}", "main...main", "--until never"]
-    {
+    for filter in ["--where a", "--where a>b", "-- :!a", "-- *.{a,b}", "--until never"] {
         ws.sbx(&format!("log {filter}")).fails(exit::USAGE);
     }
 }
@@ -155,4 +153,31 @@ fn pages_that_large_commits_fill_early_leave_none_out() {
     let mut ids = Vec::from_iter((0..7).map(|_| ws.sbx(&format!("commit -q{meta}")).line()));
     ids.reverse();
     assert_eq!(Vec::from_iter(ws.sbx("log -q").ok().lines()), ids);
+}
+
+#[test]
+fn ranges_and_parents_select_what_git_selects() {
+    let env = TestEnv::new();
+    let (ws, git) = (env.workspace("ws"), env.mkdir("git"));
+    let history = "c() { touch $1; save $1; }; c base; $T checkout -qb side main; c s1
+        $T checkout -q main; c m1; $T merge side -m joined; c m2; $T checkout -q side; c s2";
+    ws.sh(&format!("T=sbx; save() {{ sbx commit -m $1; }}; {history}"));
+    git.sh(&format!(
+        "git init -qb main; git config user.name tester; git config user.email tester@example.com
+         T=git; save() {{ git add .; git commit -m $1; }}; {history}"
+    ));
+    let subjects = |text: String| {
+        let last = text.lines().filter_map(|line| line.split(' ').next_back().map(String::from));
+        std::collections::BTreeSet::from_iter(last)
+    };
+    for query in
+        ["main...side", "side..main", "main --first-parent", "main --merges", "main --no-merges"]
+    {
+        let expected = subjects(git.sh(&format!("git log --format=%s {query}")));
+        assert!(!expected.is_empty());
+        assert_eq!(subjects(ws.sbx(&format!("log {query}")).ok()), expected, "{query}");
+    }
+    for time in ["2.hours.ago", "last week", "yesterday 2pm", "yesterday 9:30 AM"] {
+        assert_eq!(ws.sbx("log -q side --after").arg(time).ok().lines().count(), 3, "{time}");
+    }
 }

@@ -57,6 +57,8 @@ fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
         all: request.all,
         abandoned: request.abandoned,
         saved: request.saved,
+        first_parent: request.first_parent,
+        merges: request.merges,
         labels: request.r#where.clone(),
         conditions: request.conditions.clone(),
         paths: path_filter(context, &request.paths)?,

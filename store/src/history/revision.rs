@@ -28,9 +28,10 @@ pub fn parse_time(text: &str) -> Result<Timestamp> {
     let (trimmed, lower) = (text.trim(), text.trim().to_lowercase());
     let before = |span: Span| ZonedDateTime::now().checked_sub(span.abs()).ok();
     let on_day = |days_ago: i64, clock: &str| {
-        let clock = Some(clock.trim()).filter(|clock| clock.contains(':'))?;
-        let clock = format!("{}{clock}", if clock.find(':') == Some(1) { "0" } else { "" });
-        Some(before(Span::new().days(days_ago))?.date().to_datetime(clock.parse().ok()?))
+        let clock = clock.replace(' ', "");
+        let formats = ["%H:%M:%S%.f", "%H:%M", "%I:%M%p", "%I%p"].into_iter();
+        let clock = formats.filter_map(|it| civil::Time::strptime(it, &clock).ok()).next()?;
+        Some(before(Span::new().days(days_ago))?.date().to_datetime(clock))
     };
     let local = || {
         let time = match lower.split_once(' ').unwrap_or((&lower, "0:00")) {
@@ -44,11 +45,14 @@ pub fn parse_time(text: &str) -> Result<Timestamp> {
     let time = match lower.as_str() {
         "now" => Some(jiff::Timestamp::now()),
         "yesterday" => ago(Span::new().days(1)),
-        lower => trimmed
-            .parse()
-            .ok()
-            .or_else(local)
-            .or_else(|| ago(lower.replace(".ago", " ago").parse().ok()?)),
+        lower => trimmed.parse().ok().or_else(local).or_else(|| {
+            let span = match lower.strip_prefix("last ") {
+                Some(unit) => format!("1 {unit}"),
+                None if lower.ends_with(".ago") => lower.replace('.', " "),
+                None => lower.into(),
+            };
+            ago(span.parse().ok()?)
+        }),
     };
     time.map(Timestamp::from).ok_or_else(|| {
         Error::invalid("time", text, "give one such as `2h ago`, `14:00` or `2026-12-25 14:00`")

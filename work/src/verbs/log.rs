@@ -18,7 +18,7 @@ use crate::audit::{Summaries, Summary};
 
 #[derive(Clone, Debug, Default)]
 pub struct LogQuery {
-    /// Or `A..B`: the history of B, less that of A.
+    /// Or `A..B`: the history of B, less that of A. Or `A...B`: what only one of them has.
     pub revision: String,
     /// Start from every branch and tag.
     pub all: bool,
@@ -26,6 +26,10 @@ pub struct LogQuery {
     pub abandoned: bool,
     /// List the repo's safety commits instead.
     pub saved: bool,
+    /// Follow only the first parent of a merge.
+    pub first_parent: bool,
+    /// Only merges, or only others.
+    pub merges: Option<bool>,
     /// Metadata or annotations that a commit must have.
     pub labels: BTreeMap<String, String>,
     /// Others that it must meet, such as `exit!=0`.
@@ -65,7 +69,9 @@ struct Walk<'a> {
     seen: HashSet<CommitId>,
     frontier: BTreeMap<(Timestamp, u64, CommitId), Summary>,
     since: Option<Timestamp>,
-    left_out: Ancestry<'a>,
+    first_parent: bool,
+    /// A commit is left out if there are any, and all have it.
+    left_out: Vec<Ancestry<'a>>,
 }
 
 /// A commit and its ancestors, read only as far back as they are asked about.
@@ -139,6 +145,7 @@ impl LogPage<'_> {
         let Self { store, task, query, .. } = *self;
         if query.since.is_some_and(|since| summary.time < since)
             || query.until.is_some_and(|until| summary.time > until)
+            || query.merges.is_some_and(|merges| merges != (summary.parents.len() > 1))
             || query.author.as_ref().is_some_and(|author| !summary.author.contains(author))
         {
             return Ok(None);
@@ -178,18 +185,24 @@ impl<'a> Walk<'a> {
         query: &LogQuery,
         skips: bool,
     ) -> Result<(String, Self)> {
-        let mut left_out = Ancestry::new(store, task);
-        let revision = match query.revision.split_once("..") {
-            Some((_, to)) if to.starts_with('.') => {
-                return Err(Error::invalid("range", &query.revision, "only A..B is supported"));
-            }
-            Some((from, to)) => {
-                left_out.add(store.resolve(task, context, from)?.id)?;
-                to
-            }
-            None => &query.revision,
+        let (mut left_out, mut other_side) = (Vec::new(), None);
+        let mut leave_out = |revision| {
+            let (mut ancestry, id) =
+                (Ancestry::new(store, task), store.resolve(task, context, revision)?.id);
+            ancestry.add(id)?;
+            left_out.push(ancestry);
+            Ok::<_, Error>(id)
+        };
+        let revision = if let Some((from, to)) = query.revision.split_once("...") {
+            other_side = Some(leave_out(from)?);
+            leave_out(to).map(|_| to)?
+        } else if let Some((from, to)) = query.revision.split_once("..") {
+            leave_out(from).map(|_| to)?
+        } else {
+            &query.revision
         };
         let (repo, mut ids) = starts(store, task, context, revision, query.all || query.abandoned)?;
+        ids.extend(other_side);
         if query.abandoned && query.page.is_none() {
             ids.extend(former_tips(store, task, &repo, query.since)?);
         } else if let Some(page) = &query.page {
@@ -203,16 +216,25 @@ impl<'a> Walk<'a> {
         }
         let summaries = Summaries::new(store, task, skips);
         let (seen, frontier) = Default::default();
-        let mut walk = Self { summaries, seen, frontier, since: query.since, left_out };
+        let mut walk = Self {
+            summaries,
+            seen,
+            frontier,
+            since: query.since,
+            first_parent: query.first_parent,
+            left_out,
+        };
         walk.reach(&ids).map(|()| (repo, walk))
     }
 
     fn reach(&mut self, ids: &[CommitId]) -> Result<()> {
         for &id in ids.iter().filter(|id| self.seen.insert(**id)) {
             let summary = self.summaries.take(id)?;
-            if self.since.is_none_or(|since| summary.time >= since)
-                && !self.left_out.has(id, summary.generation)?
-            {
+            let mut is_left_out = !self.left_out.is_empty();
+            for ancestry in &mut self.left_out {
+                is_left_out &= ancestry.has(id, summary.generation)?;
+            }
+            if self.since.is_none_or(|since| summary.time >= since) && !is_left_out {
                 self.frontier.insert((summary.time, summary.generation, id), summary);
             }
         }
@@ -221,7 +243,8 @@ impl<'a> Walk<'a> {
 
     fn next(&mut self) -> Result<Option<(CommitId, Summary)>> {
         let Some(((_, _, id), summary)) = self.frontier.pop_last() else { return Ok(None) };
-        self.reach(&summary.parents).map(|()| Some((id, summary)))
+        let followed = if self.first_parent { 1 } else { usize::MAX }.min(summary.parents.len());
+        self.reach(&summary.parents[..followed]).map(|()| Some((id, summary)))
     }
 }
 
