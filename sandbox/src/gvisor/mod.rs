@@ -250,7 +250,8 @@ impl Gvisor {
         layout::examine(writer, batch.commit, &Runsc::find(&settings)?, force)?;
         writer.flush()?;
         let base = self.lay_down(task, batch.repo, files.into())?;
-        let record = Record { spec, settings, state: State::Running, saved: None };
+        // Until it has started, so that a command wakes one that a killed server left halfway.
+        let record = Record { spec, settings, state: State::Suspended, saved: None };
         let also =
             |log: &mut Transaction, new: &Workspace| log.set(&SANDBOXES, &new.key(), &record);
         let made = self.mounts.create_as(request, batch, &base, Kind::Gvisor, &also)?;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use sbx_sandbox::Runtimes;
-use sbx_store::Result;
-use sbx_store::history::Workspace;
+use sbx_store::history::{Kind, Workspace};
+use sbx_store::{ErrorKind, Result};
 use sbx_work::driver::Request;
 use sbx_work::verbs::{self, RemoveOptions};
 
@@ -43,6 +43,10 @@ impl Expiry {
             && let Err(error) = runtime.suspend(request, workspace, "expired")
         {
             tracing::warn!(dir = ?workspace.dir, "an expired sandbox is saved off its branch: {error}");
+            if workspace.kind() == Kind::Gvisor && error.kind() == ErrorKind::Refused {
+                // gVisor cannot save these processes. The files stay, for the removal to save.
+                runtime.stop(request, workspace, true)?;
+            }
         }
         let options = RemoveOptions { delete: true, ..RemoveOptions::default() };
         verbs::remove_workspace(request, workspace.clone(), options).map(|_| false)

@@ -131,3 +131,15 @@ fn an_idle_step_and_a_second_sandbox_cost_little() {
     );
     assert_eq!(second.sbx("log -q").ok().lines().count(), 1);
 }
+
+#[test]
+#[ignore = "needs root and runsc"]
+fn one_whose_processes_cannot_be_saved_still_expires_and_keeps_its_files() {
+    let env = TestEnv::new();
+    let sandbox = counting(&env, "--expire 3s");
+    let repo = sandbox.sbx("status").json()["workspace"]["repo"].as_str().unwrap().to_owned();
+    inside(&sandbox, "echo kept >/late; echo x >/f; exec 3</f; rm /f; sleep 999 >/dev/null 2>&1 &");
+    wait_until("it to expire", || !sandbox.path().exists());
+    let saved = env.sbx("log --saved -q -n 1 --repo").arg(&repo).line();
+    assert_eq!(env.sbx(&format!("cat --repo {repo} {saved}:/late")).line(), "kept");
+}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from .. import api, errors
@@ -83,11 +84,15 @@ class AsyncHistory:
     async def annotate(self, annotations: Mapping[str, object], rev: str = "") -> None:
         """Adds metadata that `log` can search, and leaves the commit's id as it is."""
         request = api.AnnotateRequest(scope=self._scope, rev=rev, annotations=texts(annotations))
-        await self._connection.call(request, api.AnnotateReply)
+        with suppress(errors.AlreadyDone):
+            await self._connection.call(request, api.AnnotateReply)
 
     async def tag(self, name: str, rev: str = "") -> str:
         request = api.CreateRefRequest(scope=self._scope, kind=api.REF_KIND_TAG, name=name, rev=rev)
-        return (await self._connection.call(request, api.CreateRefReply)).id
+        try:
+            return (await self._connection.call(request, api.CreateRefReply)).id
+        except errors.AlreadyDone:
+            return await self.resolve(name)
 
     async def rollback(self, rev: str = "") -> api.RollbackReply:
         """Goes back to `rev`. Unsaved work becomes a safety commit, and `undo` reverses it all."""
@@ -98,7 +103,10 @@ class AsyncHistory:
             return api.RollbackReply(id=await self.resolve())
 
     async def undo(self) -> api.UndoReply:
-        return await self._connection.call(api.UndoRequest(scope=self._scope), api.UndoReply)
+        try:
+            return await self._connection.call(api.UndoRequest(scope=self._scope), api.UndoReply)
+        except errors.AlreadyDone:
+            return api.UndoReply()
 
     async def merge(
         self,
@@ -175,11 +183,13 @@ class AsyncRepo(AsyncHistory):
 
     async def delete_branch(self, name: str) -> None:
         request = api.DeleteRefRequest(scope=self._scope, name=name)
-        await self._connection.call(request, api.DeleteRefReply)
+        with suppress(errors.AlreadyDone):
+            await self._connection.call(request, api.DeleteRefReply)
 
     async def add_remote(self, remote: api.Remote) -> None:
         request = api.AddRemoteRequest(scope=self._scope, remote=remote)
-        await self._connection.call(request, api.RemoteReply)
+        with suppress(errors.AlreadyDone):
+            await self._connection.call(request, api.RemoteReply)
 
     async def remotes(self) -> list[api.Remote]:
         request = api.ListRemotesRequest(scope=self._scope)
@@ -202,4 +212,7 @@ class AsyncRepo(AsyncHistory):
                     yield part(data=data)
                 yield part(finish=True)
 
-            return (await self._connection.send(part, parts, api.ImportReply)).id
+            try:
+                return (await self._connection.send(part, parts, api.ImportReply)).id
+            except errors.AlreadyDone:
+                return await self.resolve()
