@@ -16,7 +16,7 @@ mod reference;
 mod text;
 mod trial;
 
-use clap::{CommandFactory, Parser};
+use clap::Parser;
 
 use crate::context::{Context, GlobalArgs};
 use crate::failure::Failure;
@@ -37,30 +37,24 @@ A REV is a branch, a tag, HEAD, or an id or its prefix, followed by any of ~N an
 
 Exit codes: 0 done, 1 failed, 2 usage, 3 refused or conflict, 4 not found, 5 damaged data."
 )]
-struct Cli {
+struct Cli<C: clap::Subcommand = commands::Command> {
     #[command(subcommand)]
-    command: commands::Command,
+    command: C,
     #[command(flatten)]
     global: GlobalArgs,
 }
 
-/// Parsing sets up only the command that is called, which saves a millisecond. Help needs them all.
-fn all_commands() -> clap::Command {
-    let mut root = Cli::command();
-    root.build();
-    root
-}
+type Described = Cli<commands::Described>;
 
 fn main() {
     process::grow_heaps_in_large_steps();
-    let code = match Cli::try_parse() {
+    process::grow_descriptor_table();
+    let code = match <Cli>::try_parse() {
         Ok(cli) => {
             let json = cli.global.json;
             run(cli).map_or_else(|failure| failure.report(json), |()| 0)
         }
-        Err(error) => {
-            failure::report_usage(&all_commands().try_get_matches().err().unwrap_or(error))
-        }
+        Err(error) => failure::report_usage(&Described::try_parse().err().unwrap_or(error)),
     };
     process::exit(if code == 2 && commands::is_called_by_an_agent() { 1 } else { code })
 }

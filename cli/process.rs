@@ -14,6 +14,11 @@ pub fn raise_open_file_limit() {
     let _ = setrlimit(Resource::Nofile, limit);
 }
 
+/// Once there are threads, each doubling of the kernel's table of descriptors stalls for milliseconds.
+pub fn grow_descriptor_table() {
+    let _ = rustix::io::fcntl_dupfd_cloexec(io::stdin(), 1000);
+}
+
 /// glibc grows a thread's heap page by page, and each step holds up the others' page faults.
 pub fn grow_heaps_in_large_steps() {
     // Setting one stops glibc from adapting the others, so those are set as it would have.

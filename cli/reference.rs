@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use clap::{Arg, Command, CommandFactory};
 
-use crate::{Cli, all_commands};
+use crate::{Cli, Described};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md");
 const REWRITE: &str = "SBX_REWRITE=1 cargo test --bin sbx reference";
@@ -14,7 +14,8 @@ fn visible(command: &Command) -> impl Iterator<Item = &Command> {
 }
 
 fn page(out: &mut String) -> fmt::Result {
-    let root = all_commands();
+    let mut root = Described::command();
+    root.build();
     writeln!(out, "# Commands\n\n<!-- Generated from `sbx --help` by: {REWRITE} -->\n")?;
     writeln!(out, "| Command | Does |\n|---|---|")?;
     for command in visible(&root) {
@@ -102,8 +103,8 @@ fn the_command_reference_is_current() {
 
 #[test]
 fn every_command_is_consistent_and_has_examples() {
-    Cli::command().debug_assert();
-    for command in visible(&all_commands()) {
+    <Cli>::command().debug_assert();
+    for command in visible(&Described::command()) {
         let help = command.get_after_help().unwrap_or_default().to_string();
         assert!(help.contains("sbx "), "`sbx {}` has no example", command.get_name());
     }

@@ -3,7 +3,7 @@ use std::io::{self, Write};
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::Cli;
+use crate::Described;
 use crate::context::Context;
 use crate::failure::Result;
 
@@ -21,6 +21,6 @@ pub struct Args {
 pub fn run(_: &Context, args: Args) -> Result {
     // The generator panics if a write fails, as one to a closed pipe does.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "sbx", &mut script);
+    clap_complete::generate(args.shell, &mut Described::command(), "sbx", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }

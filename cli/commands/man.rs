@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::CommandFactory;
 use sbx_server::Error;
 
-use crate::Cli;
+use crate::Described;
 use crate::context::Context;
 use crate::failure::Result;
 
@@ -20,7 +20,7 @@ pub struct Args {
 pub fn run(cx: &Context, args: Args) -> Result {
     let dir = cx.absolute(args.dir)?;
     std::fs::create_dir_all(&dir)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
+        .and_then(|()| clap_mangen::generate_to(Described::command(), &dir))
         .map_err(|error| {
             Error::failed(format!("cannot write man pages to {}: {error}", dir.display())).into()
         })

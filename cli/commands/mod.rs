@@ -80,6 +80,12 @@ macro_rules! commands {
             $($(#[$attribute])* $name(Box<$module::Args>),)*
         }
 
+        /// The same with every command set up, which help needs and costs a millisecond.
+        #[derive(clap::Subcommand)]
+        pub enum Described {
+            $($(#[$attribute])* $name(Box<$module::Args>),)*
+        }
+
         pub fn run(cx: &Context, command: Command) -> Result {
             match command {
                 $(Command::$name(args) => $module::run(cx, *args),)*
