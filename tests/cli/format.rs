@@ -46,33 +46,56 @@ fn assert_pruned(env: &TestEnv) {
     assert_eq!(env.sbx("log --repo pruned -n 2").json()["commits"][1]["thinned"], true);
 }
 
-fn version_1() -> TestEnv {
+fn assert_steps(env: &TestEnv) {
+    assert!(env.sbx("cat --repo steps main:made").bytes() == numbers(50_000));
+    assert_contains(&env.sbx("show --repo steps main --output").ok(), "said\n");
+}
+
+const VERSION_1: &[u8] = include_bytes!("stores/v1.tar.zst");
+const WITH_STEPS: &[u8] = include_bytes!("stores/v1-steps.tar.zst");
+
+fn unpacked(archive: &[u8]) -> TestEnv {
     let env = TestEnv::direct();
-    let archive = zstd::decode_all(&include_bytes!("stores/v1.tar.zst")[..]).unwrap();
+    let archive = zstd::decode_all(archive).unwrap();
     tar::Archive::new(archive.as_slice()).unpack(env.store()).unwrap();
     env
 }
 
 #[test]
 fn a_remote_and_a_bundle_of_version_1_are_taken_in() {
-    let (old, pulled, imported) = (version_1(), TestEnv::direct(), TestEnv::direct());
-    let url = format!("file://{}", old.store().join("remote").display());
-    pulled.sbx("remote add --repo pruned origin").arg(url).ok();
-    pulled.sbx("pull --repo pruned").ok();
-    assert_pruned(&pulled);
-    imported.sbx("import --repo pruned").arg(old.store().join("pruned.bundle")).ok();
-    assert_pruned(&imported);
+    for old in [VERSION_1, WITH_STEPS].map(unpacked) {
+        let (pulled, imported) = (TestEnv::direct(), TestEnv::direct());
+        let url = format!("file://{}", old.store().join("remote").display());
+        pulled.sbx("remote add --repo pruned origin").arg(url).ok();
+        pulled.sbx("pull --repo pruned").ok();
+        assert_pruned(&pulled);
+        imported.sbx("import --repo pruned").arg(old.store().join("pruned.bundle")).ok();
+        assert_pruned(&imported);
+    }
+}
+
+#[test]
+fn so_are_a_shared_remote_and_a_bundle_that_are_encrypted() {
+    let (old, pulled, imported) = (unpacked(WITH_STEPS), TestEnv::direct(), TestEnv::direct());
+    let [key, bundle, shared] = ["key", "steps.bundle", "shared"].map(|it| old.store().join(it));
+    let url = format!("file://{}", shared.display());
+    pulled.sbx("remote add --repo steps origin --shared --key").arg(&key).arg(url).ok();
+    pulled.sbx("pull --repo steps").ok();
+    imported.sbx("import --repo steps --key").arg(&key).arg(bundle).ok();
+    [old, pulled, imported].iter().for_each(assert_steps);
 }
 
 #[test]
 fn version_1_opens_whole_with_its_index_and_without() {
-    for with_index in [true, false] {
-        let env = version_1();
-        if !with_index {
-            std::fs::remove_dir_all(env.store().join("index")).unwrap();
+    for archive in [VERSION_1, WITH_STEPS] {
+        for with_index in [true, false] {
+            let env = unpacked(archive);
+            if !with_index {
+                std::fs::remove_dir_all(env.store().join("index")).unwrap();
+            }
+            assert_whole(&env);
+            env.sbx("gc --compact").ok();
+            assert_whole(&env);
         }
-        assert_whole(&env);
-        env.sbx("gc").ok();
-        assert_whole(&env);
     }
 }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run as root in an empty directory, this fills $SBX_STORE with every kind of object and entry,
 # and leaves a bundle and a remote in it.
-# Each released format's result is kept beside it, and is never made again.
+# Each release's result is kept beside it, and is never made again. v1 has no repo `steps`.
 set -euo pipefail
 
 mkdir -p files/wide && cd files
@@ -51,4 +51,16 @@ sbx export main --repo pruned -o pruned.bundle
 sbx remote add origin "file://$PWD/remote" --repo pruned
 sbx push --repo pruned
 sbx remote rm origin --repo pruned
-mv pruned.bundle remote "$SBX_STORE"
+
+# A step's attachments and compacted frames, also on a shared remote and in a bundle, both encrypted.
+mkdir steps && cd steps
+sbx init --repo steps
+sbx exec --author agent -- sh -c 'seq 50000 >made; echo said'
+sbx gc --compact
+sbx key new ../key
+sbx export main -o ../steps.bundle --key ../key
+sbx remote add origin "file://${PWD%/*}/shared" --shared --key ../key
+sbx push
+sbx remote rm origin
+cd ..
+mv pruned.bundle remote steps.bundle shared key "$SBX_STORE"
