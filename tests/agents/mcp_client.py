@@ -1,4 +1,4 @@
-"""Drives `sbx mcp` in the current workspace. The argument is a commit of another repo, or --lazy."""
+"""Drives `sbx mcp` in this workspace. The argument is a commit of another repo, or --lazy."""
 
 import asyncio
 import json
@@ -128,7 +128,8 @@ async def main(foreign: str) -> None:
     async with stdio_client(server) as streams, ClientSession(*streams) as session:
         await session.initialize()
         if foreign == "--lazy":
-            return await lazy_forks(session)
+            await lazy_forks(session)
+            return
         tools = (await session.list_tools()).tools
         assert {tool.name for tool in tools if tool.description} == TOOLS | FORK_TOOLS
         for tool in tools:
