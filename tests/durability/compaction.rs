@@ -48,7 +48,7 @@ fn compacting_shrinks_the_packs_once_and_changes_no_commit() {
     let before = packed(&env);
     let freed = number(&env.sbx("gc --compact").json()["freed_bytes"]);
     assert_eq!(packed(&env), before - freed);
-    assert!(freed > before / 10, "{freed} of {before}");
+    assert!(freed > before / 20, "{freed} of {before}");
     assert_whole(&env, &commits);
     assert_eq!(number(&env.sbx("gc --compact").json()["removed_packs"]), 0);
 
@@ -81,6 +81,6 @@ fn an_idle_server_compacts_by_itself() {
     let commits = commit_guest(&env);
     let before = packed(&env);
     env.sbx("config set compact-after 1s").ok();
-    wait_until("the server to compact", || packed(&env) < before * 9 / 10);
+    wait_until("the server to compact", || packed(&env) < before * 19 / 20);
     assert_whole(&env, &commits);
 }

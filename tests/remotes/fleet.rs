@@ -48,7 +48,8 @@ fn racing_pushes_prunes_and_collections_lose_nothing() {
         hosts.iter().for_each(|host| {
             drop(host.sh("sbx push; sbx push origin --delete main; sbx gc --remote --now"))
         });
-        assert!(bytes_under(&place.path()) < MIB / 10);
+        let left = janitor.call("find").arg(place.path()).args(["-type", "f", "-ls"]).ok();
+        assert!(bytes_under(&place.path()) < MIB / 10, "{left}");
     }
 }
 
@@ -121,6 +122,27 @@ mod s3 {
             assert!(reader.keyed("cat main:own").bytes() == noise(1001, 1000));
             reader.keyed("verify").ok();
         }
+    }
+
+    #[test]
+    #[ignore = "needs SeaweedFS"]
+    fn a_base_that_gc_takes_from_under_a_push_leaves_nothing_behind() {
+        let place = Place::bucket().shared();
+        let (host, janitor) = (sandbox(&place, 0, 100), place.host_of(TestEnv::direct(), "box0"));
+        for command in ["push", "push origin --delete main", "gc --remote --now"] {
+            host.keyed(command).ok();
+        }
+        let (arrived, release) = hold_first(place.proxy(), |seen| seen.is("PUT", "packs"));
+        let push = host.keyed("push").spawn();
+        arrived.recv().unwrap();
+        janitor.keyed("gc --remote --now").ok();
+        drop(release);
+        push.wait().expect(0);
+        assert_whole_there(&place, &host);
+        host.keyed("push origin --delete main").ok();
+        host.keyed("gc --remote --now").ok();
+        let keys = place.keys();
+        assert!(keys.contains("/manifests/") && !keys.contains("/bases/"), "{keys}");
     }
 
     #[test]

@@ -50,6 +50,17 @@ impl Place {
         &self.bucket.as_ref().expect("a directory has no proxy").1
     }
 
+    /// The server's own listing of a bucket, as XML.
+    pub fn keys(&self) -> String {
+        let (prefix, proxy) = self.bucket.as_ref().unwrap();
+        let script = r#"curl -sS --aws-sigv4 aws:amz:us-east-1:s3 -H x-amz-content-sha256:UNSIGNED-PAYLOAD \
+            -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" "$0""#;
+        let (port, prefix) = (proxy.port, prefix.replace('/', "%2F"));
+        let listing = format!("http://127.0.0.1:{port}/{BUCKET}?list-type=2&prefix={prefix}");
+        let env = TestEnv::direct();
+        keyed(env.call("sh")).args(["-c", script, &listing]).ok()
+    }
+
     pub fn is_plain_directory(&self) -> bool {
         self.bucket.is_none() && self.options.is_empty()
     }

@@ -123,7 +123,7 @@ async fn a_token_runs_commands_in_its_own_sandboxes_alone() {
     let plain = env.mkdir("mine/plain");
     plain.sbx("init --repo box --branch plain").ok();
     let refusal = caller.exec(script(&env, "mine/plain", "touch ran")).await.unwrap_err();
-    assert_eq!((refusal.code(), plain.has("ran")), (Code::FailedPrecondition, false));
+    assert_eq!((refusal.code(), plain.has("ran")), (Code::InvalidArgument, false));
 }
 
 #[tokio::test(flavor = "multi_thread")]

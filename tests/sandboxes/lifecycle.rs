@@ -30,7 +30,7 @@ fn it_is_suspended_woken_and_stopped(env: &TestEnv) {
     let saved = env.sbx("workspace rm box --delete").json()["saved"].as_str().unwrap().to_owned();
     assert_eq!(env.sbx(&format!("cat --repo box {saved}:/work/f")).line(), "2");
     assert!(!env.has("box"));
-    env.workspace("plain").sbx("sandbox suspend").fails(exit::REFUSED);
+    env.workspace("plain").sbx("sandbox suspend").fails(exit::USAGE);
 }
 
 #[test]

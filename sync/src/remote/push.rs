@@ -156,6 +156,9 @@ impl Pushing<'_> {
             }
             // What was left out because the remote had it is safe until gc runs.
             let state = (view.manifest.epoch, view.manifest.base);
+            if let Some((_, stale)) = staged.as_ref().filter(|(then, _)| *then != state) {
+                peer.leave_collected(task, &stale.shares.pins, &view.manifest)?;
+            }
             let (_, ready) = match staged.take().filter(|(then, _)| *then == state) {
                 Some(ready) => staged.insert(ready),
                 None => {

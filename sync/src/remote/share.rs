@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backend::{REQUESTS, pause};
 use super::catalog::{Catalog, Entry, Index, Listing};
-use super::manifest::Reference;
+use super::manifest::{Manifest, Reference};
 use super::names::{Name, seal, unseal};
 use super::peer::{Peer, View};
 use super::send::Shipment;
@@ -368,6 +368,18 @@ impl Peer {
         let bytes = doomed.iter().map(|listed| listed.bytes).sum();
         self.bucket.delete(task, &Vec::from_iter(doomed.into_iter().map(|listed| listed.file)))?;
         self.bucket.delete(task, &[pin.pin_file()]).map(|()| bytes)
+    }
+
+    /// gc may take a pin from under a push, and then never sees what that went on to write.
+    pub(super) fn leave_collected(&self, task: &Task, pins: &[Name], now: &Manifest) -> Result<()> {
+        for pin in pins.iter().filter(|pin| !now.pins.contains(pin)) {
+            let file = pin.pin_file();
+            if now.retired.contains_key(&file) || !self.bucket.has(task, &file)? {
+                // Keys that may not delete can still push.
+                let _ = self.unpin(task, *pin);
+            }
+        }
+        Ok(())
     }
 
     /// No other repo joins it afterwards.

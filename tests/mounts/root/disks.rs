@@ -198,7 +198,7 @@ fn a_disk_that_is_saved_does_not_rely_on_a_damaged_copy() {
     for command in ["rollback", "workspace rm ."] {
         let (env, unsaved) = (TestEnv::new(), noise(2, MIB));
         env.write("disk", &unsaved);
-        env.sbx("commit --repo other --disk root=disk").ok();
+        env.sh("echo state >vmstate; sbx commit --repo other --memory disk --vmstate vmstate");
         let pack = env.store().join("packs/0000000001.pack");
         write_at(&pack, MIB / 2, &[!read_at(&pack, MIB / 2, 1)[0]]);
         env.write("disk", noise(1, MIB));

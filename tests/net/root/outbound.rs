@@ -135,11 +135,14 @@ fn a_guest_behind_a_tap_has_the_same_network() {
     let (vmm, guest) = (world.empty_sandbox(), world.empty_sandbox());
     world.network("net").connect(&spec("--net public"), vmm.pid(), Link::Tap).unwrap();
     let device = |name| format!("TUN,tun-name={name},tun-type=tap,iff-no-pi,iff-up");
-    let socat = world.env.call("socat").args(["-b", "65536", &device(TAP), &device("eth0")]);
+    let socat = world.env.call("socat").args(["-d", "-d", "-lf", "socat.log", "-b", "65536"]);
+    let socat = socat.args([device(TAP), device("eth0")]);
+    world.env.write("socat.log", "");
     let _socat = vmm.run(|| socat.spawn());
     let hand_over = format!("link set eth0 address {SANDBOX_MAC_TEXT} netns {}", guest.pid());
     let ip = |arguments: &str| vmm.run(|| world.env.call("ip").args(arguments.split(' ')).run());
-    wait_until("the card", || !ip("link show eth0 up").stdout.is_empty());
+    // It gives up if the card leaves while it still sets it up.
+    wait_until("the card", || world.env.read("socat.log").contains("data transfer loop"));
     ip(&hand_over).expect(0);
     guest.run(inside::configure).unwrap();
 
