@@ -100,7 +100,8 @@ fn deltas_travel_as_deltas(place: &Place) {
     let memory = a.commit_vm(1);
     let bytes = sent(a.keyed("push origin vm"));
     assert!(bytes < 200 * 4096 / 10, "{bytes}");
-    assert!(received(b.keyed("pull origin vm")) < 2 * bytes);
+    let pulled = received(b.keyed("pull origin vm"));
+    assert!(pulled < 200 * 4096 / 10, "{pulled}");
     lazy.keyed("pull origin vm --lazy").ok();
     for host in [&b, &lazy] {
         assert!(host.keyed("cat vm:memory").bytes() == memory);

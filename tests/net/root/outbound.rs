@@ -133,6 +133,8 @@ fn ended_connections_do_not_count_towards_the_limit() {
 fn a_guest_behind_a_tap_has_the_same_network() {
     let world = World::new();
     let (vmm, guest) = (world.empty_sandbox(), world.empty_sandbox());
+    // The kernel's own greetings would reach the card while it is down, and that ends socat.
+    let _ = vmm.run(|| std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1"));
     world.network("net").connect(&spec("--net public"), vmm.pid(), Link::Tap).unwrap();
     let device = |name| format!("TUN,tun-name={name},tun-type=tap,iff-no-pi,iff-up");
     let socat = world.env.call("socat").args(["-d", "-d", "-lf", "socat.log", "-b", "65536"]);
