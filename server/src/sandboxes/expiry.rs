@@ -43,12 +43,19 @@ impl Expiry {
             && let Err(error) = runtime.suspend(request, workspace, "expired")
         {
             tracing::warn!(dir = ?workspace.dir, "an expired sandbox is saved off its branch: {error}");
-            if workspace.kind() == Kind::Gvisor && error.kind() == ErrorKind::Refused {
-                // gVisor cannot save these processes. The files stay, for the removal to save.
-                runtime.stop(request, workspace, true)?;
-            }
         }
         let options = RemoveOptions { delete: true, ..RemoveOptions::default() };
-        verbs::remove_workspace(request, workspace.clone(), options).map(|_| false)
+        let remove = || verbs::remove_workspace(request, workspace.clone(), options).map(|_| false);
+        match remove() {
+            // Even a safety commit was refused, so gVisor cannot save these processes. The files stay.
+            Err(error)
+                if workspace.kind() == Kind::Gvisor
+                    && error.kind() == ErrorKind::Refused
+                    && runtime.activity(workspace)?.is_some_and(|it| it.is_running) =>
+            {
+                runtime.stop(request, workspace, true).and_then(|_| remove())
+            }
+            removed => removed,
+        }
     }
 }

@@ -143,3 +143,16 @@ fn one_whose_processes_cannot_be_saved_still_expires_and_keeps_its_files() {
     let saved = env.sbx("log --saved -q -n 1 --repo").arg(&repo).line();
     assert_eq!(env.sbx(&format!("cat --repo {repo} {saved}:/late")).line(), "kept");
 }
+
+#[test]
+#[ignore = "needs root and runsc"]
+fn one_that_expires_over_its_quota_keeps_its_memory() {
+    let env = TestEnv::new();
+    let sandbox = counting(&env, "--expire 3s");
+    let repo = sandbox.sbx("status").json()["workspace"]["repo"].as_str().unwrap().to_owned();
+    env.sbx(&format!("config set --repo {repo} quota 1KiB")).ok();
+    add(&sandbox, 1);
+    wait_until("it to expire", || !sandbox.path().exists());
+    let saved = env.sbx("log --saved -q -n 1 --repo").arg(&repo).line();
+    assert_contains(&env.sbx(&format!("ls --repo {repo} {saved}")).ok(), "memory");
+}
