@@ -137,6 +137,7 @@ def measure_sbx(bench: Bench, replay: Replay) -> tuple[Figures, dict[str, Work]]
         )
     if bench.wants(*COMPACTED):
         figures |= measure_compacted(bench, replay, sbx)
+        # The lazy restores have replaced the enlarged files.
         step = replay.at(len(replay) - 1)
     for name, disk in (("diff", None), ("diff-with-disk", step.disk)):
         if bench.wants(name):
