@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 use std::{io, thread};
 
 use fastrand::Rng;
@@ -111,6 +112,52 @@ fn a_commit_after_the_last_mark_stores_the_dying_chunks_again() {
         assert_eq!(commits.len(), 3);
         assert_holds(&store, &commits);
     }
+}
+
+/// Starts a commit between a collection and its compaction, and holds it where its pack has a name
+/// but is not yet in the index.
+#[derive(Default)]
+struct SlowPublisher {
+    store: OnceLock<Weak<Store>>,
+    commit: Mutex<Option<thread::JoinHandle<CommitId>>>,
+    is_started: AtomicBool,
+    is_renamed: AtomicBool,
+}
+
+impl Disk for SlowPublisher {
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        HostDisk.rename(from, to)?;
+        let is_pack = to.extension().is_some_and(|it| it == "pack");
+        if is_pack && self.is_started.load(Relaxed) && !self.is_renamed.swap(true, Relaxed) {
+            // Nothing shows when the compaction has come to wait for it.
+            thread::sleep(Duration::from_millis(500));
+        }
+        Ok(())
+    }
+
+    fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        if let Some(store) = self.store.get().and_then(Weak::upgrade)
+            && !self.is_started.swap(true, Relaxed)
+        {
+            let dir = store.path().with_file_name("late");
+            let commit = move || lab::commit(&store, "late", &dir, &version(1)).unwrap();
+            *self.commit.lock().unwrap() = Some(thread::spawn(commit));
+            wait_until("the pack to be renamed", || self.is_renamed.load(Relaxed));
+        }
+        HostDisk.sync_dir(path)
+    }
+}
+
+#[test]
+fn compaction_leaves_a_pack_alone_until_it_is_indexed() {
+    let (env, disk) = (TestEnv::direct(), Arc::new(SlowPublisher::default()));
+    let store = Arc::new(Store::try_open_on(env.store(), Arc::clone(&disk) as _, &[]).unwrap());
+    let first = lab::commit(&store, "main", &env.join("main"), &version(0)).unwrap();
+    store.gc(&task(), NOW).unwrap();
+    disk.store.set(Arc::downgrade(&store)).unwrap();
+    store.gc(&task(), COMPACT).unwrap();
+    let late = disk.commit.lock().unwrap().take().unwrap().join().unwrap();
+    assert_holds(&store, &[(first, version(0)), (late, version(1))]);
 }
 
 #[test]

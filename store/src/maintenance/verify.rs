@@ -131,8 +131,7 @@ impl Store {
         let (frames, bad, known, frontier, remote) = Default::default();
         let newest = objects.packs.newest();
         let mut checker = Checker { objects, newest, frames, bad, known, frontier, remote };
-        let mut packs = objects.packs.list()?;
-        packs.retain(|pack| *pack <= checker.newest);
+        let packs = objects.packs.up_to(newest)?;
         task.begin(
             "verifying",
             packs.iter().filter_map(|pack| objects.packs.size(*pack).ok()).sum(),

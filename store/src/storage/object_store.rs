@@ -94,6 +94,11 @@ impl ObjectStore {
         Ok(self.undoubted(id)?.filter(|at| !self.is_condemned(*at)))
     }
 
+    /// Whether a new delta may stand on `id`.
+    pub fn is_base(&self, id: ShortId) -> Result<bool> {
+        Ok(self.settled(id)?.is_some_and(|at| !at.is_delta))
+    }
+
     pub(crate) fn undoubted(&self, id: ShortId) -> Result<Option<Placement>> {
         let Some(at) = self.packs.locate(id)? else { return Ok(None) };
         Ok((!self.is_doubted(id, at)?).then_some(at))
@@ -164,7 +169,7 @@ impl ObjectStore {
             found => found,
         };
         match found {
-            Some((slot, _)) if self.settled(frame::short(slot.id))?.is_none() => Ok(None),
+            Some((slot, _)) if !self.is_base(frame::short(slot.id))? => Ok(None),
             found => Ok(found),
         }
     }

@@ -99,7 +99,7 @@ impl Packs {
         let covered = self.index.get(NEWEST_KEY)?.and_then(|value| Decoder(&value).number().ok());
         let last_known = match covered {
             Some(_) => logged,
-            None => self.list()?.last().map_or(logged, |last| logged.max(*last)),
+            None => self.on_disk()?.last().map_or(logged, |last| logged.max(*last)),
         };
         *newest = PackId(covered.unwrap_or(0));
         loop {
@@ -117,7 +117,7 @@ impl Packs {
     /// Indexes every pack up to the one that `cursor`, a value of [`NEWEST_KEY`], names.
     pub(super) fn refill(&self, cursor: &[u8]) -> Result<()> {
         let newest = PackId(Decoder(cursor).number().unwrap_or(0));
-        for pack in self.list()?.into_iter().take_while(|pack| *pack <= newest) {
+        for pack in self.up_to(newest)? {
             match self.scan(pack) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 scanned => self.index.apply(self.entries(pack, &scanned?.0)?),
@@ -171,7 +171,17 @@ impl Packs {
         *self.newest.lock()
     }
 
+    /// The packs that the index covers. One that is being published has its name a moment earlier,
+    /// and all in it would pass for unused copies.
     pub fn list(&self) -> Result<Vec<PackId>> {
+        self.up_to(self.newest())
+    }
+
+    pub(crate) fn up_to(&self, newest: PackId) -> Result<Vec<PackId>> {
+        Ok(self.on_disk()?.into_iter().take_while(|pack| *pack <= newest).collect())
+    }
+
+    fn on_disk(&self) -> Result<Vec<PackId>> {
         Ok(self.layout.numbered("packs", ".pack")?.into_iter().map(PackId).collect())
     }
 

@@ -13,7 +13,7 @@ use super::RemoteError;
 use super::catalog::FrameAt;
 use super::check::checked_sizes;
 use super::packer::{Frames, Packer};
-use super::reader::{Fetched, Reader, is_whole_in};
+use super::reader::{Fetched, Reader};
 
 /// An interrupted transfer keeps the packs that it has finished.
 const PACK_BYTES: u64 = 16 << 20;
@@ -86,8 +86,7 @@ impl<'a> Installer<'a> {
                 !put_off.contains_key(at)
                     && frames.get(at).is_some_and(|ids| ids.contains_key(&base))
             };
-            if !(is_whole_in(self.objects, base)?
-                && (self.trusts_store || at.as_ref().is_ok_and(came)))
+            if !(self.objects.is_base(base)? && (self.trusts_store || at.as_ref().is_ok_and(came)))
             {
                 base_frames.entry(at?).or_default().insert(base, None);
             }
@@ -138,13 +137,12 @@ impl<'a> Installer<'a> {
         for (&slot, size) in slots.iter().zip(checked_sizes(self.objects, frame, &slots)) {
             let size = size.ok_or_else(|| self.reader.reject(*at, slot))?;
             let is_there = match pass {
-                Pass::Bases => is_whole_in(self.objects, frame::short(slot.id))?,
+                Pass::Bases => self.objects.is_base(frame::short(slot.id))?,
                 // The caller has left out what a trusted store has.
                 _ => {
                     !self.trusts_store
                         && self.objects.settled(frame::short(slot.id))?.is_some()
-                        && (slot.base.is_some()
-                            || is_whole_in(self.objects, frame::short(slot.id))?)
+                        && (slot.base.is_some() || self.objects.is_base(frame::short(slot.id))?)
                 }
             };
             if !is_there {

@@ -224,7 +224,7 @@ impl Reader {
             keep(fetched)
         })?;
         let absent =
-            |base: &ShortId| !local.is_some_and(|local| is_whole_in(local, *base).unwrap_or(false));
+            |base: &ShortId| !local.is_some_and(|local| local.is_base(*base).unwrap_or(false));
         let frames = bases
             .into_inner()
             .into_iter()
@@ -357,11 +357,6 @@ fn decode(raw: &[u8]) -> Result<Arc<Frame>, Malformed> {
         return Err(Malformed("a frame has the wrong length"));
     }
     Frame::decode(raw).map(Arc::new)
-}
-
-/// Whether a delta may stand on the store's own copy.
-pub(super) fn is_whole_in(objects: &ObjectStore, id: ShortId) -> Result<bool> {
-    Ok(objects.settled(id)?.is_some_and(|at| !at.is_delta))
 }
 
 /// A reader's objects, taken from `local` where that has them.
