@@ -34,8 +34,11 @@ fn an_image_is_stored_once_and_goes_with_the_last_repo_that_has_it() {
         let hosts = [0, 1, 2].map(|number| sandbox(&place, number, 100));
         let first = sent(hosts[0].sbx("push"));
         assert!(first > IMAGE_BYTES);
+        let one = bytes_under(&place.path());
         hosts[1..].iter().for_each(|host| assert!(sent(host.sbx("push")) < first / 1000));
-        assert!(bytes_under(&place.path()) < IMAGE_BYTES * 101 / 100);
+        assert!(one < IMAGE_BYTES * 101 / 100);
+        // Each adds 2 KB, or 3 KB if one of its own ids happens to be small enough for a hook.
+        assert!(bytes_under(&place.path()) < one + 2 * first / 1000);
         for (at, host) in hosts.iter().enumerate() {
             host.sh("sbx gc --remote --now");
             assert_whole_there(&place, host);

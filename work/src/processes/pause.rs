@@ -176,9 +176,12 @@ mod tests {
         let pause = Pause::new().unwrap();
         assert_eq!(pause.hold(vec![Process::of(pid).unwrap()]), []);
         drop(pause);
+        // Once it is no longer traced it runs in the kernel for a moment, to stop again.
+        wait_for(pid, b'T');
         let mut held = Held::default();
         assert!(held.signal(pid) && held.signalled.is_empty());
-        wait_for(pid, b'T');
+        drop(held);
+        assert_eq!(state(pid), b'T');
         child.kill().and(child.wait()).unwrap();
     }
 }
