@@ -4,11 +4,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
+use sbx_store::content::blob;
+use sbx_store::maintenance::Housekeeper;
+use sbx_store::storage::Writer;
+use sbx_store::{ErrorKind, Store};
 use sbx_work::verbs;
 
 use crate::common::{
-    Snapshot, TestEnv, Workspace, assert_contains, exit, noise, read_at, seeds, write_at,
+    Snapshot, TestEnv, Workspace, assert_contains, exit, noise, read_at, seeds, wait_until,
+    write_at,
 };
+use crate::lab::{self, Files};
 use crate::{number, purge};
 
 fn flip(path: &Path, offset: u64) {
@@ -36,11 +42,11 @@ impl Sample {
             ws.write(format!("dir/{round}.other"), noise(round + 10, 20_000));
             commits.push((ws.commit("step"), ws.snapshot()));
             if folded && round == 1 {
-                let store = sbx_store::Store::try_open(env.store()).unwrap();
+                let store = Store::try_open(env.store()).unwrap();
                 for days in 1..70 {
                     verbs::set_config(
                         &store,
-                        &crate::lab::task(),
+                        &lab::task(),
                         None,
                         "undo-window",
                         &format!("{days}d"),
@@ -160,6 +166,32 @@ fn gc_leaves_a_store_alone_while_a_pack_is_away() {
     sample.env.sbx("gc --now").fails(exit::DAMAGED);
     fs::rename(sample.env.join("away"), pack).unwrap();
     sample.assert_whole();
+}
+
+#[test]
+fn a_pack_that_was_away_while_the_index_was_rebuilt_is_not_taken_for_garbage() {
+    let (env, task) = (TestEnv::direct(), lab::task());
+    let store = Store::try_open(env.store()).unwrap();
+    let files = Files::from([("data".into(), noise(1, 20_000))]);
+    // The first pack holds the file's data and no directory.
+    let writer = Writer::new(store.objects(), &task);
+    blob::write_bytes(&writer, &files["data"]).and_then(|_| writer.flush()).unwrap();
+    drop(writer);
+    let id = lab::commit(&store, "main", &env.join("files"), &files).unwrap();
+    verbs::set_config(&store, &task, None, "compact-after", "1s").unwrap();
+    drop(store);
+    env.sh("mv store/packs/0000000001.pack away; rm -rf store/index");
+    let store = Store::try_open(env.store()).unwrap();
+    env.sh("mv away store/packs/0000000001.pack");
+
+    let mut housekeeper = Housekeeper::default();
+    wait_until("it to compact", || {
+        housekeeper.tick(&store, &task).unwrap();
+        !env.has("store/packs/0000000002.pack")
+    });
+    assert_eq!(store.gc(&task, lab::NOW).unwrap_err().kind(), ErrorKind::Damaged);
+    assert_eq!(store.repair(&task, false).unwrap().lost_objects, 0);
+    lab::assert_holds(&store, &[(id, files)]);
 }
 
 #[test]

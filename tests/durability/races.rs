@@ -160,6 +160,44 @@ fn compaction_leaves_a_pack_alone_until_it_is_indexed() {
     assert_holds(&store, &[(first, version(0)), (late, version(1))]);
 }
 
+/// Fails the first sync of the packs' folder, and lets another commit go first when that is cleaned up.
+#[derive(Default)]
+struct FailingPublisher {
+    store: OnceLock<Weak<Store>>,
+    commit: Mutex<Option<thread::JoinHandle<CommitId>>>,
+    has_failed: AtomicBool,
+}
+
+impl Disk for FailingPublisher {
+    fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        match self.store.get().and_then(Weak::upgrade) {
+            Some(store) if path.ends_with("packs") && !self.has_failed.swap(true, Relaxed) => {
+                let dir = store.path().with_file_name("other");
+                let commit = move || lab::commit(&store, "other", &dir, &version(1)).unwrap();
+                *self.commit.lock().unwrap() = Some(thread::spawn(commit));
+                Err(io::Error::other("too many open files"))
+            }
+            _ => HostDisk.sync_dir(path),
+        }
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        // The other commit ends in this time, unless it has to wait for the removal.
+        thread::sleep(Duration::from_millis(300));
+        HostDisk.remove(path)
+    }
+}
+
+#[test]
+fn a_commit_that_fails_to_publish_its_pack_removes_no_other() {
+    let (env, disk) = (TestEnv::direct(), Arc::new(FailingPublisher::default()));
+    let store = Arc::new(Store::try_open_on(env.store(), Arc::clone(&disk) as _, &[]).unwrap());
+    disk.store.set(Arc::downgrade(&store)).unwrap();
+    lab::commit(&store, "main", &env.join("main"), &version(0)).unwrap_err();
+    let other = disk.commit.lock().unwrap().take().unwrap().join().unwrap();
+    assert_holds(&store, &[(other, version(1))]);
+}
+
 #[test]
 fn a_commit_that_comes_after_the_choice_of_what_to_evict_can_be_spared() {
     let env = TestEnv::direct();

@@ -11,8 +11,8 @@ use super::gc::{Collected, TIGHT_BYTES};
 use super::repack::{Repacker, Shelves, Vacated, chunk_shelf};
 use super::sweep;
 use crate::objects::Kind;
-use crate::storage::frame::{Frame, FrameBuilder, Slot};
-use crate::storage::packs::{Location, PackId};
+use crate::storage::frame::{FrameBuilder, Slot};
+use crate::storage::packs::{Listing, Location, PackId};
 use crate::storage::{Filler, ObjectStore, Shelf};
 use crate::{ErrorKind, IoContext, Result, Store, Task, parallel};
 
@@ -74,8 +74,9 @@ impl Store {
                 size += at.len as u64;
                 loose += if objects.packs.is_compacted(*at)? { 0 } else { at.len as u64 };
             }
-            let is_doubted = frames.iter().any(|(at, _)| objects.doubts().has(*at));
-            if loose * SLACK < size || is_doubted || condemned.contains(&pack) {
+            // A start looks past a gap in the numbers only as far as the log has seen.
+            let is_due = loose * SLACK >= size && pack.0 <= self.records().end().pack;
+            if !is_due || condemned.contains(&pack) || awaits_repair(objects, &frames)? {
                 task.advance(size, 0)?;
                 continue;
             }
@@ -106,6 +107,17 @@ impl Store {
     }
 }
 
+fn awaits_repair(objects: &ObjectStore, frames: &Listing) -> Result<bool> {
+    for (at, slots) in frames {
+        for slot in slots {
+            if objects.doubts().has(*at) || objects.is_overlooked(slot, *at)? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
+
 struct Compactor<'a> {
     objects: &'a ObjectStore,
     task: &'a Task,
@@ -128,9 +140,7 @@ impl<'a> Compactor<'a> {
         }
         let is_as_wanted = moving.len() == slots.len() && Repacker::is_well_filled(slots);
         if is_as_wanted && packs.is_compacted(at)? {
-            let bytes = packs.read(at)?;
-            Frame::check(&bytes).map_err(|reason| packs.damage(at, reason))?;
-            self.filler.append(&bytes, slots.to_vec())?;
+            self.filler.copy(at, slots)?;
         } else if !moving.is_empty() {
             let (frame, shelf) = (packs.read_frame(at)?, chunk_shelf(slots));
             self.window

@@ -3,7 +3,7 @@
 use super::repack::{Repacker, Vacated, chunk_shelf};
 use super::sweep::{self, Plan};
 use crate::storage::Shelf;
-use crate::storage::frame::{self, Frame, ShortId, Slot};
+use crate::storage::frame::{self, ShortId, Slot};
 use crate::storage::packs::{Location, PackId};
 use crate::{Result, Store, Task};
 
@@ -110,10 +110,7 @@ impl<'a> Evacuation<'a> {
             }
         }
         if moving.len() == slots.len() && Repacker::is_well_filled(slots) {
-            let bytes = packs.read(at)?;
-            // Damage must not be passed on as new.
-            Frame::check(&bytes).map_err(|reason| packs.damage(at, reason))?;
-            self.output.filler.append(&bytes, slots.to_vec())?;
+            self.output.filler.copy(at, slots)?;
         } else if !moving.is_empty() {
             let frame = packs.read_frame(at)?;
             for slot in moving {

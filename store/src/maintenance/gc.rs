@@ -122,7 +122,7 @@ impl Store {
         let mut marks =
             Marks::new(self, task, purged.unwrap_or_default(), evict.unwrap_or_default());
         marks.update(except)?;
-        let surveyed = sweep::survey(packs, task, &marks)?;
+        let surveyed = sweep::survey(self.objects(), task, &marks)?;
         let mut condemned = sweep::choose(&surveyed, thorough, !is_tight);
         condemned.extend(self.condemned()?);
         let mut order: Vec<_> =

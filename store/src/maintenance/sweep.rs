@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::id_map::IdSet;
 use super::mark::Marks;
 use crate::objects::{Kind, ObjectId};
+use crate::storage::ObjectStore;
 use crate::storage::frame::{self, ShortId, Slot};
 use crate::storage::packs::{Listing, Location, PackId, Packs};
 use crate::{Error, Result, Task};
@@ -60,8 +61,9 @@ impl Surveyed {
     }
 }
 
-pub(super) fn survey(packs: &Packs, task: &Task, marks: &Marks) -> Result<Vec<Surveyed>> {
+pub(super) fn survey(objects: &ObjectStore, task: &Task, marks: &Marks) -> Result<Vec<Surveyed>> {
     task.begin("surveying packs", 0);
+    let packs = &objects.packs;
     let (all, bases) = (packs.list()?, IdSet::default());
     all.par_iter().try_for_each(|pack| {
         for (frame, slots) in list(packs, *pack)? {
@@ -78,12 +80,18 @@ pub(super) fn survey(packs: &Packs, task: &Task, marks: &Marks) -> Result<Vec<Su
     })?;
     let survey = |&pack: &PackId| {
         let mut found = Surveyed { pack, ..Surveyed::default() };
+        let is_condemned = objects.writers.condemned.read().contains(&pack);
         for (frame, slots) in list(packs, pack)? {
             found.bytes += frame.len as u64;
             found.objects += slots.len();
             for (slot, bytes) in weigh(frame, &slots) {
                 let is_indexed = packs.is_indexed_at(slot, frame)?;
-                if !is_indexed || !(bases.contains(&slot.id.0) || marks.wants(slot)?) {
+                let is_live = bases.contains(&slot.id.0) || marks.wants(slot)?;
+                if is_live && !is_indexed && !is_condemned && objects.is_overlooked(slot, frame)? {
+                    let reason = "the index leads to no good copy, and a pack has another";
+                    return Err(Error::DamagedObject { id: slot.id, reason });
+                }
+                if !is_indexed || !is_live {
                     found.dead_bytes += bytes;
                 }
                 found.has_duplicates |= !is_indexed;

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
 
-use super::frame::Slot;
+use super::frame::{Frame, Slot};
 use super::layout::Layout;
 use super::packs::{Listing, Location, PackId, Packs};
 use crate::{IoContext, Result};
@@ -66,6 +66,13 @@ impl<'a> Filler<'a> {
         self.publish_synced(Some(syncing.context("start a thread for", &layout.root)?))
     }
 
+    /// Adds a frame of another pack as it is, unless it is damaged.
+    pub(crate) fn copy(&self, at: Location, slots: &[Slot]) -> Result<()> {
+        let bytes = self.packs.read(at)?;
+        Frame::check(&bytes).map_err(|reason| self.packs.damage(at, reason))?;
+        self.append(&bytes, slots.to_vec()).map(drop)
+    }
+
     /// Makes the other frames durable and readable, and returns them.
     pub fn flush(&self) -> Result<Listing> {
         let mut listing = self.publish_synced(None)?;
@@ -85,7 +92,7 @@ impl<'a> Filler<'a> {
     }
 
     fn publish(&self, mut draft: Draft) -> Result<Listing> {
-        self.packs.publish(&mut draft.path, &mut draft.listing)?;
+        self.packs.publish(&draft.path, &mut draft.listing)?;
         draft.is_published = true;
         self.published.fetch_add(1, Relaxed);
         Ok(std::mem::take(&mut draft.listing))

@@ -104,6 +104,12 @@ impl ObjectStore {
         Ok((!self.is_doubted(id, at)?).then_some(at))
     }
 
+    /// Whether this may be the last good copy of an object, although readers do not get it.
+    pub(crate) fn is_overlooked(&self, slot: &Slot, frame: Location) -> Result<bool> {
+        Ok(!self.packs.is_indexed_at(slot, frame)?
+            && self.undoubted(frame::short(slot.id))?.is_none())
+    }
+
     pub(super) fn is_condemned(&self, at: Placement) -> bool {
         self.writers.condemned.read().contains(&at.frame.pack)
     }

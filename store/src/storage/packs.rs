@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -278,15 +278,18 @@ impl Packs {
         Ok(size)
     }
 
-    /// Makes the synced file at `draft` the next pack, and points `draft` and `listing` at that.
-    pub(super) fn publish(&self, draft: &mut PathBuf, listing: &mut Listing) -> Result<()> {
+    /// Makes the synced file at `draft` the next pack, and points `listing` at that.
+    pub(super) fn publish(&self, draft: &Path, listing: &mut Listing) -> Result<()> {
         let (disk, mut newest) = (&self.layout.disk, self.newest.lock());
         let pack = PackId(newest.0 + 1);
         listing.iter_mut().for_each(|(frame, _)| frame.pack = pack);
         let (entries, path) = (self.entries(pack, listing)?, self.path(pack));
         disk.rename(draft, &path).context("publish", &path)?;
-        *draft = path;
-        disk.sync_dir(&self.layout.root.join("packs")).context("sync", draft)?;
+        if let Err(error) = disk.sync_dir(&self.layout.root.join("packs")) {
+            // Once the lock is released, the name may be another writer's.
+            let _ = disk.remove(&path);
+            return Err(error).context("sync", path);
+        }
         *newest = pack;
         self.index.apply(entries);
         Ok(())
