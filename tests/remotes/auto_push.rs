@@ -1,5 +1,6 @@
 //! Auto-push as a backup: rollbacks, other hosts' work, failures, and going back in time afterwards.
 
+use std::fs;
 use std::io::{Read, Write};
 
 use sbx_proto::InfoRequest;
@@ -107,6 +108,41 @@ fn another_hosts_work_is_never_overwritten() {
         wait_until("the failure to clear", || failure(&a).is_empty());
         assert_eq!(a.sbx("remote show -q").ok(), "main\n");
     }
+}
+
+#[test]
+fn nor_is_what_another_host_has_built_on_the_branch_aside() {
+    let place = Place::directory();
+    let (a, b) = (place.host_in(TestEnv::direct()), place.host());
+    b.commit_noise("theirs", 1, 10);
+    b.sbx("push").ok();
+    let _server = a.auto_pushing();
+    a.commit_noise("ours", 2, 10);
+    wait_until("the refusal", || failure(&a).contains("main-from-"));
+    let names = a.sbx("remote show -q").ok();
+    let aside = names.lines().find(|name| name.starts_with("main-from-")).unwrap();
+    b.sh(&format!("sbx pull origin {aside}; sbx checkout {aside}"));
+    let theirs = b.commit_noise("more", 3, 10);
+    b.sbx("push").ok();
+
+    let ours = a.commit_noise("ours", 4, 10);
+    wait_until("a further branch", || a.remote_tip(&format!("{aside}-2")) == ours);
+    assert_eq!(a.remote_tip(aside), theirs);
+}
+
+#[test]
+fn it_writes_nothing_in_place_of_a_directory_that_is_away() {
+    let place = Place::directory();
+    let a = place.host_in(TestEnv::direct());
+    let (_server, away) = (a.auto_pushing(), a.env.join("away"));
+    await_tip(&a, &a.commit_noise("file", 1, 10));
+    wait_until("the push to end", || a.sbx("op log").ok().contains("push"));
+    fs::rename(place.path(), &away).unwrap();
+    let later = a.commit_noise("file", 2, 10);
+    wait_until("the failure", || failure(&a).contains("no longer holds"));
+    assert!(!place.path().exists());
+    fs::rename(away, place.path()).unwrap();
+    await_tip(&a, &later);
 }
 
 #[test]

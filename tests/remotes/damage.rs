@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::common::{MIB, TestEnv, assert_contains, assert_lacks, exit, noise};
-use crate::place::{Host, Place, any_file_holds, files_under, flip_byte};
+use crate::place::{Host, Place, any_file_holds, files_under, flip_byte, sent};
 
 fn pushed(place: &Place) -> Host {
     let host = place.host();
@@ -171,4 +171,25 @@ fn a_plain_path_names_a_directory_remote() {
     assert_eq!(ws.sbx("remote list").json()["remotes"][0]["url"], url);
     assert_contains(&ws.sbx("push").ok(), "Nothing to push");
     ws.sbx("remote add other s3:bucket").fails(exit::USAGE);
+}
+
+#[test]
+fn a_pulled_delta_takes_the_place_of_a_whole_copy_that_cannot_be_relied_on() {
+    let (place, mut text) = (Place::directory(), noise(1, 3000));
+    let (a, b) = (place.host_in(TestEnv::direct()), place.host_in(TestEnv::direct()));
+    for first in [1, 2] {
+        text[0] = first;
+        a.write("file", &text);
+        a.commit("edit");
+    }
+    assert!(sent(a.sbx("push")) < 6000, "the second version was to be a delta");
+    let other = b.env.workspace("other");
+    other.write("file", &text);
+    other.commit("whole");
+    let pack = &files_under(&b.env.store().join("packs"))[0];
+    let bytes = fs::read(pack).unwrap();
+    flip_byte(pack, bytes.windows(32).position(|it| *it == text[100..132]).unwrap() as u64);
+    b.sbx("verify").run().expect(exit::DAMAGED);
+    b.sbx("pull").ok();
+    assert!(b.sbx("cat main:file").bytes() == text);
 }

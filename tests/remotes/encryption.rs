@@ -1,6 +1,7 @@
 //! Encrypted remotes and bundles.
 
 use std::fs;
+use std::path::PathBuf;
 
 use crate::common::{MIB, TestEnv, assert_contains, exit, noise};
 use crate::place::{Host, Place, any_file_holds, bytes_under, files_under, flip_byte};
@@ -31,9 +32,11 @@ fn the_remote_shows_no_contents_names_or_ids() {
         let names = format!("{:?}", files_under(&place.path()));
         let raw_id =
             Vec::from_iter((0..16).map(|at| u8::from_str_radix(&id[2 * at..][..2], 16).unwrap()));
-        let needles = [b"secret-".to_vec(), noise(1, 32), id.into_bytes(), raw_id, b"sbxF".into()];
+        let needles = [b"secret-".to_vec(), noise(1, 32), id.into_bytes(), raw_id];
         let shown = needles.iter().filter(|needle| any_file_holds(&place.path(), needle)).count();
         assert!(host.sbx("cat HEAD:secret-path").bytes() == noise(1, MIB));
+        let is_frame = |file: &PathBuf| fs::read(file).unwrap().starts_with(b"sbxF");
+        let shown = shown + usize::from(files_under(&place.path()).iter().any(is_frame));
         (shown + usize::from(names.contains("secret")), bytes_under(&place.path()))
     });
     assert_eq!([plain.0, encrypted.0], [6, 0]);
@@ -123,6 +126,45 @@ fn the_key_changes_and_the_data_stays() {
     late.sbx("pull").ok();
     assert!(b.sbx("cat main:file").bytes() == noise(1, MIB));
     assert_eq!(files_under(&place.path().join("packs")), packs);
+}
+
+#[test]
+fn of_hosts_that_change_keys_at_once_none_is_locked_out() {
+    let place = Place::directory().encrypted();
+    let first = pushed(&place);
+    let hosts = [(); 6].map(|()| place.host_in(TestEnv::direct()));
+    hosts.iter().for_each(|host| drop(host.env.sbx("key new next").ok()));
+    for change in hosts.each_ref().map(|host| host.sbx("key change --keep-old ../next").spawn()) {
+        change.wait().expect(0);
+    }
+    let old = first.sbx("key list").json()["own"].as_str().unwrap().to_owned();
+    assert_eq!(hosts[0].sbx(&format!("key rm -q {old}")).ok().lines().count(), 6);
+    hosts.iter().for_each(|host| drop(host.sbx("pull --lazy").ok()));
+    assert_contains(&first.sbx("pull").fails(exit::FAILED), "does not open");
+    assert!(!any_file_holds(&place.path(), old.as_bytes()));
+}
+
+#[test]
+fn a_change_of_keys_that_was_cut_short_works_and_is_finished_by_the_next() {
+    let place = Place::directory().encrypted();
+    let (a, b, marker) = (pushed(&place), place.host(), place.path().join("sbx-remote"));
+    let before = fs::read(&marker).unwrap();
+    a.sh("sbx key new ../next; sbx key change ../next");
+    fs::write(&marker, before).unwrap();
+    a.sh("sbx pull; sbx key list");
+    assert_contains(&b.sbx("pull").fails(exit::FAILED), "does not open");
+}
+
+#[test]
+fn a_host_that_knew_the_place_as_plain_sends_nothing_once_it_is_encrypted() {
+    let place = Place::directory().shared().encrypted();
+    let early = host_with(&place, "");
+    early.commit_noise("file", 7, 1000);
+    early.sbx("push").ok();
+    fs::remove_dir_all(place.path()).unwrap();
+    let _new = pushed(&place);
+    assert_contains(&early.sbx("push").fails(exit::FAILED), "is encrypted");
+    assert!(!any_file_holds(&place.path(), &noise(7, 32)));
 }
 
 #[test]

@@ -87,7 +87,10 @@ mod s3 {
         b.keyed("pull").fails(exit::FAILED);
         assert_eq!(b.sbx("branch -q").ok(), "");
         place.proxy().heal();
-        assert!((MIB..24 * MIB).contains(&received(b.keyed("pull"))));
+        // Which requests got through is up to chance.
+        let kept = b.pack_bytes();
+        assert!(kept > MIB / 10, "{kept}");
+        assert!((MIB..28 * MIB + MIB / 10 - kept).contains(&received(b.keyed("pull"))));
         assert!(b.sbx("cat main:file").bytes() == noise(1, 28 * MIB));
     }
 

@@ -1,6 +1,9 @@
 //! Three stores on one shared, encrypted remote, with races and kills.
 
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
+use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -23,10 +26,13 @@ fn racing_pushes_prunes_and_collections_lose_nothing() {
         for repo in ["box0", "box1"] {
             janitor.sbx(&format!("remote add origin {} --repo {repo}", place.address())).ok();
         }
+        // A push gives up after 50 lost races, so the janitor has fewer turns than that for each.
+        let turns = [0, 1].map(|_| AtomicI32::new(0));
         let work = |number: u64| {
             let (host, mut random) = (&hosts[number as usize], Rng::with_seed(2 * seed + number));
             for _ in 0..5 {
                 host.commit_noise("own", random.u64(..), random.u64(..MIB / 4));
+                turns[number as usize].store(20, Relaxed);
                 host.sbx("push").ok();
                 assert_whole_there(&place, host);
                 if random.bool() {
@@ -41,7 +47,12 @@ fn racing_pushes_prunes_and_collections_lose_nothing() {
             while !workers.iter().all(|worker| worker.is_finished()) {
                 let command =
                     ["gc --remote --now", "prune --remote --keep-last 1"][random.usize(..2)];
-                let outcome = janitor.sbx(&format!("{command} --repo box{}", random.u8(..2))).run();
+                let number = random.usize(..2);
+                if turns[number].fetch_sub(1, Relaxed) <= 0 {
+                    thread::sleep(Duration::from_millis(1));
+                    continue;
+                }
+                let outcome = janitor.sbx(&format!("{command} --repo box{number}")).run();
                 assert!(matches!(outcome.status.code(), Some(0 | exit::REFUSED)), "{outcome}");
             }
         });

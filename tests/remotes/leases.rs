@@ -91,12 +91,34 @@ fn work_on_a_pruned_lazy_commit_is_made_whole_by_a_full_pull() {
 /// The renewed lease named no commit that had the file, though a local one still needed it.
 #[test]
 fn what_was_taken_from_a_dropped_commit_is_fetched_before_its_lease_ends() {
+    for meanwhile in ["", "rm store/remotes/*/lease"] {
+        let place = Place::directory();
+        let (writer, reader) = lent(&place);
+        reader
+            .env
+            .sh("sbx --repo ws restore side file; sbx --repo ws branch -d side; sbx gc --now");
+        age(&place, &reader, 2);
+        reader.env.sh(meanwhile);
+        reader.sbx("pull origin main --lazy").ok();
+        assert!(!survives_gc(&place, &writer));
+        assert!(reader.sbx("cat main:file").bytes() == noise(2, MIB));
+    }
+}
+
+#[test]
+fn it_is_fetched_also_from_a_tree_that_a_purge_has_left_incomplete() {
     let place = Place::directory();
     let (writer, reader) = lent(&place);
-    reader.env.sh("sbx --repo ws restore side file; sbx --repo ws branch -d side; sbx gc --now");
+    writer.commit_noise("secret", 3, 1000);
+    writer.sh("rm file; sbx commit; sbx push");
+    reader.sbx("pull --all --lazy").ok();
+    reader.env.sh("sbx --repo ws restore side~1 file");
+    writer.sh("sbx prune --remote --keep-last 1; sbx purge secret --remote origin --yes");
+    reader.env.sh("sbx --repo ws branch -d side; sbx gc --now");
     age(&place, &reader, 2);
-    reader.sbx("pull origin main --lazy").ok();
-    assert!(!survives_gc(&place, &writer));
+    reader.sbx("pull origin side --lazy").ok();
+    writer.sbx("gc --remote --now").ok();
+    fs::remove_dir_all(place.path()).unwrap();
     assert!(reader.sbx("cat main:file").bytes() == noise(2, MIB));
 }
 

@@ -28,6 +28,8 @@ pub(super) struct Bucket {
     home: Option<String>,
     /// Nothing was there when it was opened, and whatever comes later is under another key.
     is_absent: bool,
+    /// It was plain when it was last seen, so its marker was not read.
+    is_taken_for_plain: bool,
 }
 
 impl Bucket {
@@ -40,7 +42,8 @@ impl Bucket {
         if creates {
             backend.prepare()?;
         }
-        let mut found = match is_plain && folder.join("manifest").exists() {
+        let is_taken_for_plain = is_plain && folder.join("manifest").exists();
+        let mut found = match is_taken_for_plain {
             true => Some(Marker::default()),
             false => Marker::fetch(&backend, task)?,
         };
@@ -59,6 +62,14 @@ impl Bucket {
                 found.as_ref().ok_or_else(|| RemoteError::Contended(address.url.clone()))?;
             }
         }
+        // A host may have been killed before it made a change of keys known.
+        if let (Some(marker), Some(key)) = (&mut found, &key)
+            && !marker.keys.is_empty()
+            && !marker.keys.contains_key(&key.id())
+            && let Some((_, latest)) = Marker::latest(&backend, task)?
+        {
+            *marker = latest;
+        }
         let is_absent = found.is_none() && key.is_some();
         let marker = found.clone().map_or_else(|| Marker::new(address, key.as_ref()), Ok)?;
         let key = marker.unlock(address, key.as_ref())?;
@@ -69,8 +80,9 @@ impl Bucket {
             folder.keep_marker(&marker)?;
         }
         let (url, repo) = (address.url.clone(), address.repo.clone());
+        let backend = Arc::new(backend);
         let mut bucket =
-            Self { url, backend: Arc::new(backend), marker, key, home: None, is_absent };
+            Self { url, backend, marker, key, home: None, is_absent, is_taken_for_plain };
         bucket.home = repo.map(|repo| match address::is_plain(&repo) {
             true if bucket.key.is_none() && repo.len() <= MAX_PLAIN_NAME_BYTES => {
                 format!("{REPOS}/{repo}")
@@ -78,6 +90,16 @@ impl Bucket {
             _ => format!("{REPOS}/={}", bucket.hidden("repo", repo.as_bytes())),
         });
         Ok(bucket)
+    }
+
+    /// For a remote that looks empty: it may have been made anew, shared or encrypted.
+    pub fn check_kind(&self, task: &Task) -> Result<()> {
+        if self.is_taken_for_plain
+            && let Some(marker) = Marker::fetch(&self.backend, task)?
+        {
+            marker.unlock(&self.backend.address, None)?;
+        }
+        Ok(())
     }
 
     /// The same for each repo of a shared remote.

@@ -141,6 +141,10 @@ impl<'a> Collecting<'a> {
         }
         let (mut next, reader, leases) =
             (view.successor()?, peer.reader(&view.catalog), peer.leases(task)?);
+        // At once, since their stores may come back and write them again.
+        if !options.dry_run {
+            peer.bucket.delete(task, &leases.expired)?;
+        }
         if options.now && self.erased.is_empty() {
             (next.manifest.jumps, next.manifest.jump_files) = Default::default();
         }
@@ -221,7 +225,7 @@ impl<'a> Collecting<'a> {
             after_contact(store, task, peer, &next, &options.credentials);
         }
         task.begin("deleting", 0);
-        let mut files = leases.expired;
+        let mut files = Vec::new();
         for Listed { file, bytes, .. } in doomed {
             collected.deleted_bytes += bytes;
             match pin_in(&file) {

@@ -39,6 +39,8 @@ pub(super) enum RemoteError {
         "branch {branch:?} on {remote:?} holds another host's work, so this store's goes to the branch {aside:?} there"
     )]
     Aside { remote: String, branch: String, aside: String },
+    #[error("{0} no longer holds this repo")]
+    Emptied(String),
     #[error("cannot {action} {url}: {reason}")]
     Request { action: &'static str, url: String, reason: String },
     #[error("{0} does not honour create-only writes, so two hosts could overwrite each other")]
@@ -103,6 +105,7 @@ impl Fault for RemoteError {
             | Self::NeedsKey(_)
             | Self::NotEncrypted(_)
             | Self::WrongKey { .. }
+            | Self::Emptied(_)
             | Self::OtherKind { .. }
             | Self::IgnoresConditions(_)
             | Self::Newer { .. } => ErrorKind::Failed,
@@ -145,6 +148,7 @@ impl Fault for RemoteError {
             Self::NeedsKey(_) => "give its key file with --key".into(),
             Self::NotEncrypted(_) => "leave out --key; to encrypt a remote, push to a new place".into(),
             Self::WrongKey { .. } => "give another key file; a store takes up a remote's new key with `sbx key change FILE`".into(),
+            Self::Emptied(_) => "mount it again, or fill it anew with `sbx push --all`".into(),
             Self::OwnKey => "change to another first, with `sbx key change FILE`".into(),
             Self::NoMarker(_) => "a push from any store that has used the remote puts it back".into(),
             Self::WentBack { .. } => "if it was restored on purpose, remove the remote and add it again".into(),

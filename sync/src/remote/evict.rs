@@ -18,6 +18,7 @@ use sbx_store::{Result, Store, Task, parallel};
 
 use super::catalog::Catalog;
 use super::graph::{ancestry, roots_of};
+use super::lazy::is_borrowing;
 use super::lease::{after_contact, commits_in, lease};
 use super::names::Name;
 use super::peer::{FOLDER, Peer, Reach};
@@ -134,7 +135,15 @@ fn evict_chunks(store: &Store, task: &Task, bytes: u64, credentials: &Credential
     if chunks.is_empty() {
         return Ok(());
     }
-    store.drop_local_copies(task, chunks, |chunks| spare_unseen(store, task, &mut seen, chunks))
+    store.drop_local_copies(task, chunks, |chunks| {
+        // A pull that found everything here meanwhile has given the lease up.
+        for (peer, _) in &keepers {
+            if !is_borrowing(store, &peer.address)? {
+                chunks.clear();
+            }
+        }
+        spare_unseen(store, task, &mut seen, chunks)
+    })
 }
 
 /// Takes out of `chunks` those that commits beyond the `seen` ones brought, which are then seen.

@@ -133,7 +133,7 @@ impl<'a> Installer<'a> {
             bases.extend(slots.iter().filter_map(|slot| slot.base));
             return self.task.advance(raw.len() as u64, 0);
         }
-        let (mut new, mut bytes) = (Vec::new(), 0);
+        let (mut new, mut count, mut bytes) = (Vec::new(), 0, 0);
         for (&slot, size) in slots.iter().zip(checked_sizes(self.objects, frame, &slots)) {
             let size = size.ok_or_else(|| self.reader.reject(*at, slot))?;
             let is_there = match pass {
@@ -145,14 +145,23 @@ impl<'a> Installer<'a> {
                         && (slot.base.is_some() || self.objects.is_base(frame::short(slot.id))?)
                 }
             };
-            if !is_there {
-                bytes += size as u64;
+            if is_there {
+                continue;
+            }
+            (count, bytes) = (count + 1, bytes + size as u64);
+            // The index would keep a whole copy that is damaged or about to go, since deltas may
+            // stand on it. Only another whole one takes its place.
+            let known = || self.objects.packs.locate(frame::short(slot.id));
+            if slot.base.is_some() && known()?.is_some_and(|known| !known.is_delta) {
+                let whole = self.objects.restore(slot, frame.stored(slot))?;
+                crumbs.lock().add_whole(slot.id, slot.kind, &whole)?;
+            } else {
                 new.push(slot);
             }
         }
         {
             let mut added = self.added.lock();
-            added.objects += new.len() as u64;
+            added.objects += count;
             added.bytes += bytes;
         }
         if new.len() == frame.slots.len() {

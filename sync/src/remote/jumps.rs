@@ -45,7 +45,7 @@ pub(super) struct Trail {
     pulled: Option<CommitId>,
     window: i64,
     /// Takes its commits while the remote's branch holds another store's work.
-    pub aside: String,
+    aside: String,
 }
 
 impl Trail {
@@ -94,35 +94,51 @@ impl Trail {
         Ok(Some(Self { branch, tip, jumps, left, last_operation, tracked, pulled, window, aside }))
     }
 
-    /// Moves the remote's branch, or else the one [`aside`](Self::aside). Returns whether it was the first.
-    pub fn follow(&self, store: &Store, repo: &str, manifest: &mut Manifest) -> Result<bool> {
+    /// Moves the remote's branch, or else one [`aside`](Self::aside), whose name it returns.
+    pub fn follow(
+        &self,
+        store: &Store,
+        repo: &str,
+        manifest: &mut Manifest,
+    ) -> Result<Option<String>> {
         let is_known = |id| Store::member(store.records(), repo, id).map(|member| member.is_some());
         let holds = |tip, id| -> Result<bool> {
             Ok(is_known(tip)? && is_known(id)? && contains(store.objects().as_ref(), tip, id)?)
+        };
+        // Only this store's own commits may be left behind.
+        let was_left = |id| {
+            self.left.iter().try_fold(false, |was, &from| {
+                Result::<_>::Ok(was || from == id || holds(from, id)?)
+            })
         };
         let follows = match manifest.branch(&self.branch) {
             None => true,
             Some(theirs) if holds(self.tip, theirs)? => true,
             Some(theirs) if Some(theirs) != self.tracked => false,
             Some(theirs) => {
-                // Only this store's own commits may be left behind.
-                let mut was_left = false;
-                for &from in &self.left {
-                    was_left = was_left || from == theirs || holds(from, theirs)?;
-                }
                 let foreign = self.pulled.filter(|id| !holds(self.tip, *id).unwrap_or(false));
-                was_left && !foreign.map_or(Ok(false), |id| holds(theirs, id))?
+                was_left(theirs)? && !foreign.map_or(Ok(false), |id| holds(theirs, id))?
             }
         };
-        let name = if follows { &self.branch } else { &self.aside };
+        // Another host may have built on the branch aside too, which is then that host's.
+        let mut aside = self.aside.clone();
+        for number in 2.. {
+            match manifest.branch(&aside) {
+                Some(at) if !holds(self.tip, at)? && !was_left(at)? => {
+                    aside = format!("{}-{number}", self.aside)
+                }
+                _ => break,
+            }
+        }
+        let name = if follows { &self.branch } else { &aside };
         check_ref_name(name)?;
         if follows
-            && let Some(from) = manifest.branches.remove(&self.aside)
+            && let Some(from) = manifest.branches.remove(&aside)
             && !holds(self.tip, from.0)?
         {
             let time = Timestamp::now();
             let until = time.seconds.saturating_add(self.window);
-            manifest.jumps.push(Jump { branch: self.aside.clone(), time, from, until });
+            manifest.jumps.push(Jump { branch: aside.clone(), time, from, until });
         }
         manifest.branches.insert(name.clone(), Tip(self.tip));
         for jump in self.jumps.iter().map(|jump| Jump { branch: name.clone(), ..jump.clone() }) {
@@ -130,7 +146,7 @@ impl Trail {
                 manifest.jumps.push(jump);
             }
         }
-        Ok(follows)
+        Ok((!follows).then_some(aside))
     }
 
     /// Call it once the remote has it.

@@ -5,7 +5,6 @@ use std::path::Path;
 use sbx_store::{Error, Result, Store, Task};
 
 use super::cipher::Key;
-use super::marker::{self, Marker};
 use super::registry::{connect_to_write, lock_remote, remote, use_key};
 use super::{Address, OnRemote, RemoteError};
 
@@ -47,27 +46,25 @@ pub fn remote_keys(
             false => Err(error),
         }
     })?;
-    let (bucket, mut marker) = (&peer.bucket, peer.bucket.marker.clone());
-    let own = bucket.key.as_ref().ok_or_else(not_encrypted)?;
-    let write = |marker: &Marker| bucket.backend.put(task, marker::FILE, marker.encode()?);
-    let mut doomed = Vec::from_iter(change.remove.map(|id| id.trim().to_lowercase()));
-    if let Some(id) = doomed.first().filter(|id| !marker.keys.contains_key(*id)) {
+    let (bucket, removed) = (&peer.bucket, change.remove.map(|id| id.trim().to_lowercase()));
+    if let Some(id) = removed.as_ref().filter(|id| !bucket.marker.keys.contains_key(*id)) {
         return Err(Error::not_found("key", id));
-    } else if doomed.contains(&key.id()) {
+    } else if removed == Some(key.id()) {
         return Err(RemoteError::OwnKey.into());
     }
-    if let Some(new) = change.new {
-        if !marker.keys.contains_key(&key.id()) {
-            marker.add_key(own, &key).and_then(|()| write(&marker))?;
+    let old = Key::read(old).ok();
+    let replaced = old.as_ref().map(Key::id).filter(|id| *id != key.id() && !change.keep_old);
+    let marker = bucket.marker.change(&bucket.backend, task, |marker| {
+        let has_key = marker.keys.contains_key(&key.id());
+        let opener = old.as_ref().filter(|_| !has_key).unwrap_or(&key);
+        let own = &marker.unlock(address, Some(opener))?.ok_or_else(not_encrypted)?;
+        if !has_key {
+            marker.add_key(own, &key)?;
         }
-        use_key(store, task, address, new)?;
-        doomed.extend(Key::read(old).ok().filter(|_| !change.keep_old).map(|old| old.id()));
-    }
-    doomed.retain(|id| *id != key.id() && marker.keys.contains_key(id));
-    if !doomed.is_empty() {
-        doomed.iter().for_each(|id| marker.remove_key(own, id));
-        write(&marker)?;
-    }
+        removed.iter().chain(&replaced).for_each(|id| marker.remove_key(own, id));
+        Ok(())
+    })?;
+    change.new.map_or(Ok(()), |new| use_key(store, task, address, new))?;
     peer.folder.keep_marker(&marker)?;
     Ok(RemoteKeys {
         remote: remote.name.clone(),

@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
+use bytes::Bytes;
 use sbx_store::history::{COMMITS, Cause, Thinning, split_member_key};
 use sbx_store::objects::{CommitId, Timestamp};
 use sbx_store::parallel::fan_out;
 use sbx_store::storage::{Intent, Lookup};
-use sbx_store::{Error, Result, Store, Task};
+use sbx_store::{Error, Result, Store, Task, unless_damaged};
 use serde::{Deserialize, Serialize};
 
 use super::Credentials;
@@ -199,9 +200,14 @@ fn write_lease(
     }
     let covered = trees.iter().map(|(tip, _)| tip.0).collect();
     let mut trees = (!are_whole).then_some(trees);
-    if let Some(last) =
-        peer.folder.read("lease").and_then(|it| unseal::<Lease>("", "lease", &it).ok())
-    {
+    let parse = |bytes: Bytes| unseal::<Lease>("", "lease", &bytes).ok();
+    let last = match peer.folder.read("lease").and_then(parse) {
+        None => unless_damaged(peer.bucket.get(task, &name.lease_file(), MAX_BYTES))?
+            .flatten()
+            .and_then(parse),
+        kept => kept,
+    };
+    if let Some(last) = last {
         let mut released = last.commits;
         released.retain(|Tip(id)| !commits.contains_key(id) && catalog.has(id.0));
         let has_shrunk =

@@ -42,11 +42,12 @@ pub(super) fn fetch_leftovers(
             levels.walk(Link::of_commit(&commit).collect(), |link| {
                 let object = link.object().0;
                 if !objects.contains(object)? {
-                    let Some(at) = catalog.frame_of(object) else {
+                    // Even a bare entry will do, since each child is looked for by itself.
+                    let Some(entry) = catalog.find(link.short_id()) else {
                         lacking.insert(id);
                         return Ok(false);
                     };
-                    wanted.add(object, at);
+                    wanted.add(object, entry.frame);
                 }
                 Ok(true)
             })

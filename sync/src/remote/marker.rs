@@ -1,4 +1,7 @@
 //! `sbx-remote`: the file that says whether a remote is shared, and which keys open it.
+//!
+//! Each change of keys is first a numbered file that can be made only once, so that of two hosts
+//! one sees the other's.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +9,9 @@ use bytes::Bytes;
 use sbx_store::{Result, Task};
 use serde::{Deserialize, Serialize};
 
-use super::backend::Backend;
+use super::backend::{Backend, Listed};
 use super::cipher::Key;
+use super::manifest::ATTEMPTS;
 use super::names::{Name, seal, unseal};
 use super::{Address, RemoteError};
 
@@ -15,6 +19,20 @@ pub(super) const FILE: &str = "sbx-remote";
 /// That of a remote which is neither shared nor encrypted.
 const PLAIN: &[u8] = b"sbx remote\n";
 const MAX_BYTES: u64 = 1 << 20;
+const CHANGES: &str = "keys";
+
+fn change_file(number: u64) -> String {
+    format!("{CHANGES}/{number:020}")
+}
+
+/// Their numbers, each with whether it has been emptied.
+fn changes(backend: &Backend, task: &Task) -> Result<BTreeMap<u64, bool>> {
+    let numbered = |listed: Listed| {
+        let number = listed.file.rsplit('/').next()?.parse().ok().filter(|it| *it < u64::MAX)?;
+        Some((number, listed.bytes == 0))
+    };
+    Ok(backend.list(task, CHANGES)?.into_iter().filter_map(numbered).collect())
+}
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Marker {
@@ -40,6 +58,53 @@ impl Marker {
     pub fn fetch(backend: &Backend, task: &Task) -> Result<Option<Self>> {
         let bytes = backend.get(task, FILE, MAX_BYTES)?;
         bytes.map(|bytes| Self::decode(&backend.address.url, &bytes)).transpose()
+    }
+
+    /// The last change of keys, with its number.
+    pub fn latest(backend: &Backend, task: &Task) -> Result<Option<(u64, Self)>> {
+        for _ in 0..ATTEMPTS {
+            let Some((number, _)) = changes(backend, task)?.pop_last() else { return Ok(None) };
+            let bytes = backend.get(task, &change_file(number), MAX_BYTES)?;
+            if let Some(bytes) = bytes.filter(|bytes| !bytes.is_empty()) {
+                return Ok(Some((number, Self::decode(&backend.address.url, &bytes)?)));
+            }
+        }
+        Err(RemoteError::Contended(backend.address.url.clone()).into())
+    }
+
+    /// Makes `change` to the remote's keys as they are now. `self` is what its marker held.
+    pub fn change(
+        &self,
+        backend: &Backend,
+        task: &Task,
+        change: impl Fn(&mut Self) -> Result<()>,
+    ) -> Result<Self> {
+        for _ in 0..ATTEMPTS {
+            let (number, mut next) = Self::latest(backend, task)?.unwrap_or((0, self.clone()));
+            let before = next.clone();
+            change(&mut next)?;
+            if next == before || backend.create(task, &change_file(number + 1), next.encode()?)? {
+                return Self::settle(backend, task).map(|()| next);
+            }
+        }
+        Err(RemoteError::Contended(backend.address.url.clone()).into())
+    }
+
+    /// Copies the last change to the marker, again if another host's came meanwhile. The earlier
+    /// ones hold keys that were removed, and their numbers must stay taken.
+    fn settle(backend: &Backend, task: &Task) -> Result<()> {
+        for _ in 0..ATTEMPTS {
+            let Some((last, latest)) = Self::latest(backend, task)? else { return Ok(()) };
+            if Self::fetch(backend, task)?.as_ref() != Some(&latest) {
+                backend.put(task, FILE, latest.encode()?)?;
+                continue;
+            }
+            let mut earlier = changes(backend, task)?;
+            earlier.retain(|number, is_empty| *number < last && !*is_empty);
+            let empty = |number| backend.put(task, &change_file(number), Bytes::new());
+            return earlier.into_keys().try_for_each(empty);
+        }
+        Err(RemoteError::Contended(backend.address.url.clone()).into())
     }
 
     pub fn decode(origin: &str, bytes: &[u8]) -> Result<Self> {

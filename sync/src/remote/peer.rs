@@ -192,7 +192,9 @@ impl Peer {
         let seen = self.bucket.key.as_ref().and_then(|_| self.folder.manifest());
         let (seen, manifest) =
             (seen.map_or(0, |seen| seen.number), Manifest::newest(&self.bucket, task)?);
-        if (1..seen).contains(&manifest.number) {
+        if manifest.number == 0 {
+            self.bucket.check_kind(task)?;
+        } else if manifest.number < seen {
             let (url, now) = (self.address.url.clone(), manifest.number);
             return Err(RemoteError::WentBack { url, seen, now }.into());
         }

@@ -1,6 +1,6 @@
 //! `push`: packs, then their index, then the next manifest.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use sbx_store::objects::{CommitId, Kind};
 use sbx_store::storage::{Intent, Lookup, frame};
 use sbx_store::{Error, Result, Store, Task, parallel};
 
+use super::address::Target;
 use super::catalog::{Catalog, Entry, FrameAt, Index, Listing};
 use super::graph::{ancestry, contains};
 use super::jumps::Trail;
@@ -18,13 +19,14 @@ use super::manifest::{ATTEMPTS, Manifest};
 use super::names::{Name, Tip};
 use super::notes::{Outgoing, outgoing_notes};
 use super::packer::PackTables;
-use super::peer::{Peer, Reach, View};
+use super::peer::{Folder, Peer, Reach, View};
 use super::registry::{TRACKED, connect_to_write, lock_remote, remote, tracked_key};
 use super::send::{Sender, Shipment};
 use super::share::{Shares, Sharing};
 use super::working_set::send_working_set;
 use super::{Credentials, Moved, Remote, RemoteError, Transferred};
 
+type Tag = (String, CommitId);
 type Lost = foldhash::HashSet<FrameAt>;
 
 #[derive(Clone, Debug, Default)]
@@ -70,8 +72,8 @@ struct Pushed {
     view: View,
     notes: Outgoing,
     transferred: Transferred,
-    /// The branches that could not be followed.
-    aside: Vec<String>,
+    /// The branches that could not be followed, and where each went.
+    aside: BTreeMap<String, String>,
 }
 
 pub fn push(store: &Store, task: &Task, repo: &str, options: &PushOptions) -> Result<Transferred> {
@@ -108,7 +110,13 @@ pub(super) fn push_trails(
     let (tips, options) = (trails.iter().map(tip).collect::<Result<_>>()?, &PushOptions::default());
     let (objects, lender) = (store.objects(), store.extension::<Lender>());
     let backend = lender.backend(objects, &remote.address, &options.credentials, patience)?;
-    let peer = &Peer::open(store.layout(), task, backend, true)?;
+    // A directory that is not mounted looks empty, and what went there would be hidden again.
+    let must_exist = matches!(remote.address.target(), Target::Directory(_))
+        && Folder::of(store.layout(), &remote.address).join("manifest").exists();
+    let peer = &Peer::open(store.layout(), task, backend, !must_exist)?;
+    if must_exist && peer.newest(task)?.number == 0 {
+        return Err(RemoteError::Emptied(remote.address.url.clone()).into());
+    }
     Pushing { store, task, repo, remote: &remote.name, peer, options, tips, trails }
         .finish()
         .map(drop)
@@ -120,7 +128,7 @@ impl Pushing<'_> {
         let Pushed { view, notes, transferred, aside } = parallel::run(|| self.run())?;
         store.records().transact(task, Intent::new("push", Some(repo), remote), |transaction| {
             store.repo(task, repo)?;
-            for (name, tip) in self.tips.iter().filter(|(name, _)| !aside.contains(name)) {
+            for (name, tip) in self.tips.iter().filter(|(name, _)| !aside.contains_key(name)) {
                 let key = tracked_key(repo, remote, name);
                 transaction.remove(&TRACKED, &key);
                 tip.iter().try_for_each(|tip| transaction.set(&TRACKED, &key, &tip.id))?;
@@ -130,11 +138,8 @@ impl Pushing<'_> {
         })?;
         after_contact(store, task, peer, &view, &self.options.credentials);
         send_working_set(store, task, repo, peer);
-        if let Some(Trail { branch, aside, .. }) =
-            self.trails.iter().find(|it| aside.contains(&it.branch))
-        {
-            let (remote, branch, aside) = (remote.into(), branch.clone(), aside.clone());
-            return Err(RemoteError::Aside { remote, branch, aside }.into());
+        if let Some((branch, aside)) = aside.into_iter().next() {
+            return Err(RemoteError::Aside { remote: remote.into(), branch, aside }.into());
         }
         Ok(Transferred { remote: remote.into(), traffic: peer.traffic(), ..transferred })
     }
@@ -143,13 +148,17 @@ impl Pushing<'_> {
         let Self { store, task, peer, .. } = *self;
         let (mut reach, mut staged) = (Reach::AtHand, None::<(_, Staged)>);
         let mut view = peer.view(task, &Catalog::default(), reach)?;
-        let first = view.manifest.clone();
+        let (first, mut tags) = (view.manifest.clone(), Vec::new());
+        // One that is made later may name a commit whose contents were not sent.
+        if !self.options.delete {
+            tags = store.refs(self.repo, RefKind::Tag, "", "", usize::MAX)?;
+        }
         for attempt in 0..ATTEMPTS {
-            let (mut next, mut aside) = (view.successor()?, Vec::new());
+            let (mut next, mut aside) = (view.successor()?, BTreeMap::new());
             let jumps = next.manifest.jumps.len();
             for trail in &self.trails {
-                let follows = trail.follow(store, self.repo, &mut next.manifest)?;
-                aside.extend((!follows).then(|| trail.branch.clone()));
+                let other = trail.follow(store, self.repo, &mut next.manifest)?;
+                aside.extend(other.map(|other| (trail.branch.clone(), other)));
             }
             if self.trails.is_empty() {
                 self.move_branches(&mut next.manifest, attempt > 0)?;
@@ -168,11 +177,11 @@ impl Pushing<'_> {
                         view = peer.view(task, &view.catalog, reach)?;
                         continue;
                     }
-                    staged.insert((state, self.stage(&view, &lost)?))
+                    staged.insert((state, self.stage(&view, &lost, &tags)?))
                 }
             };
             self.add_staged(&mut next, ready)?;
-            self.add_tags(&mut next)?;
+            self.add_tags(&mut next, &tags);
             let notes = self.add_notes(&mut next)?;
             let (old, new) = (&view.manifest, &next.manifest);
             let has_moved =
@@ -249,19 +258,13 @@ impl Pushing<'_> {
     }
 
     /// Tags go with the commits that they name.
-    fn add_tags(&self, next: &mut View) -> Result<()> {
-        if self.options.delete {
-            return Ok(());
-        }
-        for (name, id) in self.store.refs(self.repo, RefKind::Tag, "", "", usize::MAX)? {
-            if next.catalog.has(id.0)
-                && next.manifest.tags.entry(name.clone()).or_insert(Tip(id)).0 != id
-            {
+    fn add_tags(&self, next: &mut View, tags: &[Tag]) {
+        for (name, id) in tags.iter().filter(|(_, id)| next.catalog.has(id.0)) {
+            if next.manifest.tags.entry(name.clone()).or_insert(Tip(*id)).0 != *id {
                 self.task
                     .warn(format!("the remote's tag {name:?} names another commit, and stays"));
             }
         }
-        Ok(())
     }
 
     /// They get an index of their own, since they are merged anew after each lost race.
@@ -278,12 +281,11 @@ impl Pushing<'_> {
     }
 
     /// The tips and new tags of which the remote has pruned more than this store has.
-    fn revived(&self, view: &View) -> Result<Vec<CommitId>> {
-        let mut tags = self.store.refs(self.repo, RefKind::Tag, "", "", usize::MAX)?;
-        tags.retain(|(name, _)| !self.options.delete && !view.manifest.tags.contains_key(name));
+    fn revived(&self, view: &View, tags: &[Tag]) -> Result<Vec<CommitId>> {
+        let tags = tags.iter().filter(|(name, _)| !view.manifest.tags.contains_key(name));
         let tips = self.tips.iter().filter_map(|(_, tip)| Some(tip.as_ref()?.id));
         let mut revived = Vec::new();
-        for id in BTreeSet::from_iter(tips.chain(tags.into_iter().map(|(_, id)| id))) {
+        for id in BTreeSet::from_iter(tips.chain(tags.map(|(_, id)| *id))) {
             if let Some(theirs) = view.catalog.thinning(id).filter(|it| it.cause == Cause::Pruned)
                 && self
                     .store
@@ -296,10 +298,10 @@ impl Pushing<'_> {
         Ok(revived)
     }
 
-    fn stage(&self, view: &View, lost: &Lost) -> Result<Staged> {
+    fn stage(&self, view: &View, lost: &Lost, tags: &[Tag]) -> Result<Staged> {
         let Self { store, task, peer, .. } = *self;
         let (objects, catalog, revived) =
-            (store.objects().as_ref(), &view.catalog, self.revived(view)?);
+            (store.objects().as_ref(), &view.catalog, self.revived(view, tags)?);
         // With anything lost, an entry no longer vouches for what it names, nor a delta for its base.
         let mends = !lost.is_empty();
         let vouches = |id| !mends && catalog.has(id);

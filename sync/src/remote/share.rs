@@ -165,10 +165,18 @@ impl Sharing<'_> {
                 free.into_iter().for_each(|at| hooks[at] = Some(own));
             }
             let own = hooks.iter().flatten().filter(|hook| Some(hook.base) == shares.own).min();
-            let is_ahead =
-                |hook: &&Hook| is(hook, State::Pending) && own.is_none_or(|own| *hook < own);
-            let ahead =
-                BTreeSet::from_iter(hooks.iter().flatten().filter(is_ahead).map(|it| it.base));
+            let holds = |name: &Name| {
+                let hook = names.iter().position(|it| it == name).and_then(|at| hooks[at]);
+                hook.is_some_and(|hook| Some(hook.base) == shares.own)
+            };
+            let mut ahead = BTreeSet::new();
+            for &(base, _) in states.iter().filter(|(_, state)| *state == State::Pending) {
+                let theirs = hooks.iter().flatten().filter(|hook| hook.base == base).min();
+                // A later one that looks at none of our hooks will not wait for us.
+                if own.is_none() || theirs < own || !peer.hooks_of(task, base)?.iter().any(holds) {
+                    ahead.insert(base);
+                }
+            }
             if ahead.is_empty() {
                 break;
             }
@@ -331,6 +339,10 @@ impl Peer {
         Ok(unless_damaged(read)?.flatten())
     }
 
+    fn hooks_of(&self, task: &Task, base: Name) -> Result<Vec<Name>> {
+        Ok(self.record(task, "base", &base.base_file("open"))?.unwrap_or_default())
+    }
+
     fn state(&self, task: &Task, base: Name) -> Result<State> {
         if !self.bucket.has(task, &base.base_file("open"))? {
             return Ok(State::Closed);
@@ -384,14 +396,13 @@ impl Peer {
 
     /// No other repo joins it afterwards.
     pub(super) fn close(&self, task: &Task, base: Name) -> Result<()> {
-        let open = base.base_file("open");
-        let hooks: Vec<Name> = self.record(task, "base", &open)?.unwrap_or_default();
+        let hooks = self.hooks_of(task, base)?;
         let own = fan_out(hooks.iter().map(|name| name.hook_file()), REQUESTS, |file| {
             let hook = self.record::<Hook>(task, "hook", &file)?;
             Ok::<_, Error>(hook.filter(|hook| hook.base == base).map(|_| file))
         })?;
         self.bucket.delete(task, &Vec::from_iter(own.into_iter().flatten()))?;
-        self.bucket.delete(task, &[open])
+        self.bucket.delete(task, &[base.base_file("open")])
     }
 
     /// Whether the base's packs may hold one of `ids`.
