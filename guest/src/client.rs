@@ -98,6 +98,16 @@ impl Agent {
         Self { is_cancelled: Arc::new(is_cancelled), ..self }
     }
 
+    /// Keeps `guard` for as long as anything can still reach the agent this way.
+    pub fn holding(self, guard: impl Send + Sync + 'static) -> Self {
+        let dial = self.dial;
+        let dial = move || {
+            let _ = &guard;
+            dial()
+        };
+        Self { dial: Arc::new(dial), ..self }
+    }
+
     /// How long a request may go unanswered.
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }

@@ -1,6 +1,7 @@
 //! Waking sandboxes when they are used, and suspending those that are not.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,16 +12,32 @@ use sbx_work::driver::Request;
 
 use crate::{Runtimes, SandboxError, network_of};
 
-/// When each workspace's agent was last asked for, by id.
+type LastUse = Arc<Mutex<Instant>>;
+
+/// When each workspace's agent was last in use, by id. Each use under way has a copy.
 #[derive(Default)]
-pub struct Uses(Mutex<HashMap<u64, Instant>>);
+pub struct Uses(Mutex<HashMap<u64, LastUse>>);
+
+struct Use(LastUse);
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        *self.0.lock() = Instant::now();
+    }
+}
 
 impl Uses {
     pub fn note(&self, workspace: &Workspace) {
-        self.0.lock().insert(workspace.tie.id, Instant::now());
+        drop(Use(self.last(workspace)));
     }
 
-    /// The agent of a running sandbox. With `wake`, a suspended one is resumed for it.
+    fn last(&self, workspace: &Workspace) -> LastUse {
+        let now = || Arc::new(Mutex::new(Instant::now()));
+        Arc::clone(self.0.lock().entry(workspace.tie.id).or_insert_with(now))
+    }
+
+    /// The agent of a running sandbox, which is not idle while that is kept. With `wake`, a
+    /// suspended one is resumed for it.
     pub fn agent(
         &self,
         request: &Request,
@@ -38,17 +55,16 @@ impl Uses {
         let take = |name| wake.then(|| request.store.locks.take(request.task, name)).transpose();
         let _awake = take(lock_name(workspace))?;
         drop(take(workspace.lock_name())?);
-        self.note(workspace);
+        let in_use = Use(self.last(workspace));
         if wake && state()?.as_deref() == Some("suspended") {
             runtime.resume(request, workspace)?;
-            self.note(workspace);
         }
         let Some(agent) = runtime.agent(workspace)? else {
             let state = state()?.unwrap_or_default();
             return Err(SandboxError::NotRunning { dir, state }.into());
         };
         let task = request.task.clone();
-        Ok(agent.cancelled_by(move || task.check().is_err()))
+        Ok(agent.cancelled_by(move || task.check().is_err()).holding(in_use))
     }
 
     /// Suspends `workspace` if it has been unused for `limit`. Returns whether it runs on.
@@ -67,8 +83,9 @@ impl Uses {
         } else if runtime.is_busy(workspace) {
             self.note(workspace);
         }
-        let unused = self.0.lock().entry(workspace.tie.id).or_insert_with(Instant::now).elapsed();
-        if unused < limit
+        let last = self.last(workspace);
+        if Arc::strong_count(&last) > 2
+            || last.lock().elapsed() < limit
             || network_of(request.store, workspace).status()?.is_some_and(|it| it.idle < limit)
         {
             return Ok(true);

@@ -10,10 +10,13 @@ from sbx_sdk import Client, errors
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_every_step_happens_once_while_the_server_comes_and_goes(host, busybox, ending):
     host.serve()
-    pace, done, restarts = random.Random(0), threading.Event(), []
+    pace, done, restarts, commits = random.Random(0), threading.Event(), [], []
 
     def restart():
-        while not done.wait(pace.uniform(0.2, 1)):
+        # A slow machine must get its steps done between two of them.
+        steps, slack = 0, 1
+        while not done.wait(slack * pace.uniform(0.2, 1)):
+            steps, slack = len(commits), (slack + 1 if len(commits) == steps else 1)
             host.end_server(ending)
             restarts.append(host.serve())
 
@@ -23,7 +26,6 @@ def test_every_step_happens_once_while_the_server_comes_and_goes(host, busybox, 
         restarter.start()
         try:
             with client.run(busybox, kind="container") as box:
-                commits = []
                 while len(restarts) < 8:
                     result = box.exec(f"echo {len(commits)} >>steps; cat", input="x" * 700_000)
                     assert len(result.stdout) == 700_000

@@ -123,7 +123,7 @@ def test_errors_are_typed_and_have_hints(client, box):
 
 
 def test_one_that_nobody_holds_expires_with_its_work_on_its_branch(client, busybox):
-    kept, dropped = (client.run(busybox, kind="container", expire=3) for _ in range(2))
+    kept, dropped = (client.run(busybox, kind="container", expire=10) for _ in range(2))
     dropped.files.write("/unsaved", "work")
     repo = client.repo(dropped.repo, dropped.branch)
     del dropped

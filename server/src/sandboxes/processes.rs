@@ -221,7 +221,6 @@ pub(super) fn exec(
         loop {
             // Not with the reason that invites a repeat, since the command has run.
             service.check_serving().map_err(|error| Error::new(error.kind(), error))?;
-            service.sandboxes.uses.note(context.workspace()?);
             service.sandboxes.expiry.put_off(context.workspace()?);
             let (output, exit) = convert(stream.read().map_err(from_agent)?);
             output.iter().for_each(|piece| excerpt.push(&piece.data));

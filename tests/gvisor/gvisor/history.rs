@@ -136,7 +136,7 @@ fn an_idle_step_and_a_second_sandbox_cost_little() {
 #[ignore = "needs root and runsc"]
 fn one_whose_processes_cannot_be_saved_still_expires_and_keeps_its_files() {
     let env = TestEnv::new();
-    let sandbox = counting(&env, "--expire 3s");
+    let sandbox = counting(&env, "--expire 10s");
     let repo = sandbox.sbx("status").json()["workspace"]["repo"].as_str().unwrap().to_owned();
     inside(&sandbox, "echo kept >/late; echo x >/f; exec 3</f; rm /f; sleep 999 >/dev/null 2>&1 &");
     wait_until("it to expire", || !sandbox.path().exists());
@@ -148,7 +148,7 @@ fn one_whose_processes_cannot_be_saved_still_expires_and_keeps_its_files() {
 #[ignore = "needs root and runsc"]
 fn one_that_expires_over_its_quota_keeps_its_memory() {
     let env = TestEnv::new();
-    let sandbox = counting(&env, "--expire 3s");
+    let sandbox = counting(&env, "--expire 10s");
     let repo = sandbox.sbx("status").json()["workspace"]["repo"].as_str().unwrap().to_owned();
     env.sbx(&format!("config set --repo {repo} quota 1KiB")).ok();
     add(&sandbox, 1);

@@ -48,6 +48,7 @@ fn an_idle_one_is_suspended_with_its_processes() {
         wait_until("it to be suspended", || state(&sandbox) == "suspended");
         assert_eq!(add(&sandbox, 1), sum);
     }
+    assert_eq!(inside(&sandbox, "sleep 3; echo silent, not idle"), "silent, not idle\n");
 }
 
 #[test]
