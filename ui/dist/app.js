@@ -771,8 +771,10 @@ function timeline(repo) {
     void load(detail, async () => id && step(repo, id, known));
   }
   let reads = 0;
+  let wanted = PAGE;
   async function read(page, count2) {
     const own = ++reads;
+    wanted = count2 + (page ? moments?.length ?? 0 : 0);
     await load(list, async () => {
       const reply = await call("timeline", {
         repo,
@@ -823,7 +825,7 @@ function timeline(repo) {
       if (!moments || before.q !== query.q || before.failed !== query.failed) void read("", PAGE);
       else showStep();
     },
-    refresh: () => void read("", Math.max(PAGE, moments?.length ?? 0))
+    refresh: () => void read("", wanted)
   };
 }
 

@@ -167,8 +167,10 @@ export function timeline(repo: string): View {
   }
 
   let reads = 0;
+  let wanted = PAGE;
   async function read(page: string, count: number): Promise<void> {
     const own = ++reads;
+    wanted = count + (page ? (moments?.length ?? 0) : 0);
     await load(list, async () => {
       const reply = await call("timeline", {
         repo,
@@ -221,6 +223,6 @@ export function timeline(repo: string): View {
       if (!moments || before.q !== query.q || before.failed !== query.failed) void read("", PAGE);
       else showStep();
     },
-    refresh: () => void read("", Math.max(PAGE, moments?.length ?? 0)),
+    refresh: () => void read("", wanted),
   };
 }
