@@ -8,6 +8,9 @@ use serde_json::Value;
 
 use crate::common::{Call, Dir, TestEnv};
 
+/// So that a test's seed gives the same layout each time.
+const UUID: &str = "5b0e1f4c-7a39-4d62-9c81-3e6f2a8d0b57";
+
 /// A directory with `disk.img`, which is committed as `disks/root` of the repo `vm`.
 pub struct Guest(Dir);
 
@@ -18,7 +21,8 @@ impl Guest {
         dir.mkdir("files").sh(fill);
         dir.write("state", "state");
         dir.sh(&format!(
-            "truncate -s 1M mem; truncate -s 32M disk.img; mke2fs -qF {options} -d files disk.img"
+            "truncate -s 1M mem; truncate -s 32M disk.img
+             mke2fs -qF -U {UUID} -E hash_seed={UUID} {options} -d files disk.img"
         ));
         Self(dir)
     }

@@ -29,8 +29,7 @@ fn unsaved_output_goes_into_a_safety_commit_off_the_branch() {
 fn git_commits_made_since_are_saved_whole() {
     let env = TestEnv::new();
     let ws = env.workspace("ws");
-    ws.sh("git init -q; git config maintenance.auto false
-           echo 0 >f; git add f; git commit -qm zero");
+    ws.sh("git init -q; echo 0 >f; git add f; git commit -qm zero");
     ws.commit("start");
     let before = ws.snapshot();
     ws.sh("for n in 1 2; do echo $n >f; git commit -qam $n; done");

@@ -7,7 +7,9 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -71,6 +73,10 @@ impl Call {
     pub fn spawn(mut self) -> Running {
         let words = std::iter::once(self.0.get_program()).chain(self.0.get_args());
         let line = Vec::from_iter(words.map(OsStr::to_string_lossy)).join(" ");
+        // Until its exec, another test's child has open what this test has just closed. One that
+        // hangs in a mount may be waiting for this very program, so the wait is bounded.
+        static SPAWNING: Mutex<()> = Mutex::new(());
+        let _turn = SPAWNING.try_lock_for(Duration::from_secs(2));
         let mut child = match self.0.spawn() {
             Ok(child) => child,
             Err(error) => panic!("cannot start `{line}`: {error}"),

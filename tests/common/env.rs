@@ -149,6 +149,10 @@ impl Launcher {
                 ("TZ", "UTC"),
                 ("LC_ALL", "C.UTF-8"),
                 ("GIT_CONFIG_NOSYSTEM", "1"),
+                // Or git would go on changing files after it has returned.
+                ("GIT_CONFIG_COUNT", "1"),
+                ("GIT_CONFIG_KEY_0", "maintenance.auto"),
+                ("GIT_CONFIG_VALUE_0", "false"),
                 ("GIT_AUTHOR_NAME", "tester"),
                 ("GIT_AUTHOR_EMAIL", "tester@example.com"),
                 ("GIT_COMMITTER_NAME", "tester"),

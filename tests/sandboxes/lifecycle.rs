@@ -56,6 +56,8 @@ fn it_outlives_its_server_and_starts_again_after_its_holder() {
     sandbox.exec("--no-commit", "ps | grep 'sleep 100[0]'").ok();
 
     assert!(Server::end_process(Server::holder_of(env.store()).unwrap(), Signal::KILL));
+    // Its directory is a mount that has just lost its other end.
+    wait_until("it to end", || !env.sbx("sandbox list").ok().contains("running"));
     let script = "cat /work/f /etc/group | head -2; ! ps | grep 'sleep 100[0]'";
     assert_eq!(env.sbx("-C box exec -q -- sh -ec").arg(script).ok(), "1\nroot:x:0:\n");
 }

@@ -156,13 +156,8 @@ fn removal_refuses_under_a_writer_and_lets_no_later_write_succeed() {
 
         // As a container has it: a mount of its own, which no unmount of ours reaches.
         let elsewhere = Mount::new(&env, "elsewhere", "mount --bind ws");
-        let mut removed = None;
-        // A child of another test may have the log open still, between its fork and its exec.
-        wait_until("the removal", || {
-            removed.insert(env.sbx("workspace rm ws --json").run()).status.success()
-        });
+        let saved = env.sbx("workspace rm ws").json()["saved"].as_str().unwrap().to_owned();
         fs::write(elsewhere.join("late"), "would be lost").unwrap_err();
-        let saved = removed.unwrap().json()["saved"].as_str().unwrap().to_owned();
         assert_eq!(env.sbx(&format!("cat {saved}:log")).ok(), "goes on");
     }
 }
@@ -256,7 +251,10 @@ fn leave_no_pile(env: TestEnv, count: usize) {
             env.dir(env.store()).sh("mkdir -p mounts; find lazy mounts cache -xdev | wc -l"),
         );
         // The index opens its files only once it has enough to write.
-        let descriptors = sum("find fd -type l ! -lname '*/index*' | wc -l");
+        let open = processes.map(|pid| fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())));
+        let open = open.into_iter().flat_map(Result::unwrap);
+        let open = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        let descriptors = open.filter(|path| !path.to_string_lossy().contains("/index")).count();
         let memory = sum("awk '/RssAnon/ { print $2 }' status") << 10;
         (mounts_under(env.path()).len(), files, descriptors, memory)
     };
