@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::common::{Snapshot, TestEnv, assert_contains, exit};
 use crate::proxy::{Fault, Proxy};
-use crate::server::{MANIFEST, with_images};
+use crate::server::{MANIFEST, Registry, with_images};
 
 const BIG: u64 = 300_000;
 
@@ -153,4 +153,22 @@ fn a_known_tag_is_not_asked_about_until_it_is_refreshed() {
     assert_eq!(stored(false).commit.id, first.commit.id);
     assert!(proxy.take_log().is_empty());
     assert_eq!(stored(true).config, RunConfig::default());
+}
+
+#[test]
+fn run_starts_a_sandbox_straight_from_a_registry() {
+    let env = TestEnv::new();
+    env.image();
+    env.sh("umoci init --layout image; umoci new --image image:v1
+            umoci raw add-layer --image image:v1 image.tar
+            umoci config --image image:v1 --config.env A=b --config.workingdir /work");
+    let registry = Registry::start(&env, json!({}));
+    registry.push(&env, "v1");
+    let proxy = Proxy::start(registry.port);
+    let costs = ["first", "second"].map(|name| {
+        env.sbx(&format!("run 127.0.0.1:{}/app:v1 --kind container --to {name}", proxy.port)).ok();
+        assert_eq!(env.existing_workspace(name).exec("", "echo $A $PWD").line(), "b /work");
+        downloaded(&proxy)
+    });
+    assert!(costs[0] > BIG && costs[1] < BIG / 20, "{costs:?}");
 }
