@@ -1,7 +1,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use sbx_proto::{Commit, DiffDetail, DiffRequest, LogRequest};
+use sbx_proto::{Commit, DiffDetail, DiffRequest, LogReply, LogRequest};
 use sbx_server::ErrorKind;
 
 use super::diff;
@@ -22,12 +22,18 @@ Examples:
   sbx log --where 'exit!=0' main..try/1
   sbx log -- src/main.py '*.toml'")]
 pub struct Args {
-    /// Where to start; A..B for what B has and A lacks; A...B for what only one has [default: HEAD, or the branch]
-    #[arg(conflicts_with_all = ["all", "saved", "abandoned"], value_parser = parse::revision)]
-    rev: Option<String>,
+    /// Where to start; A..B for what B has and A lacks; A...B for what only one has; ^A to leave out what A has [default: HEAD, or the branch]
+    #[arg(value_name = "REV", conflicts_with_all = ["all", "saved", "abandoned"], value_parser = parse::revision)]
+    revs: Vec<String>,
     /// List at most N commits
     #[arg(short = 'n', long, value_name = "N")]
     max_count: Option<u32>,
+    /// Leave out the first N
+    #[arg(long, value_name = "N")]
+    skip: Option<u32>,
+    /// List the chosen commits oldest first
+    #[arg(long, conflicts_with = "graph")]
+    reverse: bool,
     /// Draw how the commits descend from one another
     #[arg(long, conflicts_with_all = ["filter", "author", "grep", "paths", "saved", "first_parent", "merges", "no_merges"])]
     graph: bool,
@@ -87,9 +93,12 @@ pub fn run(cx: &Context, args: Args) -> Result {
             "use `sbx diff --json` for a commit",
         ));
     }
+    let mut revs = args.revs.into_iter();
     let request = LogRequest {
         scope: cx.scope(),
-        rev: args.rev.unwrap_or_default(),
+        rev: revs.next().unwrap_or_default(),
+        more_revs: revs.collect(),
+        skip: args.skip.unwrap_or(0),
         conditions: args.filter,
         paths: args.paths.into_iter().map(bytes).collect(),
         since: args.since.unwrap_or_default(),
@@ -103,55 +112,60 @@ pub fn run(cx: &Context, args: Args) -> Result {
         merges: (args.merges || args.no_merges).then_some(args.merges),
         ..LogRequest::default()
     };
-    if !details.is_empty() {
-        return print_with_changes(cx, request, args.max_count, &details);
-    }
     let mut graph = args.graph.then(Graph::default);
-    cx.print_first(args.max_count, request, |out, page| {
+    let mut write = |out: &mut Output, page: &LogReply| {
         page.commits.iter().try_for_each(|commit| match &mut graph {
             _ if cx.quiet => writeln!(out, "{}", commit.id),
             Some(graph) => write_in_graph(out, graph, commit),
             None => write_line(out, commit),
         })
-    })
+    };
+    if details.is_empty() && !args.reverse {
+        return cx.print_first(args.max_count, request, write);
+    }
+    let mut print = |page: LogReply| match details.is_empty() {
+        true => cx.print_with(&page, |out| write(out, &page)),
+        false => page.commits.iter().try_for_each(|it| print_changes(cx, it, &request, &details)),
+    };
+    let (mut next, mut left) = (request.clone(), args.max_count.unwrap_or(u32::MAX));
+    let mut held_back = LogReply::default();
+    while left > 0 {
+        next.page_size = left.min(100);
+        let mut page = cx.call(next.clone())?;
+        next.page_token = std::mem::take(&mut page.next_page_token);
+        left = if next.page_token.is_empty() { 0 } else { left - page.commits.len() as u32 };
+        if args.reverse { held_back.commits.extend(page.commits) } else { print(page)? }
+    }
+    held_back.commits.reverse();
+    print(held_back)
 }
 
-fn print_with_changes(
+fn print_changes(
     cx: &Context,
-    mut request: LogRequest,
-    limit: Option<u32>,
+    commit: &Commit,
+    log: &LogRequest,
     details: &[DiffDetail],
 ) -> Result {
-    let mut left = limit.unwrap_or(u32::MAX);
-    while left > 0 {
-        request.page_size = left.min(100);
-        let page = cx.call(request.clone())?;
-        for commit in &page.commits {
-            cx.print_with(commit, |out| write_line(out, commit))?;
-            for &detail in details {
-                let changes = DiffRequest {
-                    scope: cx.scope(),
-                    new: commit.id.clone(),
-                    against_parent: true,
-                    paths: request.paths.clone(),
-                    detail: detail.into(),
-                    skip_generated: true,
-                    ..DiffRequest::default()
-                };
-                match diff::print(cx, changes, false) {
-                    // It or its parent was thinned.
-                    Err(Failure::Error(error)) if error.kind() == ErrorKind::NotFound => {
-                        cx.print_with(commit, |out| writeln!(out, "# {}", Text(error.message())))?;
-                    }
-                    printed => printed?,
-                }
+    cx.print_with(commit, |out| write_line(out, commit))?;
+    for &detail in details {
+        let changes = DiffRequest {
+            scope: cx.scope(),
+            new: commit.id.clone(),
+            against_parent: true,
+            paths: log.paths.clone(),
+            detail: detail.into(),
+            skip_generated: true,
+            ..DiffRequest::default()
+        };
+        match diff::print(cx, changes, false) {
+            // It or its parent was thinned.
+            Err(Failure::Error(error)) if error.kind() == ErrorKind::NotFound => {
+                cx.print_with(commit, |out| writeln!(out, "# {}", Text(error.message())))?;
             }
-            cx.print_with(commit, |out| writeln!(out))?;
+            printed => printed?,
         }
-        left = if page.next_page_token.is_empty() { 0 } else { left - page.commits.len() as u32 };
-        request.page_token = page.next_page_token;
     }
-    Ok(())
+    cx.print_with(commit, |out| writeln!(out))
 }
 
 fn write_in_graph(out: &mut Output, graph: &mut Graph, commit: &Commit) -> io::Result<()> {

@@ -166,16 +166,31 @@ fn ranges_and_parents_select_what_git_selects() {
         "git init -qb main; git config user.name tester; git config user.email tester@example.com
          T=git; save() {{ git add .; git commit -m $1; }}; {history}"
     ));
-    let subjects = |text: String| {
-        let last = text.lines().filter_map(|line| line.split(' ').next_back().map(String::from));
-        std::collections::BTreeSet::from_iter(last)
+    let in_order = |text: String| {
+        Vec::from_iter(
+            text.lines().filter_map(|line| line.split(' ').next_back().map(String::from)),
+        )
     };
-    for query in
-        ["main...side", "side..main", "main --first-parent", "main --merges", "main --no-merges"]
-    {
+    let subjects = |text| std::collections::BTreeSet::from_iter(in_order(text));
+    for query in [
+        "main...side",
+        "side..main",
+        "main --first-parent",
+        "main --merges",
+        "main --no-merges",
+        "main side",
+        "^side main",
+        "main side ^main~1 ^main~2",
+        "main...side ^side",
+    ] {
         let expected = subjects(git.sh(&format!("git log --format=%s {query}")));
         assert!(!expected.is_empty());
         assert_eq!(subjects(ws.sbx(&format!("log {query}")).ok()), expected, "{query}");
+    }
+    for options in ["--reverse", "--skip 1", "--skip 1 -n 2 --reverse", "--skip 9"] {
+        let query = format!("main --first-parent {options}");
+        let expected = in_order(git.sh(&format!("git log --format=%s {query}")));
+        assert_eq!(in_order(ws.sbx(&format!("log {query}")).ok()), expected, "{query}");
     }
     for time in ["2.hours.ago", "last week", "yesterday 2pm", "yesterday 9:30 AM"] {
         assert_eq!(ws.sbx("log -q side --after").arg(time).ok().lines().count(), 3, "{time}");

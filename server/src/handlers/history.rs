@@ -21,6 +21,9 @@ use crate::call::Call;
 use crate::paging::Page;
 use crate::service::Service;
 
+/// Each that is left out is asked about every commit.
+const MAX_REVISIONS: usize = 1000;
+
 /// Metadata that sbx keeps for itself starts so.
 const OWN_KEYS: &str = "sbx.";
 
@@ -32,6 +35,10 @@ pub(super) fn log(service: &Service, call: &Call, mut request: LogRequest) -> Re
     let repo = found.repo.clone();
     let describer = Describer::new(&service.store, &repo)?;
     let mut page = Page::new(request.page_size, "")?;
+    let mut to_skip = if request.page_token.is_empty() { request.skip } else { 0 };
+    while to_skip > 0 && found.next_commit()?.is_some() {
+        to_skip -= 1;
+    }
     while !page.is_full()
         && let Some((id, commit)) = found.next_commit()?
     {
@@ -52,8 +59,11 @@ pub(super) fn path_filter(context: &Context, typed: &[Vec<u8>]) -> Result<PathFi
 }
 
 fn query(context: &Context, request: &LogRequest) -> Result<LogQuery> {
+    if request.more_revs.len() >= MAX_REVISIONS {
+        return Err(sbx_store::Error::limit("the number of revisions", MAX_REVISIONS).into());
+    }
     Ok(LogQuery {
-        revision: request.rev.clone(),
+        revisions: [&request.rev].into_iter().chain(&request.more_revs).cloned().collect(),
         all: request.all,
         abandoned: request.abandoned,
         saved: request.saved,

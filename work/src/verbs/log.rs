@@ -18,8 +18,9 @@ use crate::audit::{Summaries, Summary};
 
 #[derive(Clone, Debug, Default)]
 pub struct LogQuery {
-    /// Or `A..B`: the history of B, less that of A. Or `A...B`: what only one of them has.
-    pub revision: String,
+    /// Where to start. `^A` leaves out the history of A, `A..B` is `^A` and `B`, and `A...B` is
+    /// what only one of them has.
+    pub revisions: Vec<String>,
     /// Start from every branch and tag.
     pub all: bool,
     /// The same, and from every commit that they have left behind.
@@ -70,8 +71,8 @@ struct Walk<'a> {
     frontier: BTreeMap<(Timestamp, u64, CommitId), Summary>,
     since: Option<Timestamp>,
     first_parent: bool,
-    /// A commit is left out if there are any, and all have it.
-    left_out: Vec<Ancestry<'a>>,
+    /// A commit is left out if all in one group have it.
+    left_out: Vec<Vec<Ancestry<'a>>>,
 }
 
 /// A commit and its ancestors, read only as far back as they are asked about.
@@ -185,24 +186,29 @@ impl<'a> Walk<'a> {
         query: &LogQuery,
         skips: bool,
     ) -> Result<(String, Self)> {
-        let (mut left_out, mut other_side) = (Vec::new(), None);
-        let mut leave_out = |revision| {
-            let (mut ancestry, id) =
-                (Ancestry::new(store, task), store.resolve(task, context, revision)?.id);
-            ancestry.add(id)?;
-            left_out.push(ancestry);
-            Ok::<_, Error>(id)
+        let ancestry = |revision| {
+            let mut ancestry = Ancestry::new(store, task);
+            ancestry.add(store.resolve(task, context, revision)?.id).map(|()| ancestry)
         };
-        let revision = if let Some((from, to)) = query.revision.split_once("...") {
-            other_side = Some(leave_out(from)?);
-            leave_out(to).map(|_| to)?
-        } else if let Some((from, to)) = query.revision.split_once("..") {
-            leave_out(from).map(|_| to)?
-        } else {
-            &query.revision
-        };
-        let (repo, mut ids) = starts(store, task, context, revision, query.all || query.abandoned)?;
-        ids.extend(other_side);
+        let (mut left_out, mut tips) = (Vec::new(), Vec::new());
+        for revision in &query.revisions {
+            if let Some((one, other)) = revision.split_once("...") {
+                left_out.push(vec![ancestry(one)?, ancestry(other)?]);
+                tips.extend([other, one]);
+            } else if let Some((from, to)) = revision.split_once("..") {
+                left_out.push(vec![ancestry(from)?]);
+                tips.push(to);
+            } else if let Some(from) = revision.strip_prefix('^') {
+                left_out.push(vec![ancestry(from)?]);
+            } else {
+                tips.push(revision);
+            }
+        }
+        let (first, others) = tips.split_first().unwrap_or((&"", &[]));
+        let (repo, mut ids) = starts(store, task, context, first, query.all || query.abandoned)?;
+        for other in others {
+            ids.push(store.resolve(task, context, other)?.id);
+        }
         if query.abandoned && query.page.is_none() {
             ids.extend(former_tips(store, task, &repo, query.since)?);
         } else if let Some(page) = &query.page {
@@ -230,9 +236,11 @@ impl<'a> Walk<'a> {
     fn reach(&mut self, ids: &[CommitId]) -> Result<()> {
         for &id in ids.iter().filter(|id| self.seen.insert(**id)) {
             let summary = self.summaries.take(id)?;
-            let mut is_left_out = !self.left_out.is_empty();
-            for ancestry in &mut self.left_out {
-                is_left_out &= ancestry.has(id, summary.generation)?;
+            let mut is_left_out = false;
+            for group in &mut self.left_out {
+                let has = |it: &mut Ancestry| it.has(id, summary.generation);
+                is_left_out |=
+                    !group.iter_mut().map(has).collect::<Result<Vec<_>>>()?.contains(&false);
             }
             if self.since.is_none_or(|since| summary.time >= since) && !is_left_out {
                 self.frontier.insert((summary.time, summary.generation, id), summary);
