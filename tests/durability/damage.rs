@@ -195,6 +195,17 @@ fn a_pack_that_was_away_while_the_index_was_rebuilt_is_not_taken_for_garbage() {
 }
 
 #[test]
+fn repair_finds_the_last_pack_when_it_is_put_back_under_a_running_server() {
+    let sample = Sample::new(false);
+    let pack = &sample.files("packs")[2];
+    fs::rename(pack, sample.env.join("away")).unwrap();
+    let _server = sample.env.serve("");
+    fs::rename(sample.env.join("away"), pack).unwrap();
+    assert_eq!(sample.env.sbx("repair").json()["lost_objects"], 0);
+    sample.assert_whole();
+}
+
+#[test]
 fn a_flipped_byte_in_the_log_is_found_and_put_right() {
     for (seed, folded) in seeds(1).flat_map(|seed| [(seed, false), (seed, true)]) {
         let (sample, mut rng) = (Sample::new(folded), Rng::with_seed(seed));

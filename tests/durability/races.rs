@@ -139,10 +139,14 @@ impl Disk for SlowPublisher {
         if let Some(store) = self.store.get().and_then(Weak::upgrade)
             && !self.is_started.swap(true, Relaxed)
         {
-            let dir = store.path().with_file_name("late");
+            let (dir, objects) = (store.path().with_file_name("late"), Arc::clone(store.objects()));
             let commit = move || lab::commit(&store, "late", &dir, &version(1)).unwrap();
             *self.commit.lock().unwrap() = Some(thread::spawn(commit));
             wait_until("the pack to be renamed", || self.is_renamed.load(Relaxed));
+            let packs = &objects.packs;
+            for (_, slots) in packs.scan(packs.list().unwrap().pop().unwrap()).unwrap().0 {
+                assert!(objects.contains(slots[0].id).unwrap(), "the list is ahead of the index");
+            }
         }
         HostDisk.sync_dir(path)
     }

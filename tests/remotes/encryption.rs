@@ -156,6 +156,24 @@ fn a_change_of_keys_that_was_cut_short_works_and_is_finished_by_the_next() {
 }
 
 #[test]
+fn records_of_keys_that_are_lost_or_left_over_change_nothing() {
+    let place = Place::directory().encrypted();
+    let a = pushed(&place);
+    a.sh("for n in 1 2; do sbx key new ../$n; sbx key change --keep-old ../$n; done");
+    let changes = files_under(&place.path().join("keys"));
+    let last = fs::read(&changes[1]).unwrap();
+    fs::remove_file(&changes[1]).unwrap();
+    assert_eq!(a.sbx("key list -q").ok().lines().count(), 3);
+
+    fs::remove_dir_all(place.path()).unwrap();
+    let b = pushed(&place);
+    fs::create_dir(place.path().join("keys")).unwrap();
+    fs::write(&changes[1], last).unwrap();
+    assert_eq!(b.sbx("key list -q").ok().lines().count(), 1);
+    place.cloned().snapshot().assert_eq(&b.snapshot());
+}
+
+#[test]
 fn a_host_that_knew_the_place_as_plain_sends_nothing_once_it_is_encrypted() {
     let place = Place::directory().shared().encrypted();
     let early = host_with(&place, "");

@@ -33,9 +33,11 @@ impl Expiry {
         workspace: &Workspace,
         limit: Duration,
     ) -> Result<bool> {
-        if !self.0.lock().contains_key(&workspace.tie.id) {
-            // Its clock does not run while it is starting.
-            drop(request.store.locks.take(request.task, workspace.lock_name())?);
+        // Its clock does not run while it is starting.
+        if !self.0.lock().contains_key(&workspace.tie.id)
+            && request.store.locks.is_taken(&workspace.lock_name())
+        {
+            return Ok(true);
         }
         if self.0.lock().entry(workspace.tie.id).or_insert_with(Instant::now).elapsed() < limit {
             return Ok(true);

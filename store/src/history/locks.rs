@@ -25,6 +25,10 @@ impl Locks {
         }
         Ok(Guard(self, name))
     }
+
+    pub fn is_taken(&self, name: &[u8]) -> bool {
+        self.taken.lock().contains(name)
+    }
 }
 
 impl Drop for Guard<'_> {

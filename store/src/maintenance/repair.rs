@@ -51,6 +51,7 @@ impl Store {
     pub fn repair(&self, task: &Task, recover: bool) -> Result<Repaired> {
         self.maintain(task, || {
             task.begin("rebuilding the index", 0);
+            self.objects().packs.claim_all();
             let salvaged = self.records().mend()?;
             let mut repaired = Repaired {
                 rewrote_log: salvaged.is_some(),

@@ -107,7 +107,8 @@ impl ObjectStore {
     /// Whether this may be the last good copy of an object, although readers do not get it.
     pub(crate) fn is_overlooked(&self, slot: &Slot, frame: Location) -> Result<bool> {
         Ok(!self.packs.is_indexed_at(slot, frame)?
-            && self.undoubted(frame::short(slot.id))?.is_none())
+            && self.undoubted(frame::short(slot.id))?.is_none()
+            && unless_damaged(self.get_local(slot.id, slot.kind))?.is_none())
     }
 
     pub(super) fn is_condemned(&self, at: Placement) -> bool {

@@ -114,6 +114,13 @@ impl Packs {
         }
     }
 
+    /// Has the next rebuild look also for the last packs, which a start may have found missing.
+    pub(crate) fn claim_all(&self) {
+        let (newest, mut number) = (self.newest.lock(), Vec::new());
+        number.put_number(newest.0);
+        self.index.apply(vec![(NEWEST_KEY.into(), Some(number))]);
+    }
+
     /// Indexes every pack up to the one that `cursor`, a value of [`NEWEST_KEY`], names.
     pub(super) fn refill(&self, cursor: &[u8]) -> Result<()> {
         let newest = PackId(Decoder(cursor).number().unwrap_or(0));

@@ -66,9 +66,8 @@ impl Bucket {
         if let (Some(marker), Some(key)) = (&mut found, &key)
             && !marker.keys.is_empty()
             && !marker.keys.contains_key(&key.id())
-            && let Some((_, latest)) = Marker::latest(&backend, task)?
         {
-            *marker = latest;
+            *marker = marker.latest(&backend, task)?.1;
         }
         let is_absent = found.is_none() && key.is_some();
         let marker = found.clone().map_or_else(|| Marker::new(address, key.as_ref()), Ok)?;

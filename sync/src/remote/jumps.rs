@@ -120,33 +120,37 @@ impl Trail {
                 was_left(theirs)? && !foreign.map_or(Ok(false), |id| holds(theirs, id))?
             }
         };
-        // Another host may have built on the branch aside too, which is then that host's.
-        let mut aside = self.aside.clone();
-        for number in 2.. {
-            match manifest.branch(&aside) {
-                Some(at) if !holds(self.tip, at)? && !was_left(at)? => {
-                    aside = format!("{}-{number}", self.aside)
+        // Another host may have built on a branch aside too, which is then that host's.
+        let is_own = |at| Result::<_>::Ok(holds(self.tip, at)? || was_left(at)?);
+        let numbered = (2..).map(|number| format!("{}-{number}", self.aside));
+        let mut free = None;
+        for name in std::iter::once(self.aside.clone()).chain(numbered) {
+            let Some(from) = manifest.branches.get(&name).copied() else {
+                free.get_or_insert(name);
+                break;
+            };
+            if !is_own(from.0)? {
+                continue;
+            } else if follows {
+                manifest.branches.remove(&name);
+                if !holds(self.tip, from.0)? {
+                    let time = Timestamp::now();
+                    let until = time.seconds.saturating_add(self.window);
+                    manifest.jumps.push(Jump { branch: name.clone(), time, from, until });
                 }
-                _ => break,
             }
+            free.get_or_insert(name);
         }
-        let name = if follows { &self.branch } else { &aside };
+        let aside = free.filter(|_| !follows);
+        let name = aside.as_ref().unwrap_or(&self.branch);
         check_ref_name(name)?;
-        if follows
-            && let Some(from) = manifest.branches.remove(&aside)
-            && !holds(self.tip, from.0)?
-        {
-            let time = Timestamp::now();
-            let until = time.seconds.saturating_add(self.window);
-            manifest.jumps.push(Jump { branch: aside.clone(), time, from, until });
-        }
         manifest.branches.insert(name.clone(), Tip(self.tip));
         for jump in self.jumps.iter().map(|jump| Jump { branch: name.clone(), ..jump.clone() }) {
             if !manifest.jumps.contains(&jump) {
                 manifest.jumps.push(jump);
             }
         }
-        Ok((!follows).then_some(aside))
+        Ok(aside)
     }
 
     /// Call it once the remote has it.

@@ -5,6 +5,7 @@ use std::path::Path;
 use sbx_store::{Error, Result, Store, Task};
 
 use super::cipher::Key;
+use super::marker::Marker;
 use super::registry::{connect_to_write, lock_remote, remote, use_key};
 use super::{Address, OnRemote, RemoteError};
 
@@ -52,19 +53,28 @@ pub fn remote_keys(
     } else if removed == Some(key.id()) {
         return Err(RemoteError::OwnKey.into());
     }
-    let old = Key::read(old).ok();
-    let replaced = old.as_ref().map(Key::id).filter(|id| *id != key.id() && !change.keep_old);
-    let marker = bucket.marker.change(&bucket.backend, task, |marker| {
-        let has_key = marker.keys.contains_key(&key.id());
-        let opener = old.as_ref().filter(|_| !has_key).unwrap_or(&key);
-        let own = &marker.unlock(address, Some(opener))?.ok_or_else(not_encrypted)?;
-        if !has_key {
-            marker.add_key(own, &key)?;
+    let (old, backend) = (Key::read(old).ok(), &bucket.backend);
+    let unlock = |marker: &Marker, key| -> Result<Key> {
+        Ok(marker.unlock(address, Some(key))?.ok_or_else(not_encrypted)?)
+    };
+    // Wherever this is cut short, the key that the store names opens the remote.
+    let marker = bucket.marker.change(backend, task, |marker| match &old {
+        Some(old) if !marker.keys.contains_key(&key.id()) => {
+            marker.add_key(&unlock(marker, old)?, &key)
         }
-        removed.iter().chain(&replaced).for_each(|id| marker.remove_key(own, id));
-        Ok(())
+        _ => Ok(()),
     })?;
     change.new.map_or(Ok(()), |new| use_key(store, task, address, new))?;
+    let replaced = old.as_ref().map(Key::id).filter(|_| change.new.is_some() && !change.keep_old);
+    let marker = marker.change(backend, task, |marker| {
+        let own = &unlock(marker, &key)?;
+        let doomed = removed.iter().chain(&replaced).filter(|id| **id != key.id());
+        doomed.for_each(|id| marker.remove_key(own, id));
+        Ok(())
+    })?;
+    if replaced == Some(key.id()) && marker.keys.len() > 1 {
+        task.warn("this store had that key already, so none was removed; see `sbx key rm`");
+    }
     peer.folder.keep_marker(&marker)?;
     Ok(RemoteKeys {
         remote: remote.name.clone(),

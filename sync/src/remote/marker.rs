@@ -60,16 +60,22 @@ impl Marker {
         bytes.map(|bytes| Self::decode(&backend.address.url, &bytes)).transpose()
     }
 
-    /// The last change of keys, with its number.
-    pub fn latest(backend: &Backend, task: &Task) -> Result<Option<(u64, Self)>> {
-        for _ in 0..ATTEMPTS {
-            let Some((number, _)) = changes(backend, task)?.pop_last() else { return Ok(None) };
+    /// What the last change of keys made of this marker, and that change's number.
+    pub fn latest(&self, backend: &Backend, task: &Task) -> Result<(u64, Self)> {
+        let mut tried = 0;
+        loop {
+            let number = changes(backend, task)?.pop_last().map_or(0, |(number, _)| number);
+            // Otherwise it was emptied for a later one.
+            if number <= std::mem::replace(&mut tried, number) {
+                return Ok((number, self.clone()));
+            }
             let bytes = backend.get(task, &change_file(number), MAX_BYTES)?;
             if let Some(bytes) = bytes.filter(|bytes| !bytes.is_empty()) {
-                return Ok(Some((number, Self::decode(&backend.address.url, &bytes)?)));
+                let latest = Self::decode(&backend.address.url, &bytes)?;
+                // An earlier remote in this place may have left it.
+                return Ok((number, if latest.id == self.id { latest } else { self.clone() }));
             }
         }
-        Err(RemoteError::Contended(backend.address.url.clone()).into())
     }
 
     /// Makes `change` to the remote's keys as they are now. `self` is what its marker held.
@@ -80,11 +86,11 @@ impl Marker {
         change: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<Self> {
         for _ in 0..ATTEMPTS {
-            let (number, mut next) = Self::latest(backend, task)?.unwrap_or((0, self.clone()));
+            let (number, mut next) = self.latest(backend, task)?;
             let before = next.clone();
             change(&mut next)?;
             if next == before || backend.create(task, &change_file(number + 1), next.encode()?)? {
-                return Self::settle(backend, task).map(|()| next);
+                return next.settle(backend, task).map(|()| next);
             }
         }
         Err(RemoteError::Contended(backend.address.url.clone()).into())
@@ -92,10 +98,12 @@ impl Marker {
 
     /// Copies the last change to the marker, again if another host's came meanwhile. The earlier
     /// ones hold keys that were removed, and their numbers must stay taken.
-    fn settle(backend: &Backend, task: &Task) -> Result<()> {
+    fn settle(&self, backend: &Backend, task: &Task) -> Result<()> {
         for _ in 0..ATTEMPTS {
-            let Some((last, latest)) = Self::latest(backend, task)? else { return Ok(()) };
-            if Self::fetch(backend, task)?.as_ref() != Some(&latest) {
+            let (last, latest) = self.latest(backend, task)?;
+            if last == 0 {
+                return Ok(());
+            } else if Self::fetch(backend, task)?.as_ref() != Some(&latest) {
                 backend.put(task, FILE, latest.encode()?)?;
                 continue;
             }
