@@ -120,3 +120,50 @@ fn unsaved_ones_go_into_a_merge_and_unsaved_sources_still_stop_it() {
     ws.sbx("merge --continue --theirs").ok();
     assert_eq!(ws.sh("sbx status -q; cat a b build/out"), "2\nmade\n");
 }
+
+#[test]
+fn a_builds_copy_of_a_source_is_not_its_new_name() {
+    let forked = Forked::new(
+        "mkdir src; seq 50 >src/old.py; echo build >.gitignore",
+        "echo fix >>src/old.py",
+        "mkdir build; cp src/old.py build/; mv src/old.py src/new.py",
+    );
+    assert_eq!(forked.ours.sh("sbx merge side/1 >&2; grep -rl fix ."), "./src/new.py\n");
+}
+
+#[test]
+fn a_database_that_is_named_alone_brings_its_log_and_no_other() {
+    let run = |sql: &str, end: &str| {
+        format!(
+            r#"python3 -c "import os, sqlite3; db = sqlite3.connect('app.db', isolation_level=None)
+db.executescript('pragma journal_mode=wal; create table if not exists t(x); {sql}'); {end}""#
+        )
+    };
+    let rows = r#"python3 -c "import sqlite3; print(*sqlite3.connect('app.db').execute('select x from t'))""#;
+    let forked = Forked::new(
+        &run("insert into t values(0)", "db.close()"),
+        "touch other",
+        &run("insert into t values(1)", "os._exit(0)"),
+    );
+    for (steps, expected) in [
+        (format!("{}\nsbx restore HEAD app.db", run("delete from t", "os._exit(0)")), "(0,)\n"),
+        ("sbx restore side/1 app.db".into(), "(0,) (1,)\n"),
+        ("sbx merge side/1 -- app.db".into(), "(0,) (1,)\n"),
+        ("sbx restore side/1 app.db --to ../out; cd ../out".into(), "(0,) (1,)\n"),
+    ] {
+        let script = format!("sbx rollback >&2; {{ {steps}\n}} >&2; {rows}");
+        assert_eq!(forked.ours.sh(&script), expected, "{steps}");
+    }
+}
+
+#[test]
+fn the_directory_of_any_known_database_is_never_mixed() {
+    for marks in ["CURRENT LOCK", "ibdata1", "WiredTiger"] {
+        let forked = Forked::new(
+            &format!("echo db >.gitignore; mkdir db; cd db; touch {marks} 5.table; cd .."),
+            "echo ours >db/log",
+            "rm db/5.table",
+        );
+        assert_eq!(forked.conflicts("merge side/1"), ["db binary"], "{marks}");
+    }
+}

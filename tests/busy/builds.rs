@@ -171,3 +171,42 @@ fn an_output_inside_does_not_hide_one_that_the_settings_allow_outside() {
         ws.sh("sbx rollback HEAD~1; test a -nt ../built");
     }
 }
+
+#[test]
+fn an_input_is_not_taken_for_an_output() {
+    for (input, more) in [
+        ("main.c", r"printf '%%.c: %%.y\n\tbison -o $@ $<\n' >>Makefile"),
+        (".env", r"touch -d 2000-01-01 sample; printf '.env: sample\n\tcp $< $@\n' >>Makefile"),
+        ("config.json", "echo config.json >.gitignore"),
+    ] {
+        let env = TestEnv::new();
+        let ws = env.workspace("ws");
+        ws.write("Makefile", format!("app: {input}\n\tcp $< $@\n"));
+        ws.sh(more);
+        for text in ["1", "2"] {
+            edit(&ws, input, text);
+            ws.sh("make; sbx commit");
+        }
+        let_the_clock_tick();
+        assert_eq!(
+            ws.sh(&format!("sbx restore HEAD~1 {input} >&2; make -s; cat app")),
+            "1",
+            "{input}"
+        );
+    }
+}
+
+#[test]
+fn a_rebuild_on_the_other_side_does_not_make_our_output_look_fresh() {
+    let env = TestEnv::new();
+    let (ws, fork) = (env.workspace("ws"), env.dir("try/1"));
+    ws.write("Makefile", "app: a.o b.o\n\tcat $^ >$@\n%.o: %.c\n\tcp $< $@\n");
+    ws.sh("echo a1 >a.c; echo b1 >b.c; make; sbx commit; sbx fork --to ../try");
+    edit(&ws, "b.c", "b2\n");
+    ws.commit("not built");
+    edit(&fork, "a.c", "a2\n");
+    fork.sh("make -B; sbx commit");
+    ws.sbx("merge try/1").ok();
+    let_the_clock_tick();
+    assert_eq!(ws.sh("make -s; cat app"), "a2\nb2\n");
+}

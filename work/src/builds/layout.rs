@@ -11,7 +11,7 @@ use sbx_store::storage::Objects;
 use sbx_store::{Result, unless_lost};
 
 use super::makefile::Targets;
-use crate::generated::{Generated, Made};
+use crate::generated::{Generated, Made, is_data};
 
 const MAKEFILES: [&str; 3] = ["GNUmakefile", "makefile", "Makefile"];
 const MAX_BUILD_FILE_BYTES: usize = 4 << 20;
@@ -74,23 +74,33 @@ impl<'a> Layout<'a> {
     pub fn role(&mut self, Change { path, old, new, .. }: &Change) -> Result<Role> {
         let is_dir = new.as_ref().or(old.as_ref()).is_some_and(|entry| entry.dir().is_some());
         let dir = self.dir(if is_dir { path } else { path::split(path).0 })?;
-        let is_made = |dir: &Dir| {
-            dir.targets
-                .as_ref()
-                .zip(path::below(&dir.path, path))
-                .is_some_and(|(it, path)| it.make(path))
+        let rules = || {
+            dir.and_above()
+                .filter_map(|dir| Some((dir, dir.targets.as_ref()?, path::below(&dir.path, path)?)))
         };
+        let is_made = |(dir, targets, inner): (&Dir, &Targets, &[u8])| {
+            let has = |tree, at: &[u8]| {
+                // What lies outside the tree may well be there.
+                let found = dir::lookup(self.objects, tree, &path::join(&dir.path, at));
+                at.starts_with(b"/") || at.starts_with(b".") || !matches!(found, Ok(None))
+            };
+            targets.make(inner, &|at| self.trees.into_iter().any(|tree| has(tree, at)))
+        };
+        let is_program = new.as_ref().is_some_and(|new| new.meta.mode & 0o111 != 0);
+        let is_input = || !is_program && rules().any(|(_, targets, inner)| targets.need(inner));
         let extension =
             path::as_host(path).extension().and_then(|it| it.to_str()).unwrap_or_default();
         if let Some(role) = dir.role {
             return Ok(role);
         }
-        if !is_dir && (COMPILED.contains(&extension) || dir.and_above().any(is_made)) {
+        // Were it to look old, its rule would make it afresh.
+        let is_data = is_data(path::split(path).1);
+        if !is_dir && !is_data && (COMPILED.contains(&extension) || rules().any(is_made)) {
             return Ok(Role::Output);
         }
         Ok(match self.generated[usize::from(new.is_none())].kind(path, is_dir)? {
             Some(Made::Installed) => Role::Apart,
-            Some(Made::Unknown) if WRITTEN.contains(&extension) => Role::Source,
+            Some(Made::Unknown) if WRITTEN.contains(&extension) || is_input() => Role::Source,
             Some(Made::Output | Made::Unknown) => Role::Output,
             None => Role::Source,
         })

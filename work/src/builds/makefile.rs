@@ -1,6 +1,7 @@
 //! The files that a Makefile makes, as far as its text tells without running any of it.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use bstr::{BString, ByteSlice};
 use foldhash::{HashMap, HashSet};
@@ -13,10 +14,20 @@ const MAX_EXPANDED_BYTES: usize = 16 << 20;
 #[derive(Debug, Default)]
 pub(super) struct Targets {
     files: BTreeSet<BString>,
-    /// What stands before and after the `%`.
-    patterns: Vec<(BString, BString)>,
+    patterns: Vec<Pattern>,
+    /// The files that targets other than phony ones need, and those that are included.
+    inputs: BTreeSet<BString>,
     /// Some target lies outside the directory, or could not be worked out.
     is_open_ended: bool,
+}
+
+#[derive(Debug)]
+struct Pattern {
+    /// What stands before and after the `%`.
+    start: BString,
+    end: BString,
+    /// The pattern of a file without which the rule does not apply, if that is known.
+    source: Option<BString>,
 }
 
 #[derive(Default)]
@@ -58,6 +69,7 @@ impl Variables<'_> {
 impl Targets {
     pub fn parse(text: &[u8]) -> Self {
         let text = text.replace("\r\n", "\n").replace("\\\n", " ");
+        let has_search_path = text.contains_str("VPATH") || text.contains_str("vpath");
         let lines = text.lines().map(|line| line.split_str("#").next().unwrap_or_default());
         let mut lines = lines.filter(|line| !line.trim().is_empty()).peekable();
         let mut variables = Variables { budget: MAX_EXPANDED_BYTES, ..Variables::default() };
@@ -83,8 +95,10 @@ impl Targets {
             targets.is_open_ended |= variables.met_default;
             let line = variables.expand(line, 0);
             let Some((made, needs)) = line.split_once_str(":") else {
-                targets.is_open_ended |=
-                    line.fields().next().is_some_and(|it| it.ends_with(b"include"));
+                if line.fields().next().is_some_and(|it| it.ends_with(b"include")) {
+                    targets.is_open_ended = true;
+                    targets.inputs.extend(line.fields().skip(1).map(BString::from));
+                }
                 continue;
             };
             if made.trim() == b".PHONY" {
@@ -94,15 +108,36 @@ impl Targets {
             let has_recipe =
                 needs.contains(&b';') || lines.peek().is_some_and(|it| it.starts_with(b"\t"));
             let is_made = |word: &&[u8]| has_recipe || !path::split(word).1.contains(&b'.');
-            words.extend(made.fields().filter(is_made).map(BString::from));
+            let needs = Rc::new(BString::from(needs.split_str(";").next().unwrap_or_default()));
+            words.extend(
+                made.fields().map(|word| (BString::from(word), is_made(&word), Rc::clone(&needs))),
+            );
         }
-        for word in words.into_iter().filter(|word| !phony.contains(word)) {
+        // Rules with many targets share one list.
+        let mut last: Option<(Rc<BString>, Option<BString>)> = None;
+        for (word, is_made, needs) in words.into_iter().filter(|it| !phony.contains(&it.0)) {
+            if last.as_ref().is_none_or(|(last, _)| !Rc::ptr_eq(last, &needs)) {
+                targets.inputs.extend(needs.fields().map(BString::from));
+                let source = needs.fields().find(|it| it.contains(&b'%'));
+                let source = source.filter(|it| !has_search_path && !it.contains(&b'$'));
+                last = Some((Rc::clone(&needs), source.map(BString::from)));
+            }
+            if !is_made {
+                continue;
+            }
             let inside = path::normalize(&word).ok().filter(|_| !word.starts_with(b"/"));
             match inside.filter(|word| !word.contains(&b'$')) {
                 None => targets.is_open_ended = true,
                 Some(word) => match word.split_once_str("%") {
                     Some(([], [])) => {}
-                    Some((start, end)) => targets.patterns.push((start.into(), end.into())),
+                    Some((start, end)) => {
+                        let source = last.as_ref().and_then(|(_, source)| source.clone());
+                        targets.patterns.push(Pattern {
+                            start: start.into(),
+                            end: end.into(),
+                            source,
+                        })
+                    }
                     None => drop(targets.files.insert(word)),
                 },
             }
@@ -110,13 +145,23 @@ impl Targets {
         targets
     }
 
-    /// Whether a rule makes `path`, which starts at the Makefile's directory.
-    pub fn make(&self, path: &[u8]) -> bool {
-        self.files.contains(path.as_bstr())
-            || self
-                .patterns
-                .iter()
-                .any(|(start, end)| path.starts_with(start) && path.ends_with(end))
+    /// Whether a rule makes `path`, which starts at the Makefile's directory, given what `exists`.
+    pub fn make(&self, path: &[u8], exists: &dyn Fn(&[u8]) -> bool) -> bool {
+        // One step further covers a file that make removes once it has served.
+        let is_at_hand = |source: &[u8]| exists(source) || self.make_from(source, exists);
+        self.make_from(path, &is_at_hand)
+    }
+
+    fn make_from(&self, path: &[u8], is_at_hand: &dyn Fn(&[u8]) -> bool) -> bool {
+        let applies = |Pattern { start, end, source }: &Pattern| {
+            let stem = path.strip_prefix(&start[..]).and_then(|it| it.strip_suffix(&end[..]));
+            stem.is_some_and(|stem| source.iter().all(|it| is_at_hand(&it.replacen("%", stem, 1))))
+        };
+        self.files.contains(path.as_bstr()) || self.patterns.iter().any(applies)
+    }
+
+    pub fn need(&self, path: &[u8]) -> bool {
+        self.inputs.contains(path.as_bstr())
     }
 
     pub fn are_inside(&self) -> bool {
@@ -125,7 +170,7 @@ impl Targets {
 
     /// The first name of each target's path.
     pub fn tops(&self) -> impl Iterator<Item = &[u8]> {
-        let starts = self.patterns.iter().map(|(start, _)| start);
+        let starts = self.patterns.iter().map(|pattern| &pattern.start);
         self.files.iter().chain(starts).filter_map(|path| path::names(path).next())
     }
 }
@@ -142,10 +187,16 @@ mod tests {
               $(OUT)/%.js: %.ts ; tsc $<\r\nmain.c: config.h\r\n",
         );
         let made = ["one", "two", "four", "build/a.js"];
-        for path in made.into_iter().chain(["all", "three", "main.c", "a.js", "config.h"]) {
-            assert_eq!(targets.make(path.as_bytes()), made.contains(&path), "{path}");
+        for path in
+            made.into_iter().chain(["all", "three", "main.c", "a.js", "build/b.js", "config.h"])
+        {
+            assert_eq!(
+                targets.make(path.as_bytes(), &|it| it == b"a.ts"),
+                made.contains(&path),
+                "{path}"
+            );
         }
-        assert!(targets.are_inside());
+        assert!(targets.are_inside() && targets.need(b"config.h") && !targets.need(b"one"));
     }
 
     #[test]

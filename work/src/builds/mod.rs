@@ -122,11 +122,19 @@ fn noticed_by_python(path: &[u8], old: &Option<Entry>, new: &Entry, now: Timesta
 /// `edited` mixes `ours` with parts of other commits, whose times say nothing about ours. Dates it
 /// so that whoever builds it gets the right output.
 pub fn retime(writer: &Writer, ours: &Tree, edited: &Tree) -> Result<Tree> {
-    let changes = diff::trees(writer, Some(ours), edited, &[])?;
+    let changes = diff::compare(writer, Some(ours), edited, &[], true)?;
     let mut layout = Layout::new(writer, ours, edited);
     let (mut sources, mut retimed) = (Vec::new(), Retimed::new());
-    for change in changes.iter().filter(|change| is_rewritten(change)) {
+    for change in &changes {
+        let kept = change.old.as_ref().filter(|_| !is_rewritten(change));
+        if kept.is_some_and(|kept| kept.dir().is_some()) {
+            continue;
+        }
         match layout.role(change)? {
+            // The same bytes, made later on the other side, are no fresher here.
+            Role::Source | Role::Output if kept.is_some() => {
+                retimed.extend(kept.map(|kept| (change.path.clone(), kept.meta.mtime)));
+            }
             Role::Source => sources.push(change),
             Role::Output if change.new.is_some() && layout.is_built(&change.path)? => {
                 retimed.insert(change.path.clone(), LONG_AGO);

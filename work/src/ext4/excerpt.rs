@@ -12,12 +12,10 @@ use sbx_store::{Error, Result};
 
 use super::view::image_of;
 use super::{GUEST_ROOT, View};
+use crate::generated::{DATABASE_MARKS, without_sqlite_suffix};
 
 /// They decide how the files beside them are merged.
-const RULES: [&str; 7] =
-    [".git", ".gitignore", ".sbxignore", "CACHEDIR.TAG", "PG_VERSION", "global", "pyvenv.cfg"];
-/// A database is merged together with these.
-const COMPANIONS: [&str; 3] = ["-wal", "-shm", "-journal"];
+const RULES: [&str; 5] = [".git", ".gitignore", ".sbxignore", "CACHEDIR.TAG", "pyvenv.cfg"];
 
 pub(crate) struct Excerpt<'a> {
     writer: &'a Writer<'a>,
@@ -57,7 +55,7 @@ impl<'a> Excerpt<'a> {
 
     /// Has it take in `path` too, though that may be the same everywhere.
     pub fn add(&mut self, mut path: &[u8]) {
-        self.paths.insert(database_of(path).into());
+        self.paths.insert(without_sqlite_suffix(path).into());
         while !path.is_empty() {
             self.paths.insert(path.into());
             path = path::split(path).0;
@@ -73,8 +71,8 @@ impl<'a> Excerpt<'a> {
     /// Asked only of what lies in a directory that was wanted.
     fn wants(&self, path: &[u8]) -> bool {
         let in_git = path.split_once_str("/.git/").map(|(_, inner)| inner);
-        self.paths.contains(database_of(path).as_bstr())
-            || RULES.iter().any(|name| path::split(path).1 == name.as_bytes())
+        self.paths.contains(without_sqlite_suffix(path).as_bstr())
+            || RULES.iter().chain(DATABASE_MARKS.into_iter().flatten()).any(|name| path::split(path).1 == name.as_bytes())
             // A repository's state is merged as a whole, and its objects one by one.
             || in_git.is_some_and(|inner| !inner.contains_str("objects/"))
     }
@@ -110,8 +108,4 @@ impl<'a> Excerpt<'a> {
     pub fn exists(&self, commit: &Tree, path: &[u8]) -> Result<bool> {
         self.view.lookup(commit, path).map(|entry| entry.is_some())
     }
-}
-
-fn database_of(path: &[u8]) -> &[u8] {
-    COMPANIONS.iter().find_map(|suffix| path.strip_suffix(suffix.as_bytes())).unwrap_or(path)
 }

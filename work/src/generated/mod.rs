@@ -28,6 +28,10 @@ const DATA_EXTENSIONS: &str = "env envrc db sqlite sqlite3 duckdb rdb aof pem ke
 /// The files that SQLite keeps beside a database.
 pub(crate) const SQLITE_SUFFIXES: [&str; 3] = ["-wal", "-journal", "-shm"];
 
+/// What shows a directory to be a database: of PostgreSQL, LevelDB or RocksDB, MySQL, and MongoDB.
+pub(crate) const DATABASE_MARKS: [&[&str]; 4] =
+    [&["PG_VERSION", "global"], &["CURRENT", "LOCK"], &["ibdata1"], &["WiredTiger"]];
+
 /// What made a path, as far as names tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Made {
@@ -80,17 +84,36 @@ fn is_among(list: &str, word: &[u8]) -> bool {
     list.split(' ').any(|known| known.as_bytes().eq_ignore_ascii_case(word))
 }
 
+pub(crate) fn is_database(entries: &[Entry]) -> bool {
+    let has = |name: &&str| dir::named(entries, name.as_bytes()).is_some();
+    DATABASE_MARKS.iter().any(|marks| marks.iter().all(has))
+}
+
+/// The database that `path` is a journal of, or else `path`.
+pub(crate) fn without_sqlite_suffix(path: &[u8]) -> &[u8] {
+    SQLITE_SUFFIXES.iter().find_map(|suffix| path.strip_suffix(suffix.as_bytes())).unwrap_or(path)
+}
+
+fn extension(name: &[u8]) -> &[u8] {
+    without_sqlite_suffix(name).rsplit_once_str(".").map_or(&b""[..], |(_, last)| last)
+}
+
+/// Whether a file called `name` holds what nothing could make again.
+pub(crate) fn is_data(name: &[u8]) -> bool {
+    is_among(DATA_EXTENSIONS, extension(name)) || name.starts_with(b".env.")
+}
+
 /// What a file called `name` is in a directory that `holds` this. `None` for data.
 fn made(holds: Holds, name: &[u8]) -> Option<Made> {
-    let stem = SQLITE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix.as_bytes()));
-    let extension = stem.unwrap_or(name).rsplit_once_str(".").map_or(&b""[..], |(_, last)| last);
     match holds {
         Holds::Data => None,
-        _ if is_among(OUTPUT_EXTENSIONS, extension) && holds != Holds::Only(Made::Installed) => {
+        _ if is_among(OUTPUT_EXTENSIONS, extension(name))
+            && holds != Holds::Only(Made::Installed) =>
+        {
             Some(Made::Output)
         }
         Holds::Only(made) => Some(made),
-        _ if is_among(DATA_EXTENSIONS, extension) || name.starts_with(b".env.") => None,
+        _ if is_data(name) => None,
         Holds::Build => Some(Made::Output),
         Holds::Anything => Some(Made::Unknown),
     }
@@ -160,7 +183,7 @@ impl<'a> Generated<'a> {
         let outer = parent.zip(outer).filter(|_| !has(".git"));
         let holds = match outer.map_or(Holds::Anything, |(_, outer)| outer.holds) {
             Holds::Data => Holds::Data,
-            _ if name == b".git" || has("PG_VERSION") => Holds::Data,
+            _ if name == b".git" || is_database(&entries) => Holds::Data,
             _ if name == b"node_modules" || has("pyvenv.cfg") => Holds::Only(Made::Installed),
             _ if name == b"__pycache__" => Holds::Only(Made::Output),
             Holds::Only(made) => Holds::Only(made),

@@ -12,6 +12,7 @@ use sbx_store::storage::{Objects, Writer};
 use sbx_store::{Error, IoContext, Result, Store, Task};
 
 use super::Restored;
+use super::databases::with_journals;
 use super::restore::guest_entry;
 use crate::ext4::View;
 use crate::host::{self, ApplyOptions, StatCache};
@@ -40,7 +41,7 @@ pub fn restore_to(
     let (writer, view) = (Writer::dry(store.objects(), task), ext4::view(store, task));
     let links = links::load(&writer, &source.tree)?;
     let (mut entries, mut groups) = (Vec::new(), vec![Vec::new(); links.len()]);
-    for typed in paths {
+    for typed in &with_journals(&writer, paths, &source.tree, &source.tree)? {
         let path = path::normalize(typed)?;
         let (parent, name) = path::split(&path);
         if view.is_inside_disk(&source.tree, typed)? {

@@ -6,12 +6,12 @@ use bstr::BString;
 use sbx_store::Result;
 use sbx_store::content::diff::alike;
 use sbx_store::content::{dir, path, read};
-use sbx_store::objects::Entry;
+use sbx_store::objects::{Entry, Tree};
 use sbx_store::storage::Objects;
 
 use super::tree::{Merger, Sides};
 use super::{ConflictKind, Resolution, Side, Three, graft};
-use crate::generated::SQLITE_SUFFIXES;
+use crate::generated::{SQLITE_SUFFIXES, is_database};
 
 const SQLITE_HEADER: &[u8; 16] = b"SQLite format 3\0";
 
@@ -21,10 +21,33 @@ pub(super) fn is_sqlite(objects: &dyn Objects, entry: &Entry) -> Result<bool> {
     Ok(header == *SQLITE_HEADER)
 }
 
-/// Whether ours and theirs are PostgreSQL's data directory.
+/// Whether ours and theirs are a database's own directory.
 pub(super) fn is_cluster(lists: &Three<Vec<Entry>>) -> bool {
-    let has = |list: &Vec<Entry>, name: &[u8]| dir::named(list, name).is_some();
-    lists[1..].iter().all(|list| has(list, b"PG_VERSION") && has(list, b"global"))
+    lists[1..].iter().all(|list| is_database(list))
+}
+
+/// `paths`, and for each that is a SQLite database in `from`, the journals that it has there or in
+/// `onto`.
+pub(super) fn with_journals(
+    objects: &dyn Objects,
+    paths: &[BString],
+    from: &Tree,
+    onto: &Tree,
+) -> Result<Vec<BString>> {
+    let mut all = paths.to_vec();
+    for path in paths {
+        for suffix in SQLITE_SUFFIXES {
+            let journal = BString::from([path, suffix.as_bytes()].concat());
+            let find = |tree, path| dir::lookup(objects, tree, path);
+            if find(from, &journal)?.or(find(onto, &journal)?).is_some()
+                && !all.contains(&journal)
+                && find(from, path)?.map_or(Ok(false), |entry| is_sqlite(objects, &entry))?
+            {
+                all.push(journal);
+            }
+        }
+    }
+    Ok(all)
 }
 
 /// A SQLite database that has a journal on some side.

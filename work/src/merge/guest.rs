@@ -6,6 +6,7 @@ use sbx_store::objects::Tree;
 use sbx_store::storage::{Intent, Writer};
 use sbx_store::{Error, Result, Store, Task};
 
+use super::databases::with_journals;
 use super::graft::{self, Grafter};
 use super::{MergeError, Restored, links};
 use crate::driver::WorkingCopy;
@@ -66,8 +67,9 @@ pub(super) fn restore(
         } else if !excerpt.exists(&source.tree, path)? {
             return Err(Error::not_found("path", path));
         }
-        grafter.copy(path, &taken)?;
     }
+    let paths = &with_journals(writer, paths, &taken, &before)?;
+    paths.iter().try_for_each(|path| grafter.copy(path, &taken))?;
     let after = links::take(writer, &before, &taken, paths, grafter.finish()?)?;
     let changes = sbx_store::content::diff::trees(writer, Some(&before), &after, &[])?;
     if changes.is_empty() {

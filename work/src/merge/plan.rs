@@ -1,6 +1,7 @@
 //! From commits to a merged tree. Nothing here moves a ref or touches a file.
 
 use bstr::BString;
+use sbx_store::content::diff::{self, Change};
 use sbx_store::content::dir;
 use sbx_store::history::Held;
 use sbx_store::objects::{CommitId, Tree};
@@ -9,6 +10,7 @@ use sbx_store::{Error, Result, Store};
 use serde::{Deserialize, Serialize};
 
 use super::choices::Chooser;
+use super::databases::with_journals;
 use super::graft::{self, Grafter};
 use super::ignored::Ignored;
 use super::machine::{self, Machine};
@@ -18,6 +20,7 @@ use super::{Choices, MergeError, Three, bases, links};
 use crate::capture::Captured;
 use crate::ext4::Excerpt;
 use crate::relocate::{Home, rehome};
+use crate::verbs::FORKED_WORK;
 
 /// Past this many merges of bases, the newest base stands for the rest.
 const MAX_BASE_MERGES: usize = 200;
@@ -64,8 +67,11 @@ impl<'a> Planner<'a> {
     pub fn plan(&mut self, ours: CommitId, recipe: &Recipe, choices: &Choices) -> Result<Plan> {
         let chooser = Chooser::new(choices)?;
         self.home = Home::of(&self.store.read_commit(ours)?);
-        let ours = self.load(ours)?;
-        let base = self.base(&recipe.bases, &ours)?;
+        let (tips, ours) = (recipe.theirs.map(|theirs| [ours, theirs]), self.load(ours)?);
+        let mut base = self.base(&recipe.bases, &ours)?;
+        if let (&[id], Some(tips)) = (recipe.bases.as_slice(), tips) {
+            base.tree = self.with_forked_work(id, base.tree, tips)?;
+        }
         let mut theirs = self.base(recipe.theirs.as_slice(), &ours)?;
         if !recipe.paths.is_empty() {
             theirs = self.narrowed([&base, &ours, &theirs], &recipe.paths)?;
@@ -124,6 +130,28 @@ impl<'a> Planner<'a> {
         Ok(merged)
     }
 
+    /// A fork of unsaved work starts at a commit that its source never has. What the source went on
+    /// to commit just so, both had in common, and the fork may since have changed it back.
+    fn with_forked_work(&mut self, id: CommitId, base: Tree, tips: [CommitId; 2]) -> Result<Tree> {
+        let [one, other] = tips.map(|tip| bases::step_towards(self.store, id, tip));
+        let Some((one, other)) = one?.zip(other?) else { return Ok(base) };
+        let firsts = self.store.contents(one)?.zip(self.store.contents(other)?);
+        if firsts.is_none_or(|(a, b)| a.message != FORKED_WORK && b.message != FORKED_WORK) {
+            return Ok(base);
+        }
+        let (one, other) = (self.load(one)?.tree, self.load(other)?.tree);
+        let mut grafter = Grafter::new(self.writer, &base)?;
+        for Change { path, old, new, .. } in diff::trees(self.writer, Some(&base), &one, &[])? {
+            if old.iter().chain(&new).all(|entry| entry.dir().is_none())
+                && graft::obstacle(self.writer, &base, &path)?.is_none()
+                && diff::alike(new.as_ref(), dir::lookup(self.writer, &other, &path)?.as_ref())
+            {
+                grafter.put(&path, new.as_ref(), &[&one])?;
+            }
+        }
+        Ok(Tree { root: grafter.finish()?.root, ..base })
+    }
+
     /// Theirs as it would be had it changed only `paths`. A machine or a git directory is never split.
     fn narrowed(&self, sides: Three<&Captured>, paths: &[BString]) -> Result<Captured> {
         let [base, _, theirs] = sides;
@@ -146,6 +174,7 @@ impl<'a> Planner<'a> {
                 taken.push(git.unwrap_or(path).into());
             }
         }
+        let taken = with_journals(self.writer, &taken, &theirs.tree, &base.tree)?;
         let mut grafter = Grafter::new(self.writer, &base.tree)?;
         taken.iter().try_for_each(|path| grafter.copy(path, &theirs.tree))?;
         let tree = links::take(self.writer, &base.tree, &theirs.tree, &taken, grafter.finish()?)?;

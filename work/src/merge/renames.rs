@@ -16,6 +16,7 @@ use sbx_store::storage::Writer;
 use super::graft::{self, Grafter};
 use super::tree::{Merger, Sides, by_name};
 use super::{Conflict, ConflictKind, Resolution, Side, Three, Version, git, try_each};
+use crate::generated::{Generated, is_generated};
 
 /// Two files are one if they share this much of the larger, as in git.
 const MIN_PERCENT: u64 = 50;
@@ -186,7 +187,12 @@ pub(super) fn detect(
 ) -> Result<HashMap<BString, Version>> {
     let mut renames = HashMap::<BString, _>::new();
     let (mut gone, mut new) = (Vec::new(), Vec::new());
+    let generated = [base, side].map(|tree| Generated::new(writer, tree));
     for change in diff::trees(writer, Some(base), side, &[])? {
+        // A build's copy of a source must not draw the edits of that source.
+        if is_generated(Some(&generated[0]), &generated[1], &change)? {
+            continue;
+        }
         let [old, added] =
             [change.old, change.new].map(|entry| entry.filter(|entry| entry.dir().is_none()));
         let (list, entry) = match (old, added) {

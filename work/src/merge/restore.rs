@@ -9,6 +9,7 @@ use sbx_store::objects::{Body, CommitId, Content, Entry, Tree};
 use sbx_store::storage::{Objects, Writer};
 use sbx_store::{Error, Result, Store};
 
+use super::databases::with_journals;
 use super::edit::{Edit, Rewrite, edit_workspace};
 use super::graft::{self, Grafter};
 use super::machine::Machine;
@@ -114,7 +115,12 @@ fn with_paths(
     let is_whole = store.is_reusable(source)?;
     let mut grafter = Grafter::new(writer, &present.tree)?;
     let view = ext4::view(store, writer.task());
-    for path in paths {
+    let (named, paths) = (paths.len(), &with_journals(writer, paths, &source.tree, &present.tree)?);
+    for (at, path) in paths.iter().enumerate() {
+        if at >= named && dir::lookup(writer, &source.tree, path)?.is_none() {
+            grafter.put(path, None, &[])?;
+            continue;
+        }
         if let Some(file) = graft::obstacle(writer, &present.tree, path)? {
             return Err(MergeError::InTheWay(file.into()).into());
         }

@@ -11,6 +11,9 @@ use super::{RollbackOptions, status};
 use crate::driver::{Batch, Driver, NewWorkspace, Purpose, Request, interruption};
 use crate::relocate;
 
+/// The message of the commit that forks of unsaved work start from.
+pub(crate) const FORKED_WORK: &str = "unsaved work, as forked";
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ForkOptions {
     /// Mount the files instead of copying them.
@@ -106,7 +109,7 @@ fn fork_point(request: &Request, context: &Context, revision: &str) -> Result<He
         return store.hold(store.resolve(task, context, revision)?.id);
     }
     let (_guard, workspace) = store.lock_workspace(task, context)?;
-    let intent = context.intent("save", "unsaved work, as forked");
+    let intent = context.intent("save", FORKED_WORK);
     let saved = request.with_copy(&workspace, Purpose::Fork, |copy| {
         interruption::refuse_marked(store, &workspace)?;
         save_unsaved(store, task, &workspace, copy, intent, Role::Normal, false)

@@ -21,6 +21,7 @@ pub use commit::{
 pub use compare::{Described, Detail, DiffOptions, Status, diff_commits, diff_workspace, status};
 pub use config::{config, set_config};
 pub use excerpt::Excerpt;
+pub(crate) use fork::FORKED_WORK;
 pub use fork::{ForkOptions, Forked, checkout_to, fork};
 pub use labels::{annotate, create_ref, delete_ref, remove_repo};
 pub(crate) use listing::entry_at;
