@@ -20,7 +20,7 @@ pub use error::{SandboxError, from_agent};
 pub use extract::extract;
 pub use files::apply;
 pub use folder::{agent_program, create_folder, folder, network_of, wake_command};
-pub use gvisor::Gvisor;
+pub use gvisor::{FEATURE, Gvisor};
 pub use idle::Uses;
 pub use paths::locate;
 pub use run::{Run, check_run, run};

@@ -80,7 +80,7 @@ impl Service {
     pub fn try_open(dir: &Path, host: Host) -> Result<Option<Arc<Self>>> {
         let store = match sbx_sync::open(dir) {
             Ok(mut store) => {
-                store.features.push(sbx_holder::FEATURE);
+                store.features.extend([sbx_holder::FEATURE, sbx_sandbox::FEATURE]);
                 Arc::new(store)
             }
             Err(sbx_store::Error::Busy(_)) => return Ok(None),

@@ -1,9 +1,11 @@
 //! A gVisor sandbox as a working copy: the files of its workspace, and its memory.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use sbx_holder::Holder;
-use sbx_store::content::{diff, dir, path};
+use sbx_store::content::diff::{self, Change};
+use sbx_store::content::{dir, path};
 use sbx_store::history::{Context, Held, Role, Workspace};
 use sbx_store::objects::{CommitId, FILES, Tree};
 use sbx_store::storage::{Objects, Writer};
@@ -103,18 +105,29 @@ impl<'a> SandboxCopy<'a> {
             return self.start(&point);
         }
         let changed = store.hold(self.set_aside("the files of a sandbox that was not running")?)?;
-        self.replace_with(task, &point)?;
-        if self.record.state == State::Running {
+        let Record { state, saved, .. } = self.record;
+        let edited = files_of(writer, &changed)?;
+        parallel::run(|| self.files.secure(task, &edited, Some(&theirs)))?;
+        let woken = self.replace_with(task, &point).and_then(|()| {
+            if saved == Some(point.id) {
+                // The host made these changes, and the processes see them come.
+                return self.edit(writer, &theirs, &edited);
+            }
+            let why = if state == State::Running { "had crashed" } else { "was ended unsaved" };
+            let (point, changed) = (point.id.short(), changed.id.short());
             task.warn(format!(
-                "it had crashed, and goes on from {}; its later files are saved as {}",
-                point.id.short(),
-                changed.id.short()
+                "it {why}, and goes on from {point}; its later files are saved as {changed}"
             ));
-            return Ok(());
-        }
-        // The host made these changes, and the processes see them come.
-        self.is_disturbed = true;
-        self.edit(writer, &theirs, &files_of(writer, &changed)?)
+            Ok(())
+        });
+        woken.inspect_err(|_| {
+            // The failure may have been a cancellation, which must not stop this too.
+            let own = &Task::new(task.actor());
+            let back = self.lay_files(own, &changed);
+            if back.and_then(|()| self.gvisor.log(own, self.workspace, state, saved)).is_err() {
+                task.warn(format!("its latest files are saved as {}", changed.id.short()));
+            }
+        })
     }
 
     /// Fails if the host has changed the files of one that does not run.
@@ -124,6 +137,20 @@ impl<'a> SandboxCopy<'a> {
         let (stored, present) = (files_of(dry, &point)?, self.look(dry, &point)?);
         let change = diff::trees(dry, Some(&stored), &present, &[])?.pop();
         change.map_or(Ok(()), |change| Err(sbx_store::Error::ChangedMeanwhile(change.path)))
+    }
+
+    /// Fails if its programs, which ran on after the last capture, have written where `changes` go.
+    fn check_untouched(&mut self, changes: &[Change]) -> Result<()> {
+        let (store, saved) = (&self.gvisor.store, self.saved.ok_or(GvisorError::OtherLayout)?);
+        let (dry, saved) = (&Writer::dry(store.objects(), self.task), store.hold(saved)?);
+        let is_replaced =
+            |change: &&Change| change.new.as_ref().is_none_or(|new| new.dir().is_none());
+        let replaced =
+            HashSet::<&[u8]>::from_iter(changes.iter().filter(is_replaced).map(|it| &it.path[..]));
+        let (before, present) = (files_of(dry, &saved)?, self.look(dry, &saved)?);
+        let mut written = diff::trees(dry, Some(&before), &present, &[])?.into_iter();
+        let clash = written.find(|it| path::ancestors(&it.path).any(|at| replaced.contains(at)));
+        clash.map_or(Ok(()), |clash| Err(sbx_store::Error::ChangedMeanwhile(clash.path)))
     }
 
     /// Puts it back as it was, after work that has failed.
@@ -151,12 +178,17 @@ impl<'a> SandboxCopy<'a> {
 
     /// Gives up all that it has for `commit`.
     fn replace_with(&mut self, task: &Task, commit: &Held) -> Result<()> {
+        self.lay_files(task, commit)?;
+        self.gvisor.start(task, std::slice::from_ref(self.workspace), commit, self.force)
+    }
+
+    /// Ends its processes, and gives it the files of `commit`.
+    fn lay_files(&mut self, task: &Task, commit: &Held) -> Result<()> {
         self.end(&[])?;
         let dry = &Writer::dry(self.gvisor.store.objects(), task);
         let (present, to) = (self.look(dry, commit)?, as_files(dry, commit)?);
         let options = RestoreOptions { times: Times::Stored, discard: true };
-        parallel::run(|| self.files.restore(task, dry, Some(&present), &to, options))?;
-        self.gvisor.start(task, std::slice::from_ref(self.workspace), commit, self.force)
+        parallel::run(|| self.files.restore(task, dry, Some(&present), &to, options)).map(drop)
     }
 
     fn start(&self, commit: &Held) -> Result<()> {
@@ -282,6 +314,7 @@ impl WorkingCopy for SandboxCopy<'_> {
     }
 
     fn edit_guest(&mut self, objects: &dyn Objects, from: &Tree, to: &Tree) -> Result<()> {
+        self.check_untouched(&diff::trees(objects, Some(from), to, &[])?)?;
         self.is_disturbed = true;
         self.edit(objects, from, to)
     }

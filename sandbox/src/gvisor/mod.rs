@@ -16,7 +16,7 @@ use sbx_fuse::Mounts;
 use sbx_guest::Agent;
 use sbx_holder::Holder;
 use sbx_store::history::{
-    Context, HEADS, Head, Held, Kind, RefKind, Role, Workspace, WorkspaceError,
+    Context, Feature, HEADS, Head, Held, Kind, RefKind, Role, Workspace, WorkspaceError,
 };
 use sbx_store::objects::{CommitId, Tree};
 use sbx_store::storage::{Lookup, Table, Transaction, Writer};
@@ -39,6 +39,15 @@ const PREFIX: &str = "gvisor/";
 /// For what the server does of its own accord.
 const ACTOR: &str = "sbx";
 const STARTS_AT_ONCE: usize = 8;
+
+/// A stopped sandbox's memory lies in a commit that no ref leads to.
+pub const FEATURE: Feature = Feature {
+    anchors: |store| {
+        let all = store.records().list(&SANDBOXES, b"")?;
+        Ok(all.into_iter().filter_map(|(_, record)| record.saved).collect())
+    },
+    ..Feature::IDLE
+};
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Record {

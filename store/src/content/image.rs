@@ -182,7 +182,7 @@ impl Builder<'_> {
                 slots.zip(buffer.as_chunks().0).filter(|(_, page)| !is_zero(*page)).unzip();
             for ((at, page), id) in slots.into_iter().zip(&data).zip(page_ids(&data)) {
                 children[at] = Some(id);
-                if children[at] != before[at] {
+                if children[at] != before[at] || self.writer.is_wary() {
                     self.writer.add(Shelf::Pages, id, Kind::Chunk, *page, || before[at])?;
                 }
             }

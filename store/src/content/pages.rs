@@ -123,7 +123,7 @@ fn store_stripe(writer: &Writer, earlier: &Earlier, first: u64, bytes: &[u8]) ->
             return Ok(Blob { len, data: Data::Zeros });
         }
         shift = earlier.shift(number, id).or(shift);
-        if !earlier.places.contains_key(&id) {
+        if !earlier.places.contains_key(&id) || writer.is_wary() {
             let like = || earlier.page(number.wrapping_add(shift.unwrap_or(0)));
             writer.add(Shelf::Pages, id, Kind::Chunk, page, like)?;
         }

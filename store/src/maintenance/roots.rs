@@ -128,6 +128,9 @@ impl Store {
         }
         let overlays = records.list(&TIES, b"")?.into_iter().filter_map(|(_, tie)| tie.overlay);
         ids.extend(overlays.map(|overlay| overlay.base));
+        for feature in &self.features {
+            ids.extend((feature.anchors)(self)?);
+        }
         Ok(ids)
     }
 

@@ -152,6 +152,11 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Whether even what an earlier version holds is to be added, so that it is read back.
+    pub(crate) fn is_wary(&self) -> bool {
+        self.wary.load(Relaxed)
+    }
+
     /// Adds an object that can be read back at once. `like` names an earlier version of it.
     pub fn put(&self, kind: Kind, bytes: &[u8], like: Option<ObjectId>) -> Result<ObjectId> {
         let id = kind.id_of(bytes);
@@ -182,8 +187,7 @@ impl<'a> Writer<'a> {
         let lane = rayon::current_thread_index().unwrap_or(0) % self.lanes.len();
         let presence = self.presence(&mut self.lanes[lane].lock(), id)?;
         if presence == Presence::Stored
-            && (!self.wary.load(Relaxed)
-                || unless_damaged(self.store.get_local(id, kind))?.is_some())
+            && (!self.is_wary() || unless_damaged(self.store.get_local(id, kind))?.is_some())
         {
             return Ok(());
         }

@@ -130,3 +130,38 @@ fn a_server_that_is_killed_in_a_pause_does_not_leave_it_paused() {
     assert_eq!(add(&sandbox, 1), 2);
     sandbox.commit("afterwards");
 }
+
+#[test]
+#[ignore = "needs root and runsc"]
+fn a_stopped_one_keeps_its_memory_and_the_hosts_edits_through_gc_and_a_failed_start() {
+    let env = TestEnv::new();
+    stand_in(&env, r#"[[ " $* " == *" restore "* ]] && rm $scratch/fail 2>/dev/null && exit 1"#);
+    let sandbox = counting(&env, "");
+    add(&sandbox, 4);
+    sandbox.sh("sbx sandbox stop; echo edited >work/f; sbx gc --now");
+    env.write("fail", "");
+    sandbox.sbx("sandbox resume").fails(exit::FAILED);
+    sandbox.sbx("sandbox resume").ok();
+    assert_eq!((add(&sandbox, 0), inside(&sandbox, "cat f")), (4, "edited\n".into()));
+
+    sandbox.sbx("sandbox stop --discard").ok();
+    assert_contains(&sandbox.sbx("sandbox resume").run().expect(0).stderr, "saved as");
+    assert_eq!((add(&sandbox, 0), inside(&sandbox, "ls")), (0, String::new()));
+}
+
+#[test]
+#[ignore = "needs root and runsc"]
+fn a_restore_does_not_overwrite_what_was_written_after_its_safety_commit() {
+    let env = TestEnv::new();
+    let write_late = format!(r#"{:?} "$@"; echo late >$scratch/box/work/f; exit"#, tool("runsc"));
+    stand_in(
+        &env,
+        &format!(r#"if [[ " $* " == *" resume "* && -e $scratch/write ]]; then {write_late}; fi"#),
+    );
+    let sandbox = counting(&env, "");
+    sandbox.exec("", "echo stored >f").ok();
+    inside(&sandbox, "echo unsaved >f");
+    env.write("write", "");
+    assert_contains(&sandbox.sbx("restore HEAD /work/f").fails(exit::REFUSED), "work/f");
+    assert_eq!(inside(&sandbox, "cat f"), "late\n");
+}

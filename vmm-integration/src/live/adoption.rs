@@ -1,5 +1,6 @@
 //! Taking over the runs of an earlier server.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use sbx_holder::Holder;
@@ -35,13 +36,26 @@ impl Vms {
     }
 
     fn go_through_runs(self: &Arc<Self>, mut orphans: Vec<sbx_holder::Process>) {
-        for dir in self.entries(Folder::Runs).into_iter().map(RunDir) {
+        let with_process = |dir: RunDir| {
             let name = dir.process_name();
-            let held = orphans.extract_if(.., |process| process.name() == name).next();
+            (orphans.extract_if(.., |process| process.name() == name).next(), dir)
+        };
+        let mut runs =
+            Vec::from_iter(self.entries(Folder::Runs).into_iter().map(RunDir).map(with_process));
+        // A run whose disks could not be saved may have been followed by one that is alive.
+        runs.sort_by_key(|(held, _)| held.as_ref().is_none_or(|held| held.has_ended()));
+        let mut alive = HashSet::new();
+        for (held, dir) in runs {
             match self.owner_of(&dir) {
+                Ok(Some(workspace)) if dir.is_unsaved() && alive.contains(&workspace.tie.id) => {
+                    drop(held);
+                    self.settle(&workspace, dir, None);
+                }
                 Ok(Some(workspace)) if dir.is_unsaved() => {
                     let process = held.map(|held| Process { held, logs: dir.logs(&workspace) });
-                    self.take_over(&workspace, dir, process);
+                    alive.extend(
+                        self.take_over(&workspace, dir, process).then_some(workspace.tie.id),
+                    );
                 }
                 // It never got as far as having a workspace, or that is done with it.
                 Ok(_) => {
@@ -63,7 +77,13 @@ impl Vms {
         Ok(Workspace::at(self.store.records(), &path)?.filter(|found| found.tie.id == id))
     }
 
-    fn take_over(self: &Arc<Self>, workspace: &Workspace, dir: RunDir, process: Option<Process>) {
+    /// Returns whether it runs on.
+    fn take_over(
+        self: &Arc<Self>,
+        workspace: &Workspace,
+        dir: RunDir,
+        process: Option<Process>,
+    ) -> bool {
         let mut state = VmState::Crashed;
         if let Some(process) = process {
             if process.held.has_ended() {
@@ -71,7 +91,10 @@ impl Vms {
             } else {
                 match self.go_on(workspace, RunDir(dir.0.clone()), process) {
                     // The run has the directory now.
-                    Ok(true) => return std::mem::forget(dir),
+                    Ok(true) => {
+                        std::mem::forget(dir);
+                        return true;
+                    }
                     Ok(false) => {}
                     Err(error) => {
                         tracing::error!(%error, dir = ?workspace.dir, "cannot take over a VM")
@@ -82,7 +105,8 @@ impl Vms {
             let disks = std::fs::read_dir(dir.0.join(COW_DIR)).into_iter().flatten().flatten();
             disks.for_each(|disk| drop(self.lazy.adopt(&disk.path())));
         }
-        self.settle(workspace, dir, state);
+        self.settle(workspace, dir, Some(state));
+        false
     }
 
     /// False if the earlier server had stored the VM, and was about to end it.

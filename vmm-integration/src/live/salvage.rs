@@ -44,21 +44,22 @@ impl Vms {
         let state = VmState::after(&process);
         // Closed, they are as a killed holder would have left them.
         drop(disks);
-        self.settle(workspace, dir, state);
+        self.settle(workspace, dir, Some(state));
         self.processes.lock().remove(&workspace.tie.id);
     }
 
-    /// If this fails the directory stays, and the next start tries again.
-    pub(super) fn settle(&self, workspace: &Workspace, dir: RunDir, state: VmState) {
+    /// If this fails the directory stays, and the next start tries again. There is no `state` for
+    /// a run that a later one has followed.
+    pub(super) fn settle(&self, workspace: &Workspace, dir: RunDir, state: Option<VmState>) {
         let settle = || -> Result<()> {
             let (workspace, record) = (self.reread(workspace)?, self.record(workspace)?);
             let saved = self.save_disks(&workspace, &dir)?;
             // A kill between a suspend's commit and its clean-up is no crash.
-            if record.state == VmState::Running {
+            if let Some(state) = state.filter(|_| record.state == VmState::Running) {
                 self.write_record(ACTOR, &workspace, &Record { state, saved, ..record })?;
             }
             dir.mark_spent();
-            if !workspace.is_missing() {
+            if state.is_some() && !workspace.is_missing() {
                 console::remove_devices(&workspace.dir);
             }
             Ok(())
@@ -130,6 +131,7 @@ impl Remains<'_> {
 
 impl Capture for Remains<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        writer.distrust();
         let parts = VmParts { disks: self.store(writer)?, ..VmParts::default() };
         storing::captured(writer, goal, &parts, None)
     }
