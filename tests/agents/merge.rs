@@ -192,3 +192,26 @@ mod root {
         assert_eq!(one.sh("sed -n '1p;$p' a; cat b; sbx status -q"), "one\ntwo\ntwo\n");
     }
 }
+
+#[test]
+fn a_fork_can_take_back_the_unsaved_work_that_it_started_with() {
+    let env = crate::new_env();
+    let ws = env.workspace("ws");
+    ws.sh("echo debug=0 >conf; sbx commit
+           echo debug=1 >conf; mkdir notes; touch notes/{kept,scratch}; sbx fork --to ../try
+           touch later; sbx commit");
+    env.dir("try/1").sh("echo debug=0 >conf; rm notes/scratch; sbx commit");
+    let merged = ws.sh("sbx merge try/1 >&2; cat conf; ls later notes/*");
+    assert_eq!(merged, "debug=0\nlater\nnotes/kept\n");
+}
+
+#[test]
+fn what_a_fork_has_begun_to_ignore_stays_in_the_workspace() {
+    let forked = crate::Forked::new(
+        "echo KEY=1 >.env; mkdir -p cache/deep; touch cache/deep/file gone",
+        "touch other",
+        r"printf '.env\ncache/\n' >.sbxignore; rm gone",
+    );
+    let files = forked.ours.sh("sbx merge side/1 >&2; sbx status -q; find . -type f | sort");
+    assert_eq!(files, "./.env\n./.sbxignore\n./cache/deep/file\n./other\n");
+}

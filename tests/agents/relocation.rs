@@ -200,6 +200,19 @@ fn the_fork_of_a_worktree_or_a_submodule_gets_a_repository_of_its_own() {
 }
 
 #[test]
+fn a_forks_own_repository_is_saved_before_a_rollback_removes_it() {
+    let env = new_env();
+    env.sh(&format!(
+        "{REPOSITORY}; mkdir ../ws; cd ../ws; sbx init; sbx commit --allow-empty
+         git -C ../repo worktree add -q ../ws/lib; sbx commit; sbx fork --to ../try"
+    ));
+    let script =
+        "git -C lib commit -q --allow-empty -m mine; sbx rollback HEAD~1 >&2; test ! -e lib
+                  sbx undo >&2; sbx status -q; git -C lib log -1 --format=%s";
+    assert_eq!(env.dir("try/1").sh(script), "mine\n");
+}
+
+#[test]
 fn the_locks_of_the_sources_processes_stay_behind() {
     let env = new_env();
     let ws = env.workspace("ws");

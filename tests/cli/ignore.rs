@@ -61,6 +61,17 @@ fn rolling_back_past_the_ignore_file_keeps_what_it_ignored() {
 }
 
 #[test]
+fn rolling_back_to_an_ignore_file_that_was_removed_keeps_what_it_ignores() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.sh("echo data >.sbxignore; mkdir data; echo precious >data/db; sbx commit");
+    for steps in ["rm .sbxignore; sbx rollback", ": >.sbxignore; sbx rollback --discard"] {
+        assert_eq!(ws.sh(&format!("{steps} >&2; cat .sbxignore data/db")), "data\nprecious\n");
+    }
+    assert_eq!(ws.sh("sbx ls -rq $(sbx log --saved -q)"), "");
+}
+
+#[test]
 fn an_ignored_file_in_the_way_of_a_stored_one_is_not_lost() {
     let env = TestEnv::new();
     let (ws, _) = history(&env, ["stored"]);

@@ -49,7 +49,6 @@ impl ImageFile {
 }
 
 /// The files of the mount by inode, each with its number of users.
-#[derive(Default)]
 pub(super) struct Listed {
     files: RwLock<HashMap<u64, (ImageFile, usize)>>,
     added: AtomicU64,
@@ -57,6 +56,13 @@ pub(super) struct Listed {
 }
 
 impl Listed {
+    pub fn new() -> Self {
+        // A link to a disk of an earlier mount must not lead to another disk of this one.
+        let nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let (files, alarms) = Default::default();
+        Self { files, added: (nanos as u64 % (1 << 62)).into(), alarms }
+    }
+
     /// Returns the file's inode, a new one unless given, and its name.
     pub fn add(&self, inode: Option<u64>, file: ImageFile) -> (u64, String) {
         let inode = inode.unwrap_or_else(|| self.added.fetch_add(1, Relaxed) + 2);

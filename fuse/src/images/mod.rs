@@ -85,7 +85,7 @@ impl ImageMount {
         }
         *mount = None;
         let dir = kernel::private_mount_point(&self.store_dir, "images")?;
-        let files = Arc::new(Listed::default());
+        let files = Arc::new(Listed::new());
         let filesystem = ImageFs::new(self.reader.clone(), Arc::clone(&files), dir.clone());
         // A jailed VMM runs as another user, and is handed its files by bind mounts.
         let access =

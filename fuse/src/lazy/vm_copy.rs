@@ -12,7 +12,7 @@ use sbx_store::storage::{Objects, Writer};
 use sbx_store::{Error, Result, Task};
 use sbx_work::capture::{Capture, Captured, Goal, check_base};
 use sbx_work::driver::{RestoreOptions, WorkingCopy};
-use sbx_work::processes::{InUse, writers_of_file};
+use sbx_work::processes::check_unwritten;
 
 use super::vm_files::{VmFiles, disk_image, is_vm, parts};
 use crate::error::MountError;
@@ -130,17 +130,13 @@ impl WorkingCopy for VmCopy {
         let new = parts(objects, to)?;
         for (at, found) in &self.found {
             if new.get(at).and_then(|new| disk_image(at, new)) != Some(found.image) {
-                let writers = writers_of_file(found.disk.path());
-                if !writers.is_empty() {
-                    return Err(InUse::new(at.clone(), writers).into());
-                }
+                check_unwritten(found.disk.path(), at)?;
             }
         }
         Ok(())
     }
 
-    /// A disk that has to change becomes a new file. A loop device that still has the old one gets
-    /// errors, since a filesystem mounted from it would not survive the change.
+    /// A disk that has to change becomes a new file. Whoever opens the old one meanwhile gets errors.
     fn restore(
         &mut self,
         _: &Task,

@@ -20,6 +20,7 @@ use sbx_store::objects::{Body, Content, DISKS, Entry, Image, Tree};
 use sbx_store::storage::Objects;
 use sbx_store::{IoContext, Result, Store};
 use sbx_work::capture::VmParts;
+use sbx_work::processes::check_unwritten;
 
 use super::{ALLOW_OTHER, Folder, Host};
 use crate::cow::sync_dir;
@@ -117,6 +118,7 @@ impl VmFiles {
     }
 
     pub(super) fn close_disks(&mut self) -> Result<()> {
+        self.disks().try_for_each(|(at, disk)| check_unwritten(disk.path(), at))?;
         self.is_closed = true;
         self.disks().try_for_each(|(_, disk)| disk.flush_mappings())?;
         self.disks().try_for_each(|(_, disk)| disk.close_unless_written(None).map(drop))

@@ -4,12 +4,15 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use sbx_store::content::{Dialect, path};
 use sbx_store::history::{Held, Kind, Workspace};
 use sbx_store::storage::Transaction;
 use sbx_store::{Error, Result, Store};
 use sbx_work::driver::{
     Batch, Driver, HostCopy, NewWorkspace, Purpose, Removal, Request, Work, check_new_workspaces,
 };
+use sbx_work::processes::check_unwritten;
+use walkdir::WalkDir;
 
 use super::Mounts;
 use crate::kernel;
@@ -25,11 +28,14 @@ impl Driver for Mounts {
     ) -> Result<()> {
         let run = |mounted: Option<&Mounted>| match mounted.and_then(Mounted::vm_copy) {
             Some(mut vm) => work(&mut vm),
-            None => work(&mut HostCopy::open(request.store, workspace)?),
+            None => {
+                let writable = mounted.filter(|_| purpose != Purpose::Remove);
+                let flush = || writable.map_or(Ok(()), Mounted::flush_mappings);
+                work(&mut HostCopy::open(request.store, workspace)?.flushing_with(&flush))
+            }
         };
         if purpose != Purpose::Remove {
-            let mounted = self.mounted(workspace)?;
-            return mounted.flush_mappings().and_then(|()| run(Some(&mounted)));
+            return run(Some(&*self.mounted(workspace)?));
         }
         let mounted = match workspace.tie.overlay {
             // An overlay is saved from its upper, whether or not it can be mounted.
@@ -37,7 +43,8 @@ impl Driver for Mounts {
             None => Some(self.mounted(workspace)?),
         };
         let stopped = mounted.as_deref().map_or(Ok(()), Mounted::stop_writes);
-        let saved = stopped.and_then(|()| run(mounted.as_deref()));
+        let saved =
+            stopped.and_then(|()| check_upper(workspace)).and_then(|()| run(mounted.as_deref()));
         drop(mounted);
         saved.inspect_err(|_| drop(self.mounted(workspace).and_then(|it| it.allow_writes())))
     }
@@ -75,6 +82,19 @@ impl Driver for Mounts {
         }
         Ok(())
     }
+}
+
+/// A program may still write through a mount that was detached, as when the holder ended.
+fn check_upper(workspace: &Workspace) -> Result<()> {
+    let overlay = workspace.tie.overlay.iter().filter(|it| it.dialect == Dialect::Kernel);
+    for upper in overlay.map(|it| path::as_host(&it.upper)) {
+        let files = WalkDir::new(upper).into_iter().flatten().filter(|it| it.file_type().is_file());
+        for file in files {
+            let name = file.path().strip_prefix(upper).unwrap_or(file.path());
+            check_unwritten(file.path(), name.as_os_str().as_encoded_bytes())?;
+        }
+    }
+    Ok(())
 }
 
 impl Mounts {

@@ -30,6 +30,9 @@ fn an_ext4_image_written_through_a_loop_device_passes_e2fsck() {
     guest.write("dir/new", noise(2, 3 * MIB));
     guest.sh("rm old; sync -f .; fstrim .");
     let written = guest.snapshot();
+    for command in ["rollback", "workspace rm"] {
+        assert_contains(&ws.sbx(command).fails(exit::REFUSED), "loop device");
+    }
     umount(&env, "guest");
 
     let copy = copy_of(&ws, &ws.commit("written"));

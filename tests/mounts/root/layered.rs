@@ -66,3 +66,23 @@ mapped[0:1] = b'O'; os.system('sbx cat $(sbx commit -q):other')";
     varied(&env);
     assert_eq!(lazy_checkout(&env, "src", "ws").call("python3").args(["-c", MAP]).ok(), "Other\n");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_mapped_file_and_a_written_one_come_from_one_instant() {
+    const COUNT: &str = "import itertools, mmap, os, time
+mapped, plain = mmap.mmap(os.open('a', os.O_RDWR), 0), os.open('z', os.O_WRONLY)
+for n in itertools.count(1):
+    mapped[:] = b'%08d' % n; os.pwrite(plain, b'%08d' % n, 0); time.sleep(0.0005)";
+    let env = TestEnv::with_fuse_overlay();
+    varied(&env);
+    let ws = lazy_checkout(&env, "src", "ws");
+    ws.sh("printf 00000000 | tee a z");
+    let _writer = ws.call("python3").args(["-c", COUNT]).spawn();
+    wait_until("it to count", || ws.read("z") != "00000000");
+    for _ in 0..5 {
+        let id = ws.commit("counting");
+        let [a, z] = ["a", "z"].map(|name| ws.sbx(&format!("cat {id}:{name}")).ok().parse::<i64>());
+        assert!((0..=1).contains(&(a.clone().unwrap() - z.clone().unwrap())), "{a:?} and {z:?}");
+    }
+}

@@ -264,3 +264,28 @@ fn leave_no_pile(env: TestEnv, count: usize) {
     assert!(late.3 <= early.3 + 16 * MIB, "{report}");
     ws.snapshot().assert_eq(&source.snapshot());
 }
+
+#[test]
+#[ignore = "needs root"]
+fn removal_refuses_under_a_writer_whose_mount_has_gone() {
+    let env = TestEnv::direct();
+    varied(&env);
+    let mut log = fs::File::create(lazy_checkout(&env, "src", "ws").join("log")).unwrap();
+    env.sbx("serve --stop --all").ok();
+    assert_contains(&env.sbx("workspace rm ws").fails(exit::REFUSED), "\"log\" is in use");
+    log.write_all(b"goes on").unwrap();
+    drop(log);
+    let saved = env.sbx("workspace rm ws").json()["saved"].as_str().unwrap().to_owned();
+    assert_eq!(env.sbx(&format!("cat {saved}:log")).ok(), "goes on");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_discarding_rollback_leaves_a_mount_to_be_read_by_the_next_commit() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    env.sh("mkdir ws/volume outside; echo data >outside/file; sbx -C ws commit");
+    let _mount = Mount::new(&env, "ws/volume", "mount --bind outside");
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    assert_eq!(ws.sh("sbx rollback --discard >&2; sbx cat $(sbx commit -q):volume/file"), "data\n");
+}

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use bstr::BString;
+use foldhash::HashMap;
 use sbx_store::content::{Dialect, apply_layer};
 use sbx_store::history::{Held, Identity, Validity};
 use sbx_store::objects::{CommitId, Tree};
@@ -9,7 +11,7 @@ use sbx_store::storage::{Objects, Writer};
 use sbx_store::{IoContext, Result, Store, Task};
 
 use super::{Capture, Captured, Goal};
-use crate::host::{self, Applied, ApplyOptions, Owners, ScanOptions, StatCache};
+use crate::host::{self, Applied, ApplyOptions, Flush, Owners, ScanOptions, StatCache};
 
 /// Any directory, with the stat cache that makes reading it again cheap.
 pub struct DirectorySource<'a> {
@@ -20,6 +22,9 @@ pub struct DirectorySource<'a> {
     pub(crate) lossy: bool,
     /// Whether the last scan left out ignored files.
     pub(crate) has_ignored: bool,
+    /// The ignore files that the last scan's target brings, by their directory.
+    pub(crate) coming_ignore_files: HashMap<BString, Vec<u8>>,
+    pub(crate) flush: Flush<'a>,
     cache: Option<Cached>,
 }
 
@@ -33,7 +38,17 @@ struct Cached {
 impl<'a> DirectorySource<'a> {
     pub fn new(store: &'a Store, dir: &Path) -> Self {
         let (dir, seen_at) = (dir.into(), dir.into());
-        Self { store, dir, seen_at, lossy: false, has_ignored: false, cache: None }
+        let (lossy, has_ignored, coming_ignore_files, cache) = Default::default();
+        Self {
+            store,
+            dir,
+            seen_at,
+            lossy,
+            has_ignored,
+            coming_ignore_files,
+            flush: &|| Ok(()),
+            cache,
+        }
     }
 
     /// Reads the directory as it lies, with `previous` as what it held before.
@@ -42,19 +57,49 @@ impl<'a> DirectorySource<'a> {
         writer: &Writer,
         goal: &Goal,
         previous: Option<&Tree>,
+    ) -> Result<Captured> {
+        self.minding_target(writer, goal, |this| this.read(writer, goal, previous, None))
+    }
+
+    /// Has `read` leave out what the goal's target will ignore.
+    fn minding_target(
+        &mut self,
+        writer: &Writer,
+        goal: &Goal,
+        read: impl Fn(&mut Self) -> Result<Captured>,
+    ) -> Result<Captured> {
+        let target = goal.target.as_ref().filter(|_| !goal.exact);
+        let coming = |from: Option<&Tree>| match from.zip(target) {
+            Some((from, target)) => host::coming_ignore_files(writer, from, &target.tree),
+            None => Ok(HashMap::default()),
+        };
+        self.coming_ignore_files = coming(goal.parent.as_ref().map(|head| &head.tree))?;
+        let (mut captured, known) = (read(self)?, self.coming_ignore_files.len());
+        // One that was changed or removed since the last commit comes back too.
+        self.coming_ignore_files.extend(coming(Some(&captured.tree))?);
+        if self.coming_ignore_files.len() > known {
+            captured = read(self)?;
+        }
+        // What an undone operation wrote goes even if it is ignored.
+        self.coming_ignore_files.retain(|_, _| goal.undone.is_none());
+        Ok(captured)
+    }
+
+    fn read(
+        &mut self,
+        writer: &Writer,
+        goal: &Goal,
+        previous: Option<&Tree>,
         below: Option<&Tree>,
     ) -> Result<Captured> {
         let mut cached = self.cached(&goal.owners, previous.filter(|_| goal.reusable))?;
-        let coming_ignore_files = &match goal.parent.as_ref().zip(goal.target.as_ref()) {
-            Some((head, target)) => host::coming_ignore_files(writer, &head.tree, &target.tree)?,
-            None => Default::default(),
-        };
         let options = ScanOptions {
             previous,
             reusable: goal.reusable,
             target: goal.target.as_ref().map(|target| &target.tree),
             undone: goal.undone.as_ref().map(|undone| &undone.tree),
-            coming_ignore_files,
+            coming_ignore_files: &self.coming_ignore_files,
+            flush: self.flush,
             below,
             use_ignore_files: !goal.exact,
             allow_changing: goal.allow_changing,
@@ -88,8 +133,10 @@ impl<'a> DirectorySource<'a> {
         host::check_readable(dialect)?;
         // The parent may have files that are gone from the layer, which does no harm to a hint.
         let previous = goal.parent.as_ref().map(|parent| &parent.tree).filter(|_| !self.lossy);
-        let layer = self.scan(writer, goal, previous, base)?;
-        Ok(Captured { tree: apply_layer(writer, base, &layer.tree, dialect)?, ..layer })
+        self.minding_target(writer, goal, |this| {
+            let layer = this.read(writer, goal, previous, base)?;
+            Ok(Captured { tree: apply_layer(writer, base, &layer.tree, dialect)?, ..layer })
+        })
     }
 
     fn cached(&self, owners: &Owners, alive: Option<&Tree>) -> Result<Cached> {
@@ -129,8 +176,13 @@ impl<'a> DirectorySource<'a> {
         if from.is_none() {
             cached.contents = StatCache::default();
         }
+        // Beneath a mount the cache stays as a reading left it that stored nothing.
+        let is_unstored = options.discard && !options.way.mounts.is_empty();
         let applied =
             host::apply(objects, task, &self.dir, from, &to.tree, &mut cached.contents, options)?;
+        if is_unstored {
+            cached.contents = StatCache::default();
+        }
         cached.is_saved &= from == Some(&to.tree);
         self.cache = Some(cached);
         if self.store.is_reusable(to)? {
@@ -149,7 +201,7 @@ impl<'a> DirectorySource<'a> {
 impl Capture for DirectorySource<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
         let previous = goal.parent.as_ref().map(|parent| &parent.tree);
-        let captured = self.scan(writer, goal, previous, None)?;
+        let captured = self.scan(writer, goal, previous)?;
         if goal.reusable && previous.is_some_and(|tree| tree.root == captured.tree.root) {
             self.save_cache();
         }

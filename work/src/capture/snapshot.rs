@@ -291,7 +291,7 @@ impl Capture for SnapshotSource<'_> {
         let files = self
             .files
             .as_mut()
-            .map(|files| files.scan(writer, goal, old.files.as_ref(), None))
+            .map(|files| files.scan(writer, goal, old.files.as_ref()))
             .transpose()?;
         if files.is_none() && old.files.is_some() {
             writer

@@ -54,7 +54,7 @@ impl Driver for HostDriver {
             guards.push(store.locks.take(task, workspace.lock_name())?);
             workspaces.push(workspace);
         }
-        interruption::mark(store, &workspaces)?;
+        interruption::mark(store, &workspaces, None)?;
         batch.log(store, task, &workspaces).inspect_err(|_| {
             workspaces.iter().for_each(|workspace| interruption::clear(store, workspace))
         })?;
@@ -66,6 +66,7 @@ impl Driver for HostDriver {
                 store,
                 task,
                 workspace,
+                None,
                 || {
                     HostCopy::open(store, workspace)?.restore(
                         task,

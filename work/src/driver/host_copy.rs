@@ -12,7 +12,7 @@ use sbx_store::{IoContext, Result, Store, Task, unless_lost};
 use super::{RestoreOptions, Times, WorkingCopy};
 use crate::builds::{Retimed, Rewriting};
 use crate::capture::{Capture, Captured, DirectorySource, Goal, check_base};
-use crate::host::{self, Applied, ApplyOptions, Mounted, Rewrite, Settling, StatCache, Way};
+use crate::host::{self, Applied, ApplyOptions, Flush, Mounted, Rewrite, Settling, StatCache, Way};
 
 /// The files of a directory or overlay workspace.
 pub struct HostCopy<'a> {
@@ -40,6 +40,12 @@ impl<'a> HostCopy<'a> {
         let (opened, way) = (Timestamp::now(), Way::default());
         let is_own_mount = tie.manager.is_some() && overlay.is_some();
         Ok(Self { dir: dir.clone(), source, overlay, settling: None, opened, way, is_own_mount })
+    }
+
+    /// For an overlay whose programs do not map the upper's own pages: `flush` writes theirs out.
+    pub fn flushing_with(mut self, flush: Flush<'a>) -> Self {
+        self.source.flush = flush;
+        self
     }
 
     pub fn forget_cache(&self) {
@@ -90,10 +96,14 @@ impl WorkingCopy for HostCopy<'_> {
         from: &Tree,
         to: &Tree,
     ) -> Result<()> {
-        let changes = &diff::trees(objects, Some(from), to, &[])?;
-        let can_probe = self.overlay.is_none();
-        self.way =
+        let mut changes = diff::trees(objects, Some(from), to, &[])?;
+        let ignored = host::newly_ignored(&self.source.coming_ignore_files, &changes);
+        changes.retain(|change| !ignored.contains(&change.path));
+        self.source.has_ignored |= !ignored.is_empty();
+        let (changes, can_probe) = (&changes, self.overlay.is_none());
+        let way =
             Rewrite { task, dir: &self.dir, changes, can_probe, is_removal: false }.find_way()?;
+        self.way = Way { ignored, ..way };
         Ok(())
     }
 
@@ -101,7 +111,9 @@ impl WorkingCopy for HostCopy<'_> {
         let DirectorySource { store, dir, .. } = &self.source;
         let base = self.overlay.as_ref().map(|(base, _)| &base.tree);
         let changes = diff::trees(store.objects().as_ref(), to.or(base), stored, &[]);
-        let doomed = unless_lost(changes, true)?.into_iter().flatten().filter_map(|change| {
+        // With nothing to compare, what is lost is part of the copy that was to be read back.
+        let changes = unless_lost(changes, to.or(base).is_some())?;
+        let doomed = changes.into_iter().flatten().filter_map(|change| {
             let content = change.new?.content()?;
             // What an overlay only shows from below is hidden, not destroyed.
             let is_here = || dir.join(path::as_host(&change.path)).symlink_metadata().is_ok();

@@ -1,9 +1,12 @@
 //! The mark of a workspace whose files are part-way between two commits. It outlives a power cut.
+//!
+//! It is a symlink, which needs no sync of its own, to the id of what the files were before.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
 
 use sbx_store::history::{TIES, Tie, Workspace, WorkspaceError};
+use sbx_store::objects::CommitId;
 use sbx_store::storage::Transaction;
 use sbx_store::{IoContext, Result, Store, Task};
 
@@ -14,9 +17,14 @@ fn path(store: &Store, workspace: &Workspace) -> PathBuf {
     store.path().join(format!("cache/{:016x}.interrupted", workspace.tie.id))
 }
 
-pub(super) fn mark<'a>(store: &Store, all: impl IntoIterator<Item = &'a Workspace>) -> Result<()> {
+pub(super) fn mark<'a>(
+    store: &Store,
+    all: impl IntoIterator<Item = &'a Workspace>,
+    before: Option<CommitId>,
+) -> Result<()> {
+    let before = before.map_or("-".into(), |id| id.to_string());
     for path in all.into_iter().map(|workspace| path(store, workspace)) {
-        File::create(&path).context("create", path)?;
+        std::os::unix::fs::symlink(&before, &path).context("create", path)?;
     }
     let dir = store.path().join("cache");
     File::open(&dir).and_then(|dir| dir.sync_all()).context("sync", dir)
@@ -27,7 +35,13 @@ pub fn clear(store: &Store, workspace: &Workspace) {
 }
 
 pub(crate) fn is_marked(store: &Store, workspace: &Workspace) -> bool {
-    path(store, workspace).exists()
+    path(store, workspace).symlink_metadata().is_ok()
+}
+
+/// What the files of a marked workspace were before they began to change, if the store has that.
+pub(crate) fn files_before(store: &Store, workspace: &Workspace) -> Option<CommitId> {
+    let id = fs::read_link(path(store, workspace)).ok()?.to_str()?.parse().ok()?;
+    store.hold(id).ok().map(|held| held.id)
 }
 
 pub(crate) fn refuse_marked(store: &Store, workspace: &Workspace) -> Result<()> {
@@ -43,12 +57,13 @@ pub(crate) fn restore_marked(
     store: &Store,
     task: &Task,
     workspace: &Workspace,
+    before: Option<CommitId>,
     restore: impl FnOnce() -> Result<bool>,
     log: impl FnOnce(Update) -> Result<()>,
 ) -> Result<()> {
     task.check()?;
     if !is_marked(store, workspace) {
-        mark(store, [workspace])?;
+        mark(store, [workspace], before)?;
     }
     let complete = restore()?;
     if !complete {

@@ -21,11 +21,12 @@ use super::attributes::{DEFAULT_ACL, Handle, Present, is_beyond_us};
 use super::fill::Filler;
 use super::listing::Listing;
 use super::privileges::Privileges;
+use super::read_file::MappedWrites;
 use super::stat::{Settling, Stamp, Stat};
 use super::stat_cache::{Seen, StatCache, path_key};
 use super::way::Way;
 use super::written_pages::WrittenPages;
-use super::{beneath, logs};
+use super::{beneath, logs, mounts};
 use crate::builds::Retimed;
 
 #[derive(Default)]
@@ -67,6 +68,8 @@ pub(crate) fn apply(
         root_dir: root_dir.as_fd(),
         privileges: Privileges::of(task, root_dir.as_fd(), options.is_own_mount),
         options,
+        hides_mapped_writes: mounts::filesystem(root_dir.as_fd())
+            .is_none_or(|it| matches!(it.mapped, MappedWrites::Unseen)),
         creator: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
         relinked: links::regrouped(objects, from, to)?,
         group_of: groups
@@ -99,6 +102,7 @@ struct Applier<'a> {
     root_dir: BorrowedFd<'a>,
     privileges: Privileges,
     options: ApplyOptions,
+    hides_mapped_writes: bool,
     creator: (u32, u32),
     /// Paths whose hard links change, sorted. They are made anew even if their entries are equal.
     relinked: Vec<BString>,
@@ -191,7 +195,10 @@ impl Applier<'_> {
             return Ok(Some(stamp));
         }
         self.task.advance(0, 1)?;
-        let Way { mounts, logs, .. } = &self.options.way;
+        let Way { mounts, logs, ignored, .. } = &self.options.way;
+        if ignored.contains(spot.path) {
+            return Ok(None);
+        }
         if mounts.contains(spot.path) {
             self.task.warn(format!("{:?} is a mount, and is left as it is", spot.path));
         }
@@ -490,7 +497,12 @@ impl Applier<'_> {
 
     fn stamp(&self, handle: Handle, spot: Spot, contents: Option<DirId>) -> Result<Stamp> {
         let stat = handle.stat().map_err(self.failure("read", spot.path))?;
-        if stat.has_coarse_times() || self.options.retimed.contains_key(spot.path) {
+        let may_change_unseen =
+            self.hides_mapped_writes && stat.kind == FileType::RegularFile && stat.size > 0;
+        if stat.has_coarse_times()
+            || may_change_unseen
+            || self.options.retimed.contains_key(spot.path)
+        {
             return Ok(Stamp::UNTRUSTED);
         }
         let mut newest = self.newest_ctime.lock();

@@ -22,10 +22,11 @@ mod written_pages;
 
 pub(crate) use apply::{Applied, ApplyOptions, apply};
 pub use id_map::{IdMap, Owners};
+pub(crate) use ignore_rules::newly_ignored;
 pub(crate) use image_cache::ImageCache;
 pub(crate) use mounts::{Mounted, check_readable, overlay_at};
 pub(crate) use rescue::secure;
-pub(crate) use scan::{ScanOptions, coming_ignore_files, scan};
+pub(crate) use scan::{Flush, ScanOptions, coming_ignore_files, scan};
 pub(crate) use stat::Settling;
 pub(crate) use stat_cache::StatCache;
 pub(crate) use way::{Rewrite, Way};

@@ -28,6 +28,8 @@ const POSTGRES_PID_FILE: &[u8] = b"postmaster.pid";
 pub(crate) struct Way {
     /// Left as they are, with all beneath them.
     pub mounts: BTreeSet<BString>,
+    /// The same, but neither tree's from now on.
+    pub ignored: BTreeSet<BString>,
     /// Emptied but not removed, since a program stands in them or has its log there.
     pub kept_dirs: BTreeSet<BString>,
     /// Files that are open for appending, which are put back in place.

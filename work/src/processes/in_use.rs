@@ -1,7 +1,9 @@
 //! The refusal that names the processes in a command's way, and ending them when asked to.
 
 use std::fmt;
+use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bstr::BString;
@@ -9,12 +11,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sbx_store::{ErrorKind, Fault, IoContext, Result, Task};
 
-use super::Process;
+use super::{Openers, Process, is_open, writers_of_file};
 
 /// From SIGTERM to SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
 /// Something may be starting them again.
 const MAX_ENDINGS: usize = 5;
+/// A loop device is detached a little after its filesystem is unmounted.
+const TIME_TO_LET_GO: Duration = Duration::from_secs(2);
 const MAX_NAMED: usize = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +35,7 @@ impl fmt::Display for Named<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let named: Vec<_> = self.0.iter().take(MAX_NAMED).map(Process::to_string).collect();
         match self.0.len() {
-            0 => write!(f, "a process that this user cannot inspect"),
+            0 => write!(f, "a loop device, or a process that this user cannot inspect"),
             1..=MAX_NAMED => write!(f, "{}", named.join(", ")),
             count => write!(f, "{} and {} more", named.join(", "), count - MAX_NAMED),
         }
@@ -99,4 +103,23 @@ fn end(task: &Task, processes: &[Process]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Fails if `file`, which the user knows as `name`, is open for writing anywhere: also in another
+/// namespace, or by a loop device.
+pub fn check_unwritten(file: &Path, name: &[u8]) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        let is_written = File::open(file).ok().and_then(|file| is_open(file, Openers::Writers));
+        if is_written == Some(false) {
+            return Ok(());
+        }
+        let writers = writers_of_file(file);
+        if writers.is_empty() && is_written.is_none() {
+            return Ok(());
+        } else if !writers.is_empty() || start.elapsed() > TIME_TO_LET_GO {
+            return Err(InUse::new(name, writers).into());
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }

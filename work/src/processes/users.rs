@@ -188,7 +188,7 @@ pub fn writers_of_dir(dir: &Path) -> Vec<Process> {
 }
 
 /// The processes that may write to `file`, by whichever name they opened it.
-pub fn writers_of_file(file: &Path) -> Vec<Process> {
+pub(super) fn writers_of_file(file: &Path) -> Vec<Process> {
     let files = Files(inode(file).into_iter().map(|inode| (inode, BString::default())).collect());
     let uses = files.uses(&all()).into_iter();
     uses.filter(|it| it.access != Access::Reading).map(|it| it.process).collect()

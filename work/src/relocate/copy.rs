@@ -126,7 +126,11 @@ impl<'a> Place<'a> {
                 (Some(old), Some(new))
                     if old.dir().is_none() && worktree::is_private(writer, new)? =>
                 {
-                    if self.is_last {
+                    let is_replaced = |target: &Held| {
+                        let next = dir::lookup(writer, &target.tree, at);
+                        next.map(|next| next.is_none_or(|next| next.body != old.body))
+                    };
+                    if self.is_last || goal.target.as_ref().map_or(Ok(false), is_replaced)? {
                         return Ok(false);
                     }
                     Some(old.clone())
@@ -416,5 +420,5 @@ pub(crate) fn settle(
         request.driver(workspace.kind())?.open(request, workspace, Purpose::Edit, Box::new(write))
     };
     // Whatever this user cannot restore was noted as the workspace was filled.
-    restore_marked(store, task, workspace, || open().map(|()| true), |_| Ok(()))
+    restore_marked(store, task, workspace, None, || open().map(|()| true), |_| Ok(()))
 }

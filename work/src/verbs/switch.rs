@@ -269,7 +269,8 @@ pub(crate) fn switch(
                 copy,
             )?);
         }
-        (intent.files_before, intent.files_after) = (switched.saved.or(head), Some(target.id));
+        let before = interruption::files_before(store, workspace).or(switched.saved).or(head);
+        (intent.files_before, intent.files_after) = (before, Some(target.id));
         // With nothing to save, the writer has at most data that heals the head.
         if !discard {
             ingest.writer.flush()?;
@@ -288,6 +289,7 @@ pub(crate) fn switch(
             store,
             task,
             workspace,
+            before,
             || copy.restore(task, &ingest.writer, Some(&present.tree), &target, options),
             |lossy| {
                 // The files are in place, so a cancellation comes too late.

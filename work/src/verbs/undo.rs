@@ -16,7 +16,7 @@ use sbx_store::{Error, ErrorKind, Fault, Result, Store};
 
 use super::Switch;
 use super::switch::{Move, switch};
-use crate::driver::{Purpose, Request};
+use crate::driver::{Purpose, Request, interruption};
 
 /// By repo and workspace id.
 pub(super) const LAST: Table<u64> = Table::new("undo");
@@ -109,7 +109,12 @@ pub fn undo(request: &Request, context: &Context, operation: Option<&str>) -> Re
     };
     let reverse = |transaction: &mut Transaction| reverse(store, transaction, undone);
     let saved = match (undone.intent.files_before, &locked) {
-        (None, _) => store.records().transact(task, intent, reverse).map(|()| None)?,
+        (None, locked) => {
+            // Its user means the operation that was interrupted, which the log does not have.
+            let mut own = locked.iter().filter(|_| operation.is_none());
+            own.try_for_each(|(_, workspace)| interruption::refuse_marked(store, workspace))?;
+            store.records().transact(task, intent, reverse).map(|()| None)?
+        }
         (Some(before), Some((_, workspace)))
             if undone.intent.workspace == Some(workspace.tie.id) =>
         {

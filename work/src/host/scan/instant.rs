@@ -238,6 +238,7 @@ pub(super) fn scan(
             None => Manner::Unpaused,
         };
         if number > 1 {
+            (options.flush)()?;
             drop(Settling(Timestamp::now()));
         }
 
@@ -252,6 +253,8 @@ pub(super) fn scan(
             store: Scanner::store_inode(options.store)?,
             gathered: Gathered::default(),
         };
+        // A mapping that is dirty at the start then spoils the pass.
+        (options.flush)()?;
         let top = scanner.top()?;
         if let Some((_pause, start, _)) = pause.filter(|(.., manner)| *manner != Manner::Alone) {
             paused += start.elapsed();

@@ -60,10 +60,14 @@ pub(crate) struct ScanOptions<'a> {
     pub lossy: bool,
     pub owners: &'a Owners,
     pub standstill: Option<&'a dyn Standstill>,
+    pub flush: Flush<'a>,
     pub store: &'a Path,
     /// Where programs see the files: for an overlay's upper, the mount.
     pub seen_at: &'a Path,
 }
+
+/// Brings into the files what programs have stored through mappings that do not share their pages.
+pub(crate) type Flush<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 pub(crate) struct Scanned {
     pub tree: Tree,
