@@ -64,6 +64,11 @@ impl Task {
         Self { request: Some(request.into()), ..self }
     }
 
+    /// For the last step of work that cannot be taken back: nothing cancels it.
+    pub fn to_finish(&self) -> Self {
+        Self { state: Arc::default(), ..self.clone() }
+    }
+
     pub fn request(&self) -> Option<&str> {
         self.request.as_deref()
     }

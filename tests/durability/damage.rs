@@ -206,6 +206,19 @@ fn repair_finds_the_last_pack_when_it_is_put_back_under_a_running_server() {
 }
 
 #[test]
+fn a_tip_that_repair_gave_up_is_recovered_once_its_pack_is_back() {
+    let sample = Sample::new(false);
+    let (pack, (id, files)) = (&sample.files("packs")[2], &sample.commits[2]);
+    fs::rename(pack, sample.env.join("away")).unwrap();
+    sample.env.sbx("repair").run();
+    assert_eq!(sample.ws.sbx("show -q main").line(), sample.commits[1].0);
+    fs::rename(sample.env.join("away"), pack).unwrap();
+    assert_eq!(sample.env.sbx("repair").json()["recovered"][0], **id);
+    sample.env.sh(&format!("sbx gc --now; sbx checkout {id} --repo ws --to out"));
+    sample.env.dir("out").snapshot().assert_eq(files);
+}
+
+#[test]
 fn a_flipped_byte_in_the_log_is_found_and_put_right() {
     for (seed, folded) in seeds(1).flat_map(|seed| [(seed, false), (seed, true)]) {
         let (sample, mut rng) = (Sample::new(folded), Rng::with_seed(seed));

@@ -11,5 +11,6 @@ mod lists;
 mod maintenance;
 mod mounts;
 mod other_clients;
+mod repeats;
 mod streaming;
 mod support;

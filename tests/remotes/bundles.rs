@@ -87,3 +87,13 @@ fn a_commit_that_gc_has_taken_can_come_back() {
     assert_eq!([b.tip("main"), b.tip("golden")], [id.clone(), id]);
     b.sbx("verify").ok();
 }
+
+#[test]
+fn a_bundle_of_a_commit_on_no_branch_names_none() {
+    let (a, b) = (Place::directory().host(), TestEnv::new());
+    let id = a.commit_noise("file", 1, 10);
+    a.sh(&format!("sbx checkout {id}; sbx export -o {}", b.join("a.bundle").display()));
+    let ws = b.workspace("ws");
+    ws.sh("sbx commit -b other --allow-empty");
+    assert_contains(&ws.sbx("import ../a.bundle").fails(exit::REFUSED), "other");
+}

@@ -24,6 +24,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
 
+pub(crate) use self::replay::forget_replies;
 use super::greetings::Greetings;
 use super::metrics::Metrics;
 use super::{CALL_ID_HEADER, CALLS, POLL, RawCodec, ServeOptions, auth};

@@ -23,6 +23,7 @@ use tokio::time::{sleep, timeout};
 pub(crate) use self::auth::token_call;
 pub(crate) use self::codec::RawCodec;
 use self::dispatch::Front;
+pub(crate) use self::dispatch::forget_replies;
 pub(crate) use self::greetings::{CALLS, GREETS};
 use self::listen::Listeners;
 pub use self::listen::{Address, Tls};

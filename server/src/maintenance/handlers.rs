@@ -107,6 +107,8 @@ pub(crate) fn purge_with(
     let purged = purge(repo, &path, &options)?;
     if request.steps && request.confirm {
         sbx_work::agents::forget_prompts(store)?;
+    } else if request.confirm {
+        crate::grpc::forget_replies(store)?;
     }
     let describe = |Found { repo, path, commits }| PurgedPath { repo, path: path.into(), commits };
     Ok(PurgeReply {

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use super::{GcOptions, OPERATION_ITEMS};
 use crate::content::walk::{Link, walk};
 use crate::content::{TreeEditor, dir, path};
-use crate::history::{Cause, Remains, Thinning};
-use crate::objects::{Body, Commit, CommitId, Content, DirId};
+use crate::history::{Cause, Kind, Remains, Thinning};
+use crate::objects::{Body, Commit, CommitId, Content, DirId, Entry, FILES, MEMORY};
 use crate::storage::frame::ShortId;
 use crate::storage::{Intent, Local, Objects, Writer};
 use crate::{Error, IoContext, Result, Store, Task, unless_damaged};
@@ -107,6 +107,15 @@ impl<'a> Secrets<'a> {
             true => commit.attachments.map(Body::Dir),
             false => dir::lookup(objects, &commit.tree, path)?.map(|entry| entry.body),
         });
+        // A gVisor sandbox's files are at the top of its workspace, and a level down in its commits.
+        if !self.of_steps && commit.machine.is_some() {
+            let is_part = |entry: &Entry| entry.name == FILES || entry.name == MEMORY;
+            if dir::load(objects, commit.tree.root)?.iter().all(is_part) {
+                let inside =
+                    dir::lookup(objects, &commit.tree, &path::join(FILES.as_bytes(), path))?;
+                next.extend(inside.map(|entry| entry.body));
+            }
+        }
         while let Some(body) = next.pop() {
             match body {
                 Body::File(content) if Link::of_body(&body).is_some() => {
@@ -289,7 +298,9 @@ impl Store {
         let notes = &mut purged.out_of_reach;
         for workspace in self.workspaces(task, None)? {
             let paths = purged.found.iter().filter(|found| found.repo == workspace.tie.repo);
-            let mut files = paths.map(|found| workspace.dir.join(path::as_host(&found.path)));
+            let top = if workspace.kind() == Kind::Gvisor { FILES } else { "" };
+            let inside = paths.filter_map(|found| path::below(top.as_bytes(), &found.path));
+            let mut files = inside.map(|path| workspace.dir.join(path::as_host(path)));
             if let Some(file) = files.find(|file| file.symlink_metadata().is_ok()) {
                 notes.push(format!(
                     "{} is in a workspace, and the next commit there stores it again",

@@ -19,7 +19,7 @@ use crate::storage::{HostDisk, Intent, Lookup, Objects, Shelf, Table, Writer, lo
 use crate::{Result, Store, Task, unless_damaged};
 
 /// By id: objects that commits need and that a repair could not bring back.
-const LOST: Table<()> = Table::new("lost");
+pub(super) const LOST: Table<()> = Table::new("lost");
 
 #[derive(Debug, Default)]
 pub struct Repaired {
@@ -68,7 +68,7 @@ impl Store {
             self.objects().doubts().begin_check();
             self.mark_losses(task, &mut repaired)?;
             self.rescue_refs(task)?;
-            if recover || repaired.lost_operations > 0 {
+            if recover || repaired.lost_operations > 0 || self.has_returned_commits()? {
                 repaired.recovered = self.recover_commits(task)?;
                 self.mark_losses(task, &mut repaired)?;
             }

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
-use crate::history::{HEADS, REFS, RefKind, Role, ref_key, split_ref_key};
-use crate::objects::{CommitId, Kind};
+use super::repair::LOST;
+use crate::history::{Cause, HEADS, REFS, RefKind, Role, Thinning, ref_key, split_ref_key};
+use crate::objects::{CommitId, Kind, ObjectId};
 use crate::storage::{Added, Intent, Lookup, Transaction, key};
 use crate::{Result, Store, Task, unless_damaged};
 
@@ -80,13 +81,27 @@ impl Store {
         Ok(None)
     }
 
+    /// Whether a repair took the commit out of its repos as lost, and its pack has come back since.
+    fn has_returned(&self, id: CommitId) -> Result<bool> {
+        Ok(self.thinning(id)? == Some(Thinning::total(Cause::Collected))
+            && self.records().get(&LOST, id.as_bytes())?.is_some()
+            && self.objects().contains(id.0)?)
+    }
+
+    pub(super) fn has_returned_commits(&self) -> Result<bool> {
+        let lost = self.records().list(&LOST, b"")?;
+        let mut ids =
+            lost.iter().filter_map(|(id, ())| Some(CommitId(ObjectId(*id.first_chunk()?))));
+        ids.try_fold(false, |any, id| Ok(any || self.has_returned(id)?))
+    }
+
     /// The commits in the packs that no repo has, each with its parents, and parents first.
     fn orphans(&self) -> Result<Vec<(CommitId, Vec<CommitId>)>> {
         let (packs, mut orphans) = (&self.objects().packs, Vec::new());
         for pack in packs.list()? {
             let slots = packs.scan(pack)?.0.into_iter().flat_map(|(_, slots)| slots);
             for id in slots.filter(|slot| slot.kind == Kind::Commit).map(|slot| CommitId(slot.id)) {
-                if !self.is_thinned(id)?
+                if (!self.is_thinned(id)? || self.has_returned(id)?)
                     && Self::repos_with(self.records(), id)?.is_empty()
                     && let Some(commit) = unless_damaged(self.read_commit(id))?
                 {
@@ -136,6 +151,7 @@ impl Store {
                         .transpose()?;
                     let repo = of_parent.iter().flatten().next().map_or(fallback, String::as_str);
                     enrol(transaction, repo, *id)?;
+                    transaction.remove(&LOST, id.as_bytes());
                     recovered.push(*id);
                     if !parents.contains(id) {
                         let name = format!("{RECOVERED}/{}", id.short());

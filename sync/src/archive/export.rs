@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use sbx_store::history::{Context, RefKind};
+use sbx_store::history::Context;
 use sbx_store::objects::{CommitId, Timestamp};
 use sbx_store::{Error, IoContext, Result, Store, Task};
 use sbx_work::ext4;
@@ -70,9 +70,7 @@ pub fn export(
         export.base.map(|base| store.hold(store.resolve(task, context, base)?.id)).transpose()?;
     let (mut out, mut commits) = (Counted(out, 0), 1);
     if export.format == Format::Bundle {
-        let name = if export.revision == "HEAD" { &context.branch } else { export.revision };
-        let is_branch = store.read_ref(&resolved.repo, RefKind::Branch, name)?.is_some();
-        let tip = (&commit, is_branch.then(|| name.to_owned()));
+        let tip = (&commit, resolved.branch.clone());
         let write = |bytes: &[u8]| out.write_all(bytes).map_err(ArchiveError::writing);
         commits = remote::write_bundle(
             store,

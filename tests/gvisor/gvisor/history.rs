@@ -156,3 +156,17 @@ fn one_that_expires_over_its_quota_keeps_its_memory() {
     let saved = env.sbx("log --saved -q -n 1 --repo").arg(&repo).line();
     assert_contains(&env.sbx(&format!("ls --repo {repo} {saved}")).ok(), "memory");
 }
+
+#[test]
+#[ignore = "needs root and runsc"]
+fn purge_takes_every_version_of_a_file_by_the_path_that_the_workspace_shows() {
+    let env = TestEnv::new();
+    let sandbox = env.sandbox("box", "--kind gvisor -w /work");
+    sandbox.exec("", "echo one >key").ok();
+    sandbox.sbx("fork --to ../try").ok();
+    sandbox.exec("", "echo two >key").ok();
+    let purged = sandbox.sbx("purge work/key --yes").json();
+    assert_eq!(purged["versions"], 2);
+    assert_contains(&purged["out_of_reach"].to_string(), "box/work/key is in a workspace");
+    assert_lacks(&sandbox.sbx("ls HEAD:/work").ok(), "key");
+}

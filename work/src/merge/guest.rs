@@ -77,6 +77,6 @@ pub(super) fn restore(
     }
     apply(copy, writer, &excerpt, &before, &after)?;
     let intent = Intent { files_before: Some(saved.id), ..intent };
-    store.records().transact(&Task::new(task.actor()), intent, push_undo_always)?;
+    store.records().transact(&task.to_finish(), intent, push_undo_always)?;
     Ok(Restored { id: None, changes, saved: Some(saved.id) })
 }

@@ -3,18 +3,17 @@
 //! Each id has a note in the store's folder, made before the call and given its reply after it. If
 //! the server dies in between, the log tells whether the call got anywhere.
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, Write};
 use std::iter;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
 use sbx_proto::{CreateTokenRequest, ReadProcessRequest, RunRequest, WriteProcessRequest};
-use sbx_store::IoContext;
 use sbx_store::storage::{Operation, key};
+use sbx_store::{IoContext, Store};
 use tonic::codegen::http::HeaderMap;
 
 use crate::call::Call;
@@ -26,6 +25,9 @@ use crate::{Error, ErrorKind, Result, Rpc};
 const HEADER: &str = "sbx-request-id";
 const MAX_ID_BYTES: usize = 1024;
 const KEPT_FOR: Duration = Duration::from_secs(600);
+/// For a stream that was cut short, whose last sign of life may be its start.
+const KEPT_UNANSWERED_FOR: Duration = Duration::from_secs(86_400);
+const FOLDER: &str = "requests";
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// These have offsets, which make a repeat harmless.
 const REPEATABLE: [&str; 2] = [ReadProcessRequest::PATH, WriteProcessRequest::PATH];
@@ -74,11 +76,11 @@ pub(super) fn run(
     let (store, path) = (&service.store, method.declared.path);
     let first = source.next().transpose()?.unwrap_or_default();
     let fingerprint = blake3::hash(&key(&[path.as_bytes(), &first])).as_bytes().to_vec();
-    let folder = store.path().join("requests");
+    let folder = store.path().join(FOLDER);
     fs::create_dir_all(&folder).context("create", &folder)?;
-    sweep(&folder);
+    sweep(store);
 
-    let _alone = store.locks.take(&call.task, key(&[b"request", name.as_bytes()]))?;
+    let _alone = store.locks.take(&call.task, lock_name(name.as_bytes()))?;
     let file = folder.join(name);
     let append = |note: Note| {
         let open = File::options().create(true).append(true).open(&file);
@@ -144,17 +146,46 @@ fn effect(service: &Service, path: &str, name: &str, since: u64) -> Result<Optio
     Ok(None)
 }
 
-fn sweep(folder: &Path) {
+fn lock_name(request: &[u8]) -> Vec<u8> {
+    key(&[b"request", request])
+}
+
+fn notes(store: &Store) -> impl Iterator<Item = DirEntry> {
+    fs::read_dir(store.path().join(FOLDER)).into_iter().flatten().flatten()
+}
+
+fn read(entry: &DirEntry) -> Option<Note> {
+    Note::decode(&*fs::read(entry.path()).ok()?).ok()
+}
+
+/// A reply may quote a file, as a conflict does. Repeats of those requests still do nothing.
+pub(crate) fn forget_replies(store: &Store) -> Result<()> {
+    for entry in notes(store) {
+        if let Some(note) = read(&entry).filter(|note| note.reply.is_some()) {
+            let note = Note { has_begun: true, reply: None, ..note };
+            let (next, path) = (store.layout().temporary(), entry.path());
+            let written = fs::write(&next, note.encode_to_vec());
+            written.and_then(|()| fs::rename(&next, &path)).context("write", &path)?;
+        }
+    }
+    Ok(())
+}
+
+fn sweep(store: &Store) {
     static SWEPT: Mutex<Option<Instant>> = Mutex::new(None);
     let Some(mut swept) = SWEPT.try_lock() else { return };
     if swept.is_some_and(|time| time.elapsed() < SWEEP_INTERVAL) {
         return;
     }
     *swept = Some(Instant::now());
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+    for entry in notes(store) {
         let age =
             entry.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
-        if age > Some(KEPT_FOR) {
+        let was_cut_short = || read(&entry).is_some_and(|it| it.has_begun && it.reply.is_none());
+        if age > Some(KEPT_FOR)
+            && !store.locks.is_taken(&lock_name(entry.file_name().as_encoded_bytes()))
+            && (age > Some(KEPT_UNANSWERED_FOR) || !was_cut_short())
+        {
             let _ = fs::remove_file(entry.path());
         }
     }
