@@ -215,3 +215,24 @@ fn what_a_fork_has_begun_to_ignore_stays_in_the_workspace() {
     let files = forked.ours.sh("sbx merge side/1 >&2; sbx status -q; find . -type f | sort");
     assert_eq!(files, "./.env\n./.sbxignore\n./cache/deep/file\n./other\n");
 }
+
+#[test]
+fn what_a_nearer_ignore_file_lets_in_is_deleted_as_usual() {
+    let forked = crate::Forked::new(
+        "echo '*.log' >.sbxignore; mkdir sub; echo '!kept.log' >sub/.sbxignore; touch sub/kept.log",
+        "touch other",
+        "echo more >>.sbxignore; rm sub/kept.log",
+    );
+    assert_eq!(forked.ours.sh("sbx merge side/1 >&2; sbx status -q; ls sub"), "");
+}
+
+#[test]
+fn an_abort_removes_what_arrived_even_if_it_is_ignored_again() {
+    let forked = crate::Forked::new(
+        "echo dist >.sbxignore; echo 0 >f",
+        "echo ours >f",
+        ": >.sbxignore; mkdir dist; touch dist/file; echo theirs >f",
+    );
+    assert_eq!(forked.conflicts("merge side/1"), ["f content"]);
+    assert_eq!(forked.ours.sh("sbx merge --abort >&2; ls"), "f\n");
+}

@@ -72,6 +72,17 @@ fn rolling_back_to_an_ignore_file_that_was_removed_keeps_what_it_ignores() {
 }
 
 #[test]
+fn what_a_discarding_rollback_spares_is_not_listed_and_is_read_when_it_counts_again() {
+    let env = TestEnv::new();
+    let ws = env.workspace("ws");
+    ws.sh("echo data >.sbxignore; sbx commit
+           : >.sbxignore; mkdir data; echo 1 >data/f; sbx commit; echo 2 >data/f; sleep 0.02");
+    assert!(!ws.sbx("rollback --dry-run HEAD~1").ok().contains("data"));
+    ws.sh("sbx rollback --discard HEAD~1; rm .sbxignore; sbx commit");
+    assert_eq!(ws.sbx("cat HEAD:data/f").line(), "2");
+}
+
+#[test]
 fn an_ignored_file_in_the_way_of_a_stored_one_is_not_lost() {
     let env = TestEnv::new();
     let (ws, _) = history(&env, ["stored"]);

@@ -130,7 +130,7 @@ impl WorkingCopy for VmCopy {
         let new = parts(objects, to)?;
         for (at, found) in &self.found {
             if new.get(at).and_then(|new| disk_image(at, new)) != Some(found.image) {
-                check_unwritten(found.disk.path(), at)?;
+                check_unwritten([(found.disk.path().into(), at.clone())])?;
             }
         }
         Ok(())

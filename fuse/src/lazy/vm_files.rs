@@ -118,7 +118,7 @@ impl VmFiles {
     }
 
     pub(super) fn close_disks(&mut self) -> Result<()> {
-        self.disks().try_for_each(|(at, disk)| check_unwritten(disk.path(), at))?;
+        check_unwritten(self.disks().map(|(at, disk)| (disk.path().into(), at.clone())))?;
         self.is_closed = true;
         self.disks().try_for_each(|(_, disk)| disk.flush_mappings())?;
         self.disks().try_for_each(|(_, disk)| disk.close_unless_written(None).map(drop))

@@ -86,15 +86,13 @@ impl Driver for Mounts {
 
 /// A program may still write through a mount that was detached, as when the holder ended.
 fn check_upper(workspace: &Workspace) -> Result<()> {
-    let overlay = workspace.tie.overlay.iter().filter(|it| it.dialect == Dialect::Kernel);
-    for upper in overlay.map(|it| path::as_host(&it.upper)) {
-        let files = WalkDir::new(upper).into_iter().flatten().filter(|it| it.file_type().is_file());
-        for file in files {
-            let name = file.path().strip_prefix(upper).unwrap_or(file.path());
-            check_unwritten(file.path(), name.as_os_str().as_encoded_bytes())?;
-        }
-    }
-    Ok(())
+    let overlay = workspace.tie.overlay.as_ref().filter(|it| it.dialect == Dialect::Kernel);
+    let Some(upper) = overlay.map(|it| path::as_host(&it.upper)) else { return Ok(()) };
+    let files = WalkDir::new(upper).into_iter().flatten().filter(|it| it.file_type().is_file());
+    check_unwritten(files.map(|file| {
+        let name = file.path().strip_prefix(upper).unwrap_or(file.path());
+        (file.path().into(), name.as_os_str().as_encoded_bytes().into())
+    }))
 }
 
 impl Mounts {

@@ -107,6 +107,7 @@ impl<'a> SandboxCopy<'a> {
         let changed = store.hold(self.set_aside("the files of a sandbox that was not running")?)?;
         let Record { state, saved, .. } = self.record;
         let edited = files_of(writer, &changed)?;
+        writer.flush()?;
         parallel::run(|| self.files.secure(task, &edited, Some(&theirs)))?;
         let woken = self.replace_with(task, &point).and_then(|()| {
             if saved == Some(point.id) {

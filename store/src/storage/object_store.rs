@@ -106,9 +106,17 @@ impl ObjectStore {
 
     /// Whether this may be the last good copy of an object, although readers do not get it.
     pub(crate) fn is_overlooked(&self, slot: &Slot, frame: Location) -> Result<bool> {
-        Ok(!self.packs.is_indexed_at(slot, frame)?
-            && self.undoubted(frame::short(slot.id))?.is_none()
-            && unless_damaged(self.get_local(slot.id, slot.kind))?.is_none())
+        let id = frame::short(slot.id);
+        let Some(at) = self.packs.locate(id)? else { return Ok(true) };
+        if at.frame == frame || !self.is_doubted(id, at)? {
+            return Ok(false);
+        }
+        // A doubt may be out of date. The caches are no help, since they may hold this very copy.
+        let Some(indexed) = unless_damaged(self.packs.read_frame(at.frame))? else {
+            return Ok(true);
+        };
+        let copy = indexed.slots.iter().find(|copy| copy.id == slot.id && copy.base.is_none());
+        Ok(copy.is_none_or(|copy| self.restore(copy, indexed.stored(copy)).is_err()))
     }
 
     pub(super) fn is_condemned(&self, at: Placement) -> bool {

@@ -11,7 +11,7 @@ use sbx_store::storage::{Objects, Writer};
 use sbx_store::{IoContext, Result, Store, Task};
 
 use super::{Capture, Captured, Goal};
-use crate::host::{self, Applied, ApplyOptions, Flush, Owners, ScanOptions, StatCache};
+use crate::host::{self, Applied, ApplyOptions, Flush, Owners, ScanOptions, StatCache, Way};
 
 /// Any directory, with the stat cache that makes reading it again cheap.
 pub struct DirectorySource<'a> {
@@ -22,8 +22,6 @@ pub struct DirectorySource<'a> {
     pub(crate) lossy: bool,
     /// Whether the last scan left out ignored files.
     pub(crate) has_ignored: bool,
-    /// The ignore files that the last scan's target brings, by their directory.
-    pub(crate) coming_ignore_files: HashMap<BString, Vec<u8>>,
     pub(crate) flush: Flush<'a>,
     cache: Option<Cached>,
 }
@@ -38,17 +36,8 @@ struct Cached {
 impl<'a> DirectorySource<'a> {
     pub fn new(store: &'a Store, dir: &Path) -> Self {
         let (dir, seen_at) = (dir.into(), dir.into());
-        let (lossy, has_ignored, coming_ignore_files, cache) = Default::default();
-        Self {
-            store,
-            dir,
-            seen_at,
-            lossy,
-            has_ignored,
-            coming_ignore_files,
-            flush: &|| Ok(()),
-            cache,
-        }
+        let (lossy, has_ignored, cache) = Default::default();
+        Self { store, dir, seen_at, lossy, has_ignored, flush: &|| Ok(()), cache }
     }
 
     /// Reads the directory as it lies, with `previous` as what it held before.
@@ -58,37 +47,14 @@ impl<'a> DirectorySource<'a> {
         goal: &Goal,
         previous: Option<&Tree>,
     ) -> Result<Captured> {
-        self.minding_target(writer, goal, |this| this.read(writer, goal, previous, None))
-    }
-
-    /// Has `read` leave out what the goal's target will ignore.
-    fn minding_target(
-        &mut self,
-        writer: &Writer,
-        goal: &Goal,
-        read: impl Fn(&mut Self) -> Result<Captured>,
-    ) -> Result<Captured> {
-        let target = goal.target.as_ref().filter(|_| !goal.exact);
-        let coming = |from: Option<&Tree>| match from.zip(target) {
-            Some((from, target)) => host::coming_ignore_files(writer, from, &target.tree),
-            None => Ok(HashMap::default()),
-        };
-        self.coming_ignore_files = coming(goal.parent.as_ref().map(|head| &head.tree))?;
-        let (mut captured, known) = (read(self)?, self.coming_ignore_files.len());
-        // One that was changed or removed since the last commit comes back too.
-        self.coming_ignore_files.extend(coming(Some(&captured.tree))?);
-        if self.coming_ignore_files.len() > known {
-            captured = read(self)?;
-        }
-        // What an undone operation wrote goes even if it is ignored.
-        self.coming_ignore_files.retain(|_, _| goal.undone.is_none());
-        Ok(captured)
+        minding_target(writer, goal, |coming| self.read(writer, goal, coming, previous, None))
     }
 
     fn read(
         &mut self,
         writer: &Writer,
         goal: &Goal,
+        coming_ignore_files: &IgnoreFiles,
         previous: Option<&Tree>,
         below: Option<&Tree>,
     ) -> Result<Captured> {
@@ -98,7 +64,7 @@ impl<'a> DirectorySource<'a> {
             reusable: goal.reusable,
             target: goal.target.as_ref().map(|target| &target.tree),
             undone: goal.undone.as_ref().map(|undone| &undone.tree),
-            coming_ignore_files: &self.coming_ignore_files,
+            coming_ignore_files,
             flush: self.flush,
             below,
             use_ignore_files: !goal.exact,
@@ -133,8 +99,8 @@ impl<'a> DirectorySource<'a> {
         host::check_readable(dialect)?;
         // The parent may have files that are gone from the layer, which does no harm to a hint.
         let previous = goal.parent.as_ref().map(|parent| &parent.tree).filter(|_| !self.lossy);
-        self.minding_target(writer, goal, |this| {
-            let layer = this.read(writer, goal, previous, base)?;
+        minding_target(writer, goal, |coming| {
+            let layer = self.read(writer, goal, coming, previous, base)?;
             Ok(Captured { tree: apply_layer(writer, base, &layer.tree, dialect)?, ..layer })
         })
     }
@@ -176,8 +142,9 @@ impl<'a> DirectorySource<'a> {
         if from.is_none() {
             cached.contents = StatCache::default();
         }
-        // Beneath a mount the cache stays as a reading left it that stored nothing.
-        let is_unstored = options.discard && !options.way.mounts.is_empty();
+        // For what is left alone, the cache stays as a reading left it that stored nothing.
+        let Way { mounts, ignored, .. } = &options.way;
+        let is_unstored = options.discard && !(mounts.is_empty() && ignored.is_empty());
         let applied =
             host::apply(objects, task, &self.dir, from, &to.tree, &mut cached.contents, options)?;
         if is_unstored {
@@ -196,6 +163,27 @@ impl<'a> DirectorySource<'a> {
             let _ = std::fs::remove_file(cached.file);
         }
     }
+}
+
+/// Their texts, by their directory.
+type IgnoreFiles = HashMap<BString, Vec<u8>>;
+
+/// Runs `read` with the ignore files that the goal's target brings.
+fn minding_target(
+    writer: &Writer,
+    goal: &Goal,
+    mut read: impl FnMut(&IgnoreFiles) -> Result<Captured>,
+) -> Result<Captured> {
+    let target = goal.target.as_ref().filter(|_| !goal.exact);
+    let coming = |from: Option<&Tree>| match from.zip(target) {
+        Some((from, target)) => host::coming_ignore_files(writer, from, &target.tree),
+        None => Ok(IgnoreFiles::default()),
+    };
+    let mut files = coming(goal.parent.as_ref().map(|head| &head.tree))?;
+    let (captured, known) = (read(&files)?, files.len());
+    // One that was changed or removed since the last commit comes back too.
+    files.extend(coming(Some(&captured.tree))?);
+    if files.len() > known { read(&files) } else { Ok(captured) }
 }
 
 impl Capture for DirectorySource<'_> {

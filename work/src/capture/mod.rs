@@ -58,6 +58,11 @@ pub trait Standstill: Send + Sync {
 }
 
 impl Goal {
+    /// Whether files stay that only the target ignores. What an undone operation wrote never does.
+    pub(crate) fn spares_ignored(&self) -> bool {
+        !self.exact && self.undone.is_none()
+    }
+
     /// How `present` differs from the parent. Where that has lost a directory, all of it does.
     pub(crate) fn unsaved(&self, objects: &dyn Objects, present: &Tree) -> Result<Vec<Change>> {
         let parent = self.parent.as_ref().map(|parent| &parent.tree);

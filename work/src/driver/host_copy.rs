@@ -25,6 +25,8 @@ pub struct HostCopy<'a> {
     opened: Timestamp,
     way: Way,
     is_own_mount: bool,
+    /// As the last capture's goal has it.
+    spares_ignored: bool,
 }
 
 impl<'a> HostCopy<'a> {
@@ -39,7 +41,8 @@ impl<'a> HostCopy<'a> {
         }
         let (opened, way) = (Timestamp::now(), Way::default());
         let is_own_mount = tie.manager.is_some() && overlay.is_some();
-        Ok(Self { dir: dir.clone(), source, overlay, settling: None, opened, way, is_own_mount })
+        let (dir, settling, spares_ignored) = (dir.clone(), None, false);
+        Ok(Self { dir, source, overlay, settling, opened, way, is_own_mount, spares_ignored })
     }
 
     /// For an overlay whose programs do not map the upper's own pages: `flush` writes theirs out.
@@ -61,6 +64,7 @@ pub(super) fn is_mounted(dir: &Path, overlay: &Overlay) -> bool {
 
 impl Capture for HostCopy<'_> {
     fn capture(&mut self, writer: &Writer, goal: &Goal) -> Result<Captured> {
+        self.spares_ignored = goal.spares_ignored();
         let Some((base, dialect)) = &self.overlay else {
             let captured = self.source.capture(writer, goal)?;
             // A VM checked out as files stays that VM while its device state does.
@@ -97,7 +101,8 @@ impl WorkingCopy for HostCopy<'_> {
         to: &Tree,
     ) -> Result<()> {
         let mut changes = diff::trees(objects, Some(from), to, &[])?;
-        let ignored = host::newly_ignored(&self.source.coming_ignore_files, &changes);
+        let ignored = self.spares_ignored.then(|| host::newly_ignored(objects, to, &changes));
+        let ignored = ignored.transpose()?.unwrap_or_default();
         changes.retain(|change| !ignored.contains(&change.path));
         self.source.has_ignored |= !ignored.is_empty();
         let (changes, can_probe) = (&changes, self.overlay.is_none());

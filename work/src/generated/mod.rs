@@ -29,6 +29,7 @@ const DATA_EXTENSIONS: &str = "env envrc db sqlite sqlite3 duckdb rdb aof pem ke
 pub(crate) const SQLITE_SUFFIXES: [&str; 3] = ["-wal", "-journal", "-shm"];
 
 /// What shows a directory to be a database: of PostgreSQL, LevelDB or RocksDB, MySQL, and MongoDB.
+/// The first of each is a file.
 pub(crate) const DATABASE_MARKS: [&[&str]; 4] =
     [&["PG_VERSION", "global"], &["CURRENT", "LOCK"], &["ibdata1"], &["WiredTiger"]];
 
@@ -85,8 +86,11 @@ fn is_among(list: &str, word: &[u8]) -> bool {
 }
 
 pub(crate) fn is_database(entries: &[Entry]) -> bool {
-    let has = |name: &&str| dir::named(entries, name.as_bytes()).is_some();
-    DATABASE_MARKS.iter().any(|marks| marks.iter().all(has))
+    let find = |name: &&str| dir::named(entries, name.as_bytes());
+    DATABASE_MARKS.iter().any(|marks| {
+        find(&marks[0]).is_some_and(|first| first.dir().is_none())
+            && marks.iter().all(|it| find(it).is_some())
+    })
 }
 
 /// The database that `path` is a journal of, or else `path`.
@@ -183,7 +187,7 @@ impl<'a> Generated<'a> {
         let outer = parent.zip(outer).filter(|_| !has(".git"));
         let holds = match outer.map_or(Holds::Anything, |(_, outer)| outer.holds) {
             Holds::Data => Holds::Data,
-            _ if name == b".git" || is_database(&entries) => Holds::Data,
+            _ if name == b".git" || has("PG_VERSION") || is_database(&entries) => Holds::Data,
             _ if name == b"node_modules" || has("pyvenv.cfg") => Holds::Only(Made::Installed),
             _ if name == b"__pycache__" => Holds::Only(Made::Output),
             Holds::Only(made) => Holds::Only(made),

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use bstr::{BString, ByteSlice};
+use bstr::BString;
 use foldhash::HashMap;
 use sbx_store::content::diff::Change;
-use sbx_store::content::{IgnoreFile, path};
+use sbx_store::content::{IgnoreFile, dir, path, read};
+use sbx_store::objects::Tree;
+use sbx_store::storage::Objects;
 use sbx_store::{Error, Result, Task};
 
 pub(super) const FILE_NAME: &[u8] = b".sbxignore";
@@ -43,34 +45,41 @@ impl<'a> Rules<'a> {
     }
 }
 
-/// The paths that `changes` take away and that the ignore `files`, by their directory, cover.
+/// The paths that `changes` take away although the ignore files that come with `to` cover them.
 /// Whoever made that tree may well have had them.
 pub(crate) fn newly_ignored(
-    files: &HashMap<BString, Vec<u8>>,
+    objects: &dyn Objects,
+    to: &Tree,
     changes: &[Change],
-) -> BTreeSet<BString> {
-    if files.is_empty() {
-        return BTreeSet::new();
+) -> Result<BTreeSet<BString>> {
+    let mut ignored = BTreeSet::new();
+    if !changes.iter().any(|it| it.new.as_ref().is_some_and(|new| new.name == FILE_NAME)) {
+        return Ok(ignored);
     }
-    let files = HashMap::from_iter(
-        files.iter().map(|(dir, text)| (dir.as_slice(), IgnoreFile::parse(text))),
-    );
-    let is_excluded = |at: &[u8], is_dir| {
-        let verdict = |dir: &[u8]| files.get(dir)?.verdict(path::below(dir, at)?, is_dir);
-        !at.is_empty() && path::ancestors(path::split(at).0).find_map(verdict) == Some(true)
-    };
-    let (mut ignored, mut new_files) = (BTreeSet::<BString>::new(), BTreeSet::new());
+    let (mut files, mut new_files) = (HashMap::default(), BTreeSet::new());
     for Change { path, old, new, .. } in changes {
         if let Some(new) = new {
-            new_files.extend(new.dir().is_none().then_some(path.as_bstr()));
+            new_files.extend(new.dir().is_none().then_some(path.as_slice()));
             continue;
         }
-        let is_dir = old.as_ref().is_some_and(|old| old.dir().is_some());
-        if path::ancestors(path).any(|at| is_excluded(at, is_dir || at.len() < path.len()))
-            && !path::ancestors(path).any(|at| new_files.contains(at.as_bstr()))
+        for dir in path::ancestors(path::split(path).0) {
+            if !files.contains_key(dir) {
+                let found = dir::lookup(objects, to, &path::join(dir, FILE_NAME))?;
+                let read = |content| read::to_vec(objects, content, MAX_BYTES);
+                let text = found.and_then(|it| it.content()).map(read).transpose()?.flatten();
+                files.insert(dir, IgnoreFile::parse(&text.unwrap_or_default()));
+            }
+        }
+        let is_excluded = |at: &[u8]| {
+            let is_dir = at.len() < path.len() || old.as_ref().is_some_and(|it| it.dir().is_some());
+            let verdict = |dir| files[dir].verdict(path::below(dir, at)?, is_dir);
+            !at.is_empty() && path::ancestors(path::split(at).0).find_map(verdict) == Some(true)
+        };
+        if path::ancestors(path).any(is_excluded)
+            && !path::ancestors(path).any(|at| new_files.contains(at))
         {
             ignored.insert(path.clone());
         }
     }
-    ignored
+    Ok(ignored)
 }

@@ -1,10 +1,12 @@
 //! From commits to a merged tree. Nothing here moves a ref or touches a file.
 
+use std::collections::HashSet;
+
 use bstr::BString;
 use sbx_store::content::diff::{self, Change};
-use sbx_store::content::dir;
+use sbx_store::content::{dir, path};
 use sbx_store::history::Held;
-use sbx_store::objects::{CommitId, Tree};
+use sbx_store::objects::{CommitId, Entry, Tree};
 use sbx_store::storage::Writer;
 use sbx_store::{Error, Result, Store};
 use serde::{Deserialize, Serialize};
@@ -141,12 +143,20 @@ impl<'a> Planner<'a> {
         }
         let (one, other) = (self.load(one)?.tree, self.load(other)?.tree);
         let mut grafter = Grafter::new(self.writer, &base)?;
-        for Change { path, old, new, .. } in diff::trees(self.writer, Some(&base), &one, &[])? {
-            if old.iter().chain(&new).all(|entry| entry.dir().is_none())
+        let mut taken = HashSet::<BString>::new();
+        for Change { path, new, .. } in diff::trees(self.writer, Some(&base), &one, &[])? {
+            self.writer.task().check()?;
+            if path.is_empty() || path::ancestors(&path).any(|above| taken.contains(above)) {
+                continue;
+            }
+            let twin = dir::lookup(self.writer, &other, &path)?;
+            let contents = [&new, &twin].map(|entry| entry.as_ref().and_then(Entry::dir));
+            if diff::alike(new.as_ref(), twin.as_ref())
+                && contents[0] == contents[1]
                 && graft::obstacle(self.writer, &base, &path)?.is_none()
-                && diff::alike(new.as_ref(), dir::lookup(self.writer, &other, &path)?.as_ref())
             {
                 grafter.put(&path, new.as_ref(), &[&one])?;
+                taken.insert(path);
             }
         }
         Ok(Tree { root: grafter.finish()?.root, ..base })
@@ -169,8 +179,7 @@ impl<'a> Planner<'a> {
                 taken.extend(machine::PARTS.map(BString::from));
                 machine = &theirs.machine;
             } else {
-                let git = graft::parents(path)
-                    .find(|dir| sbx_store::content::path::split(dir).1 == b".git");
+                let git = graft::parents(path).find(|dir| path::split(dir).1 == b".git");
                 taken.push(git.unwrap_or(path).into());
             }
         }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use bstr::BString;
@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use sbx_store::{ErrorKind, Fault, IoContext, Result, Task};
 
-use super::{Openers, Process, is_open, writers_of_file};
+use super::{Openers, Process, is_open, writers_of_files};
 
 /// From SIGTERM to SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -105,21 +105,24 @@ fn end(task: &Task, processes: &[Process]) -> Result<()> {
     Ok(())
 }
 
-/// Fails if `file`, which the user knows as `name`, is open for writing anywhere: also in another
-/// namespace, or by a loop device.
-pub fn check_unwritten(file: &Path, name: &[u8]) -> Result<()> {
-    let start = Instant::now();
-    loop {
-        let is_written = File::open(file).ok().and_then(|file| is_open(file, Openers::Writers));
-        if is_written == Some(false) {
-            return Ok(());
+/// Fails if one of `files`, each with the name that its user knows, is open for writing anywhere:
+/// also in another namespace, or by a loop device.
+pub fn check_unwritten(files: impl IntoIterator<Item = (PathBuf, BString)>) -> Result<()> {
+    let is_written = |file: &Path| is_open(File::open(file).ok()?, Openers::Writers);
+    let suspects = files.into_iter().filter(|(file, _)| is_written(file) != Some(false));
+    let (mut suspects, start) = (Vec::from_iter(suspects), Instant::now());
+    while !suspects.is_empty() {
+        let (names, writers): (Vec<_>, _) = writers_of_files(&suspects).into_iter().unzip();
+        if let Some(first) = names.into_iter().next() {
+            return Err(InUse::new(first, writers).into());
         }
-        let writers = writers_of_file(file);
-        if writers.is_empty() && is_written.is_none() {
-            return Ok(());
-        } else if !writers.is_empty() || start.elapsed() > TIME_TO_LET_GO {
-            return Err(InUse::new(name, writers).into());
+        suspects.retain(|(file, _)| is_written(file) == Some(true));
+        if let Some((_, name)) = suspects.first() {
+            if start.elapsed() > TIME_TO_LET_GO {
+                return Err(InUse::new(name.clone(), Vec::new()).into());
+            }
+            std::thread::sleep(Duration::from_millis(20));
         }
-        std::thread::sleep(Duration::from_millis(20));
     }
+    Ok(())
 }

@@ -19,7 +19,7 @@ pub use self::family::{PausedFamily, descendants};
 pub(crate) use self::in_use::Named;
 pub use self::in_use::{InUse, check_unwritten, ending_users};
 pub(crate) use self::pause::Pause;
-use self::users::writers_of_file;
+use self::users::writers_of_files;
 pub(crate) use self::users::{Access, Files, Use, standing_in, works_in};
 pub use self::users::{users_of_dir, writers_of_dir};
 pub(crate) use self::watch::watch;

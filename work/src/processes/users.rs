@@ -187,11 +187,12 @@ pub fn writers_of_dir(dir: &Path) -> Vec<Process> {
     all().into_par_iter().filter(writes).filter_map(Process::of).collect()
 }
 
-/// The processes that may write to `file`, by whichever name they opened it.
-pub(super) fn writers_of_file(file: &Path) -> Vec<Process> {
-    let files = Files(inode(file).into_iter().map(|inode| (inode, BString::default())).collect());
-    let uses = files.uses(&all()).into_iter();
-    uses.filter(|it| it.access != Access::Reading).map(|it| it.process).collect()
+/// The processes that may write to `files`, by whichever name they opened them.
+pub(super) fn writers_of_files(files: &[(PathBuf, BString)]) -> Vec<(BString, Process)> {
+    let files =
+        Files(files.iter().filter_map(|(file, name)| Some((inode(file)?, name.clone()))).collect());
+    let writes = files.uses(&all()).into_iter().filter(|it| it.access != Access::Reading);
+    writes.map(|it| (it.path.clone(), it.process)).collect()
 }
 
 /// The other processes that stand in the canonical `dir`, or have a file in it open for writing.

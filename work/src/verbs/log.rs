@@ -198,7 +198,7 @@ impl<'a> Walk<'a> {
             } else if let Some((from, to)) = revision.split_once("..") {
                 left_out.push(vec![ancestry(from)?]);
                 tips.push(to);
-            } else if let Some(from) = revision.strip_prefix('^') {
+            } else if let Some(from) = revision.strip_prefix('^').filter(|from| !from.is_empty()) {
                 left_out.push(vec![ancestry(from)?]);
             } else {
                 tips.push(revision);

@@ -13,6 +13,7 @@ use crate::agents::keeping_hooks;
 use crate::capture::{Goal, Ingest};
 use crate::driver::interruption::{Update, restore_marked};
 use crate::driver::{Purpose, Request, RestoreOptions, Times, WorkingCopy, interruption};
+use crate::host;
 
 /// What to do about unsaved work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -210,7 +211,7 @@ pub(crate) fn switch(
         let ingest = Ingest::new(store, task, discard || how.dry_run)?;
         let goal = Goal {
             target: Some(target.clone()),
-            undone: how.undone.and_then(|id| store.hold(id).ok()),
+            undone: how.undone.or(workspace.head.merging).and_then(|id| store.hold(id).ok()),
             exact: how.exact,
             discarding: discard && !how.dry_run,
             allow_changing: ingest.writer.is_dry(),
@@ -222,11 +223,15 @@ pub(crate) fn switch(
         let (id, changes) = (target.id, compare(&target)?);
         let (here, leaving) =
             ((&ingest.writer as _, &present.tree), if how.is_edit { &[] } else { &changes[..] });
-        let (changes, target) =
+        let (mut changes, target) =
             match keeping_hooks(store, task, &workspace.dir, here, leaving, &target)? {
                 Some(kept) => (compare(&kept)?, kept),
                 None => (changes, target),
             };
+        if goal.spares_ignored() && !workspace.kind().keeps_memory() {
+            let spared = host::newly_ignored(&ingest.writer, &target.tree, &changes)?;
+            changes.retain(|change| !spared.contains(&change.path));
+        }
         let mut switched = Switched {
             id,
             previous: head,
@@ -269,7 +274,12 @@ pub(crate) fn switch(
                 copy,
             )?);
         }
-        let before = interruption::files_before(store, workspace).or(switched.saved).or(head);
+        let earlier = interruption::files_before(store, workspace);
+        if let Some((earlier, saved)) = earlier.zip(switched.saved) {
+            let (earlier, saved) = (earlier.short(), saved.short());
+            task.warn(format!("`undo` returns to {earlier}, from before the interruption; any later work is in {saved}"));
+        }
+        let before = earlier.or(switched.saved).or(head);
         (intent.files_before, intent.files_after) = (before, Some(target.id));
         // With nothing to save, the writer has at most data that heals the head.
         if !discard {
@@ -292,8 +302,7 @@ pub(crate) fn switch(
             before,
             || copy.restore(task, &ingest.writer, Some(&present.tree), &target, options),
             |lossy| {
-                // The files are in place, so a cancellation comes too late.
-                store.records().transact(&Task::new(task.actor()), intent, |transaction| {
+                store.records().transact(&task.to_finish(), intent, |transaction| {
                     update.map_or(Ok(()), |update| update(transaction))?;
                     if transaction.intent.command != "undo"
                         && (transaction.has_changes()? || switched.saved.is_some())
