@@ -209,11 +209,12 @@ fn repair_finds_the_last_pack_when_it_is_put_back_under_a_running_server() {
 fn a_tip_that_repair_gave_up_is_recovered_once_its_pack_is_back() {
     let sample = Sample::new(false);
     let (pack, (id, files)) = (&sample.files("packs")[2], &sample.commits[2]);
+    sample.env.sh("sbx commit --repo deleted --dir ws/dir; sbx repo rm deleted");
     fs::rename(pack, sample.env.join("away")).unwrap();
     sample.env.sbx("repair").run();
     assert_eq!(sample.ws.sbx("show -q main").line(), sample.commits[1].0);
     fs::rename(sample.env.join("away"), pack).unwrap();
-    assert_eq!(sample.env.sbx("repair").json()["recovered"][0], **id);
+    assert_eq!(sample.env.sbx("repair").json()["recovered"], serde_json::json!([id]));
     sample.env.sh(&format!("sbx gc --now; sbx checkout {id} --repo ws --to out"));
     sample.env.dir("out").snapshot().assert_eq(files);
 }

@@ -68,8 +68,9 @@ impl Store {
             self.objects().doubts().begin_check();
             self.mark_losses(task, &mut repaired)?;
             self.rescue_refs(task)?;
-            if recover || repaired.lost_operations > 0 || self.has_returned_commits()? {
-                repaired.recovered = self.recover_commits(task)?;
+            let all = recover || repaired.lost_operations > 0;
+            if all || self.has_returned_commits()? {
+                repaired.recovered = self.recover_commits(task, all)?;
                 self.mark_losses(task, &mut repaired)?;
             }
             if repaired.lost_objects > 0 {

@@ -96,12 +96,13 @@ impl Store {
     }
 
     /// The commits in the packs that no repo has, each with its parents, and parents first.
-    fn orphans(&self) -> Result<Vec<(CommitId, Vec<CommitId>)>> {
+    /// Without `all`, only those that have returned.
+    fn orphans(&self, all: bool) -> Result<Vec<(CommitId, Vec<CommitId>)>> {
         let (packs, mut orphans) = (&self.objects().packs, Vec::new());
         for pack in packs.list()? {
             let slots = packs.scan(pack)?.0.into_iter().flat_map(|(_, slots)| slots);
             for id in slots.filter(|slot| slot.kind == Kind::Commit).map(|slot| CommitId(slot.id)) {
-                if (!self.is_thinned(id)? || self.has_returned(id)?)
+                if ((all && !self.is_thinned(id)?) || self.has_returned(id)?)
                     && Self::repos_with(self.records(), id)?.is_empty()
                     && let Some(commit) = unless_damaged(self.read_commit(id))?
                 {
@@ -116,8 +117,8 @@ impl Store {
 
     /// Puts back in their repos the commits whose operations were lost, and returns those that no
     /// ref led to.
-    pub(super) fn recover_commits(&self, task: &Task) -> Result<Vec<CommitId>> {
-        let (orphans, repos) = (self.orphans()?, self.repos(task)?);
+    pub(super) fn recover_commits(&self, task: &Task, all: bool) -> Result<Vec<CommitId>> {
+        let (orphans, repos) = (self.orphans(all)?, self.repos(task)?);
         let parents: HashSet<_> = orphans.iter().flat_map(|(_, parents)| parents).collect();
         let fallback = if let [only] = repos.as_slice() { only } else { RECOVERED };
         // Their data is unchecked, so they join at an epoch that has passed.

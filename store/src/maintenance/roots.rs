@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::repair::LOST;
 use super::{OPERATION_ITEMS, prune, quota};
 use crate::content::walk::ancestry;
 use crate::history::{
@@ -170,7 +171,10 @@ impl Store {
             let intent = Intent::new("gc", None, "drop unreachable commits");
             let logged = self.records().transact(task, intent, |transaction| {
                 reach.catch_up()?;
-                let gone = batch.iter().filter(|id| !reach.reached.contains(id)).copied().collect();
+                let gone: HashSet<_> =
+                    batch.iter().filter(|id| !reach.reached.contains(id)).copied().collect();
+                // Or a repair would take one that was once lost for one that has returned.
+                gone.iter().for_each(|id| transaction.remove(&LOST, id.as_bytes()));
                 Self::forget_commits(transaction, &gone).map(|()| gone)
             });
             match logged {

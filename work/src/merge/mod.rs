@@ -30,7 +30,7 @@ pub use choices::{Choices, Resolution, Side};
 pub use conflict::{Conflict, ConflictKind, Version};
 pub use copy_out::restore_to;
 use error::MergeError;
-pub use pending::{Unfinished, abort_merge, continue_merge, unfinished_merge};
+pub use pending::{SETTLING, Unfinished, abort_merge, continue_merge, unfinished_merge};
 pub use restore::{Restored, restore};
 pub use workflow::{MergeOptions, Merged, Outcome, merge, revert};
 

@@ -28,6 +28,9 @@ use crate::verbs;
 use crate::verbs::switch::Move;
 use crate::verbs::{CommitOptions, Described, Switch};
 
+/// Describes the operation that only prepares the commit of a continued merge.
+pub const SETTLING: &str = "settling conflicts";
+
 const METADATA_KEY: &str = "sbx.pending";
 const MAX_CONFLICTS: usize = 10_000;
 /// Both sides of the largest text that is merged, and its markers.
@@ -302,8 +305,7 @@ fn settle(
     if chosen.resolutions.is_empty() {
         return Ok((chosen, None));
     }
-    let intent =
-        Context::of_workspace(workspace.clone()).intent(pending.command(), "settling conflicts");
+    let intent = Context::of_workspace(workspace.clone()).intent(pending.command(), SETTLING);
     let edit = |writer: &Writer, present: &Captured| {
         let mut planner = Planner::new(store, writer);
         let before = planner.plan(ours, &pending.recipe, &Choices::default())?.merged.tree;

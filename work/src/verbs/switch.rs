@@ -209,9 +209,10 @@ pub(crate) fn switch(
     parallel::run(|| {
         let (head, discard) = (workspace.head.commit, how.unsaved == Unsaved::Discard);
         let ingest = Ingest::new(store, task, discard || how.dry_run)?;
+        let aborted = workspace.head.merging.filter(|_| head == Some(target.id));
         let goal = Goal {
             target: Some(target.clone()),
-            undone: how.undone.or(workspace.head.merging).and_then(|id| store.hold(id).ok()),
+            undone: how.undone.or(aborted).and_then(|id| store.hold(id).ok()),
             exact: how.exact,
             discarding: discard && !how.dry_run,
             allow_changing: ingest.writer.is_dry(),

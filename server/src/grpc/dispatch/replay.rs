@@ -14,6 +14,7 @@ use prost::Message;
 use sbx_proto::{CreateTokenRequest, ReadProcessRequest, RunRequest, WriteProcessRequest};
 use sbx_store::storage::{Operation, key};
 use sbx_store::{IoContext, Store};
+use sbx_work::merge::SETTLING;
 use tonic::codegen::http::HeaderMap;
 
 use crate::call::Call;
@@ -138,7 +139,10 @@ fn effect(service: &Service, path: &str, name: &str, since: u64) -> Result<Optio
     for number in (since + 1..=records.newest()).rev() {
         let Some(operation) = records.operation(number)?.map(|it| it.operation) else { continue };
         let command = &operation.intent.command;
-        let prepares = command == "save" || (path == RunRequest::PATH && command != "run");
+        let prepares = command == "save"
+            || (matches!(&**command, "merge" | "revert")
+                && operation.intent.description == SETTLING)
+            || (path == RunRequest::PATH && command != "run");
         if !prepares && operation.intent.request.as_deref() == Some(name) {
             return Ok(Some(operation));
         }
