@@ -3,6 +3,17 @@
 use crate::common::{assert_contains, assert_lacks, exit};
 use crate::{Forked, new_env};
 
+const ROWS: &str =
+    r#"python3 -c "import sqlite3; print(*sqlite3.connect('app.db').execute('select x from t'))""#;
+
+/// A command that runs `sql` on `app.db`. An `end` that does not close leaves it in the log alone.
+fn sqlite(sql: &str, end: &str) -> String {
+    format!(
+        r#"python3 -c "import os, sqlite3; db = sqlite3.connect('app.db', isolation_level=None)
+db.executescript('pragma journal_mode=wal; create table if not exists t(x); {sql}'); {end}""#
+    )
+}
+
 #[test]
 fn both_sides_may_have_rebuilt() {
     let build = "sleep 0.05; make -s; sleep 0.05";
@@ -51,23 +62,15 @@ fn data_and_tracked_files_still_conflict() {
 
 #[test]
 fn a_database_and_its_log_come_from_one_side() {
-    // Leaving without closing keeps the row in the log alone.
-    let insert = |row: &str, end: &str| {
-        format!(
-            r#"python3 -c "import os, sqlite3; db = sqlite3.connect('app.db', isolation_level=None)
-db.executescript('pragma journal_mode=wal; create table if not exists t(x); insert into t values({row})'); {end}""#
-        )
-    };
     let forked = Forked::new(
-        &insert("0", "db.close()"),
-        &insert("1", "db.close()"),
-        &insert("2", "os._exit(0)"),
+        &sqlite("insert into t values(0)", "db.close()"),
+        &sqlite("insert into t values(1)", "db.close()"),
+        &sqlite("insert into t values(2)", "os._exit(0)"),
     );
     assert_eq!(forked.conflicts("merge side/1"), ["app.db binary"]);
     assert!(!forked.ours.has("app.db-wal"));
     forked.ours.sbx("merge --continue --theirs").ok();
-    let rows = r#"python3 -c "import sqlite3; print(*sqlite3.connect('app.db').execute('select x from t'))""#;
-    assert_eq!(forked.ours.sh(rows), "(0,) (2,)\n");
+    assert_eq!(forked.ours.sh(ROWS), "(0,) (2,)\n");
 }
 
 #[test]
@@ -133,25 +136,18 @@ fn a_builds_copy_of_a_source_is_not_its_new_name() {
 
 #[test]
 fn a_database_that_is_named_alone_brings_its_log_and_no_other() {
-    let run = |sql: &str, end: &str| {
-        format!(
-            r#"python3 -c "import os, sqlite3; db = sqlite3.connect('app.db', isolation_level=None)
-db.executescript('pragma journal_mode=wal; create table if not exists t(x); {sql}'); {end}""#
-        )
-    };
-    let rows = r#"python3 -c "import sqlite3; print(*sqlite3.connect('app.db').execute('select x from t'))""#;
     let forked = Forked::new(
-        &run("insert into t values(0)", "db.close()"),
+        &sqlite("insert into t values(0)", "db.close()"),
         "touch other",
-        &run("insert into t values(1)", "os._exit(0)"),
+        &sqlite("insert into t values(1)", "os._exit(0)"),
     );
     for (steps, expected) in [
-        (format!("{}\nsbx restore HEAD app.db", run("delete from t", "os._exit(0)")), "(0,)\n"),
+        (format!("{}\nsbx restore HEAD app.db", sqlite("delete from t", "os._exit(0)")), "(0,)\n"),
         ("sbx restore side/1 app.db".into(), "(0,) (1,)\n"),
         ("sbx merge side/1 -- app.db".into(), "(0,) (1,)\n"),
         ("sbx restore side/1 app.db --to ../out; cd ../out".into(), "(0,) (1,)\n"),
     ] {
-        let script = format!("sbx rollback >&2; {{ {steps}\n}} >&2; {rows}");
+        let script = format!("sbx rollback >&2; {{ {steps}\n}} >&2; {ROWS}");
         assert_eq!(forked.ours.sh(&script), expected, "{steps}");
     }
 }
