@@ -81,8 +81,12 @@ impl<'a> Layout<'a> {
         let is_made = |(dir, targets, inner): (&Dir, &Targets, &[u8])| {
             let has = |tree, at: &[u8]| {
                 // What lies outside the tree may well be there.
-                let found = dir::lookup(self.objects, tree, &path::join(&dir.path, at));
-                at.starts_with(b"/") || at.starts_with(b".") || !matches!(found, Ok(None))
+                at.starts_with(b"/")
+                    || at.starts_with(b".")
+                    || !matches!(
+                        dir::lookup(self.objects, tree, &path::join(&dir.path, at)),
+                        Ok(None)
+                    )
             };
             targets.make(inner, &|at| self.trees.into_iter().any(|tree| has(tree, at)))
         };

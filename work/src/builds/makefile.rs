@@ -1,7 +1,6 @@
 //! The files that a Makefile makes, as far as its text tells without running any of it.
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
 
 use bstr::{BString, ByteSlice};
 use foldhash::{HashMap, HashSet};
@@ -73,7 +72,7 @@ impl Targets {
         let lines = text.lines().map(|line| line.split_str("#").next().unwrap_or_default());
         let mut lines = lines.filter(|line| !line.trim().is_empty()).peekable();
         let mut variables = Variables { budget: MAX_EXPANDED_BYTES, ..Variables::default() };
-        let (mut targets, mut words, mut phony) = (Self::default(), Vec::new(), BTreeSet::new());
+        let (mut targets, mut rules, mut phony) = (Self::default(), Vec::new(), BTreeSet::new());
         while let Some(line) = lines.next() {
             if line.starts_with(b"\t") {
                 targets.is_open_ended |= line.contains_str("../");
@@ -104,45 +103,42 @@ impl Targets {
             if made.trim() == b".PHONY" {
                 phony.extend(needs.fields().map(BString::from));
             }
-            // With no recipe, only a program is made: by make's own rules.
             let has_recipe =
                 needs.contains(&b';') || lines.peek().is_some_and(|it| it.starts_with(b"\t"));
-            let is_made = |word: &&[u8]| has_recipe || !path::split(word).1.contains(&b'.');
-            let needs = Rc::new(BString::from(needs.split_str(";").next().unwrap_or_default()));
-            words.extend(
-                made.fields().map(|word| (BString::from(word), is_made(&word), Rc::clone(&needs))),
-            );
+            let needs = needs.split_str(";").next().unwrap_or_default();
+            rules.push((made.to_vec(), needs.to_vec(), has_recipe));
         }
-        // Rules with many targets share one list.
-        let mut last: Option<(Rc<BString>, Option<BString>)> = None;
-        for (word, is_made, needs) in words.into_iter().filter(|it| !phony.contains(&it.0)) {
-            if last.as_ref().is_none_or(|(last, _)| !Rc::ptr_eq(last, &needs)) {
-                targets.inputs.extend(needs.fields().map(BString::from));
-                let source = needs.fields().find(|it| it.contains(&b'%'));
-                let source = source.filter(|it| !has_search_path && !it.contains(&b'$'));
-                last = Some((Rc::clone(&needs), source.map(BString::from)));
-            }
-            if !is_made {
+        for (made, needs, has_recipe) in rules {
+            let made: Vec<_> = made.fields().filter(|it| !phony.contains(it.as_bstr())).collect();
+            if made.is_empty() {
                 continue;
             }
-            let inside = path::normalize(&word).ok().filter(|_| !word.starts_with(b"/"));
-            match inside.filter(|word| !word.contains(&b'$')) {
-                None => targets.is_open_ended = true,
-                Some(word) => match word.split_once_str("%") {
-                    Some(([], [])) => {}
-                    Some((start, end)) => {
-                        let source = last.as_ref().and_then(|(_, source)| source.clone());
-                        targets.patterns.push(Pattern {
-                            start: start.into(),
-                            end: end.into(),
-                            source,
-                        })
-                    }
-                    None => drop(targets.files.insert(word)),
-                },
+            targets.inputs.extend(needs.fields().map(BString::from));
+            let source = needs.fields().find(|it| it.contains(&b'%'));
+            let source = source.filter(|it| !has_search_path && !it.contains(&b'$'));
+            // With no recipe, only a program is made: by make's own rules.
+            let is_made = |word: &&[u8]| has_recipe || !path::split(word).1.contains(&b'.');
+            for word in made.into_iter().filter(is_made) {
+                targets.add(word, source);
             }
         }
         targets
+    }
+
+    fn add(&mut self, word: &[u8], source: Option<&[u8]>) {
+        let inside = path::normalize(word).ok().filter(|_| !word.starts_with(b"/"));
+        match inside.filter(|word| !word.contains(&b'$')) {
+            None => self.is_open_ended = true,
+            Some(word) => match word.split_once_str("%") {
+                Some(([], [])) => {}
+                Some((start, end)) => self.patterns.push(Pattern {
+                    start: start.into(),
+                    end: end.into(),
+                    source: source.map(BString::from),
+                }),
+                None => drop(self.files.insert(word)),
+            },
+        }
     }
 
     /// Whether a rule makes `path`, which starts at the Makefile's directory, given what `exists`.
